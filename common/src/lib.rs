@@ -1,0 +1,11 @@
+//! What the probes and the agent share: map contents, and the kernel facts that the probes need.
+//!
+//! Amounts are bytes, times are nanoseconds of `CLOCK_MONOTONIC`, and cgroups go by their id in
+//! the v2 hierarchy.
+#![no_std]
+
+mod facts;
+mod maps;
+
+pub use facts::{Fact, Source};
+pub use maps::*;

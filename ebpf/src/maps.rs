@@ -1,0 +1,57 @@
+//! The maps that several probes write to: counters, alarms and losses.
+
+use aya_ebpf::bindings::{BPF_NOEXIST, BPF_RB_FORCE_WAKEUP};
+use aya_ebpf::macros::map;
+use aya_ebpf::maps::{Array, HashMap, RingBuf};
+use levee_common::{Alarm, Counters, Loss, MAX_WORKLOADS};
+
+// Shared between CPUs, with atomic adds, so that their size does not depend on the CPU count.
+#[map]
+static COUNTERS: HashMap<u64, Counters> = HashMap::with_max_entries(MAX_WORKLOADS, 0);
+
+#[map]
+static ALARMS: RingBuf = RingBuf::with_byte_size(64 << 10, 0);
+
+#[map]
+static LOSSES: Array<u64> = Array::with_max_entries(Loss::ALL.len() as u32, 0);
+
+/// Adds atomically to a word of a map. It fetches nothing, since Linux 5.10 cannot.
+#[inline(always)]
+pub fn add(total: *mut u64, amount: u64) {
+    // SAFETY: the verifier proves that `total` lies within a map value.
+    unsafe { core::arch::asm!("lock *(u64 *)({0} + 0) += {1}", in(reg) total, in(reg) amount) }
+}
+
+/// The value for `key`, created as zeroes if it is new.
+#[inline(always)]
+pub fn entry<K, V: Default>(map: &'static HashMap<K, V>, key: &K) -> Option<&'static mut V> {
+    let value = map.get_ptr_mut(key).or_else(|| {
+        // Another CPU may win this race, which does as well.
+        let _ = map.insert(key, V::default(), BPF_NOEXIST.into());
+        map.get_ptr_mut(key)
+    });
+    if value.is_none() {
+        lose(Loss::Counter);
+    }
+    // SAFETY: a map value stays valid while the program runs.
+    value.map(|value| unsafe { &mut *value })
+}
+
+#[inline(always)]
+pub fn counters(workload: u64) -> Option<&'static mut Counters> {
+    entry(&COUNTERS, &workload)
+}
+
+#[inline(always)]
+pub fn raise(alarm: &Alarm) {
+    if ALARMS.output::<Alarm>(alarm, BPF_RB_FORCE_WAKEUP.into()).is_err() {
+        lose(Loss::Alarm);
+    }
+}
+
+#[inline(always)]
+pub fn lose(loss: Loss) {
+    if let Some(count) = LOSSES.get_ptr_mut(loss as u32) {
+        add(count, 1);
+    }
+}

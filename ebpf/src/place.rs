@@ -1,0 +1,50 @@
+//! Finding the workload that a cgroup belongs to.
+
+use aya_ebpf::macros::map;
+use aya_ebpf::maps::HashMap;
+use levee_common::{Fact, MAX_DEPTH, MAX_WORKLOADS, Mark, UNPLACED};
+
+use crate::kernel::{Reader, cgroup_id};
+
+#[map]
+static MARKS: HashMap<u64, Mark> = HashMap::with_max_entries(MAX_WORKLOADS, 0);
+
+#[derive(Clone, Copy)]
+pub struct Place {
+    pub workload: u64,
+    pub flags: u32,
+    pub lines: u32,
+}
+
+impl Place {
+    #[inline(always)]
+    pub fn is(&self, flag: u32) -> bool {
+        self.flags & flag != 0
+    }
+}
+
+/// Walks up to the nearest mark. Whatever cannot be placed is online.
+#[inline(always)]
+pub fn place<R: Reader>(mut cgroup: u64) -> Place {
+    let mut child = UNPLACED;
+    for _ in 0..MAX_DEPTH {
+        let id = cgroup_id::<R>(cgroup);
+        // SAFETY: the value is copied at once, and stays valid while the program runs.
+        if let Some(Mark { flags, lines }) = unsafe { MARKS.get(id) }.copied() {
+            return if flags & Mark::WORKLOAD != 0 {
+                Place { workload: id, flags, lines }
+            } else if flags & Mark::PARENT != 0 && child != UNPLACED {
+                Place { workload: child, flags, lines }
+            } else {
+                Place { workload: UNPLACED, flags: 0, lines }
+            };
+        }
+        let parent = R::follow(cgroup, Fact::CgroupParentCss);
+        if parent == 0 {
+            break;
+        }
+        child = id;
+        cgroup = R::follow(parent, Fact::CssCgroup);
+    }
+    Place { workload: UNPLACED, flags: 0, lines: 0 }
+}

@@ -1,0 +1,67 @@
+//! Stalls: thread time spent waiting for memory.
+//!
+//! The kernel calls these two functions even when PSI is off at boot.
+
+use aya_ebpf::helpers::bpf_get_current_pid_tgid;
+use aya_ebpf::macros::map;
+use aya_ebpf::maps::LruHashMap;
+use levee_common::Fact;
+
+use crate::kernel::{Probed, Reader, cgroup_of, current_task, function_entry, now};
+use crate::maps::{add, counters};
+use crate::place::place;
+
+const PF_KTHREAD: u32 = 0x0020_0000;
+/// A stall this old has lost its end, and no longer hides the thread's later ones.
+const STALE_NS: u64 = 30_000_000_000;
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+struct Stall {
+    since: u64,
+    /// The caller's own variable, which pairs an end with its start when stalls nest.
+    token: u64,
+}
+
+/// The outermost stall of each thread.
+#[map]
+static STALLS: LruHashMap<u32, Stall> = LruHashMap::with_max_entries(8192, 0);
+
+function_entry!(stall_enter_fentry, stall_enter_kprobe, enter(0));
+function_entry!(stall_leave_fentry, stall_leave_kprobe, leave(0));
+
+/// `psi_memstall_enter(flags)`
+#[inline(always)]
+fn enter(token: u64) {
+    // Background reclaim calls it too, and delays nobody.
+    if Probed::field::<u32>(current_task(), Fact::TaskFlags) & PF_KTHREAD != 0 {
+        return;
+    }
+    let since = now();
+    let nested = outermost().is_some_and(|s| s.token != token && since - s.since < STALE_NS);
+    if !nested {
+        let _ = STALLS.insert(thread(), Stall { since, token }, 0);
+    }
+}
+
+/// `psi_memstall_leave(flags)`
+#[inline(always)]
+fn leave(token: u64) {
+    let Some(stall) = outermost().filter(|stall| stall.token == token) else { return };
+    let _ = STALLS.remove(thread());
+    let place = place::<Probed>(cgroup_of::<Probed>(current_task()));
+    if let Some(counters) = counters(place.workload) {
+        add(&mut counters.stalled, now() - stall.since);
+    }
+}
+
+#[inline(always)]
+fn outermost() -> Option<Stall> {
+    // SAFETY: the value is copied at once, and stays valid while the program runs.
+    unsafe { STALLS.get(thread()) }.copied()
+}
+
+#[inline(always)]
+fn thread() -> u32 {
+    bpf_get_current_pid_tgid() as u32
+}
