@@ -1,0 +1,16 @@
+//! Every decision that Levee makes, with its settings.
+//!
+//! Nothing here does IO or reads a clock. Each rule keeps its own state and has one caller, which
+//! passes it measurements and the time, and carries out what it returns.
+
+pub mod decision;
+pub mod drop_off;
+pub mod ledger;
+pub mod memory;
+pub mod settings;
+pub mod slope;
+pub mod snapshot;
+pub mod stall;
+pub mod taints;
+pub mod units;
+pub mod victims;

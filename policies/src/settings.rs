@@ -1,0 +1,234 @@
+//! The rules' settings. Every field has a default, so a file states only what it changes.
+
+use std::fmt::{self, Display};
+use std::marker::PhantomData;
+use std::str::FromStr;
+
+use serde::de::{Error, Visitor};
+use serde::{Deserialize, Deserializer, Serialize};
+
+use crate::snapshot::Traits;
+use crate::units::{Amount, Bytes, Percent, Span};
+
+/// Deserializes a setting from a string, through its `FromStr`.
+pub fn parsed<'de, D, T>(deserializer: D) -> Result<T, D::Error>
+where
+    D: Deserializer<'de>,
+    T: FromStr<Err: Display>,
+{
+    struct Text<T>(PhantomData<T>);
+
+    impl<T: FromStr<Err: Display>> Visitor<'_> for Text<T> {
+        type Value = T;
+
+        fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+            f.write_str("a value in quotes, with its unit if it has one")
+        }
+
+        fn visit_str<E: Error>(self, text: &str) -> Result<T, E> {
+            text.parse().map_err(E::custom)
+        }
+    }
+
+    deserializer.deserialize_str(Text(PhantomData))
+}
+
+/// [`parsed`], for a setting that may be left out.
+pub fn parsed_some<'de, D, T>(deserializer: D) -> Result<Option<T>, D::Error>
+where
+    D: Deserializer<'de>,
+    T: FromStr<Err: Display>,
+{
+    parsed(deserializer).map(Some)
+}
+
+/// How far a rule may go. The order is that of increasing power.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Mode {
+    Off,
+    /// Decide and report, but change nothing.
+    Observe,
+    Enforce,
+}
+
+impl Display for Mode {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+impl FromStr for Mode {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        [Self::Off, Self::Observe, Self::Enforce]
+            .into_iter()
+            .find(|mode| mode.to_string().eq_ignore_ascii_case(text.trim()))
+            .ok_or_else(|| format!("{text:?} is not \"off\", \"observe\" or \"enforce\""))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Memory {
+    #[serde(deserialize_with = "parsed")]
+    pub mode: Mode,
+    /// A size, or a share of total memory.
+    #[serde(deserialize_with = "parsed_some")]
+    pub reserve: Option<Amount>,
+    /// The least that evictions must give back when they cannot cover the deficit: a size, or a
+    /// share of the reserve.
+    #[serde(deserialize_with = "parsed")]
+    pub min_relief: Amount,
+    #[serde(deserialize_with = "parsed")]
+    pub max_hold: Span,
+    /// How long a victim is expected to take to begin returning its memory.
+    #[serde(deserialize_with = "parsed")]
+    pub return_time: Span,
+    /// How long a victim's memory counts as on its way back.
+    #[serde(deserialize_with = "parsed")]
+    pub return_deadline: Span,
+    pub extreme_kill: ExtremeKill,
+    pub drop_off: DropOff,
+    pub stall: Stall,
+}
+
+impl Default for Memory {
+    fn default() -> Self {
+        Self {
+            mode: Mode::Enforce,
+            reserve: None,
+            min_relief: Amount::Share(Percent(25.0)),
+            max_hold: Span::secs(2),
+            return_time: Span::millis(100),
+            return_deadline: Span::secs(10),
+            extreme_kill: ExtremeKill::default(),
+            drop_off: DropOff::default(),
+            stall: Stall::default(),
+        }
+    }
+}
+
+impl Memory {
+    pub fn node_reserve(&self, total: Bytes) -> Bytes {
+        self.reserve.map_or(Percent(5.0).of(total).max(Bytes::mib(256)), |set| set.of(total))
+    }
+
+    /// A reserve that suits the node could be more than a small limit holds, so it is capped.
+    pub fn shared_reserve(&self, limit: Bytes) -> Bytes {
+        self.node_reserve(limit).min(Bytes(limit.0 / 3))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct ExtremeKill {
+    #[serde(deserialize_with = "parsed")]
+    pub mode: Mode,
+    /// The danger level, as how much of the reserve is gone: a size, or a share of the reserve.
+    #[serde(deserialize_with = "parsed")]
+    pub danger: Amount,
+}
+
+impl Default for ExtremeKill {
+    fn default() -> Self {
+        Self { mode: Mode::Enforce, danger: Amount::Share(Percent(10.0)) }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct DropOff {
+    /// Headroom that will be gone within this time is a DropOff.
+    #[serde(deserialize_with = "parsed")]
+    pub horizon: Span,
+    /// So is use at or above this share of memory.
+    #[serde(deserialize_with = "parsed")]
+    pub high_use: Percent,
+    #[serde(deserialize_with = "parsed")]
+    pub clear_after: Span,
+}
+
+impl Default for DropOff {
+    fn default() -> Self {
+        Self { horizon: Span::secs(10), high_use: Percent(90.0), clear_after: Span::secs(30) }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Stall {
+    #[serde(deserialize_with = "parsed")]
+    pub mode: Mode,
+    /// The share of its time that an online workload may spend stalled on memory.
+    #[serde(deserialize_with = "parsed")]
+    pub above: Percent,
+    #[serde(deserialize_with = "parsed")]
+    pub lasting: Span,
+    /// How much an offline workload must have grown meanwhile.
+    #[serde(deserialize_with = "parsed")]
+    pub min_growth: Bytes,
+}
+
+impl Default for Stall {
+    fn default() -> Self {
+        Self {
+            mode: Mode::Enforce,
+            above: Percent(10.0),
+            lasting: Span::secs(3),
+            min_growth: Bytes::mib(16),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Taints {
+    pub oom: OomTaint,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct OomTaint {
+    #[serde(deserialize_with = "parsed")]
+    pub mode: Mode,
+    #[serde(deserialize_with = "parsed")]
+    pub clear_below: Percent,
+    #[serde(deserialize_with = "parsed")]
+    pub clear_after: Span,
+}
+
+impl Default for OomTaint {
+    fn default() -> Self {
+        Self { mode: Mode::Enforce, clear_below: Percent(80.0), clear_after: Span::secs(60) }
+    }
+}
+
+/// Which offline workloads ordinary eviction skips.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Protect {
+    pub min_priority: Option<i32>,
+    pub queue: Vec<ProtectedQueue>,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ProtectedQueue {
+    pub name: String,
+    /// Without it, the whole queue is protected.
+    pub min_priority: Option<i32>,
+}
+
+impl Protect {
+    pub fn covers(&self, traits: &Traits) -> bool {
+        traits.protected
+            || traits.never_kill
+            || self.min_priority.is_some_and(|least| traits.priority >= least)
+            || self.queue.iter().any(|queue| {
+                traits.queue.as_deref() == Some(&queue.name)
+                    && queue.min_priority.is_none_or(|least| traits.priority >= least)
+            })
+    }
+}

@@ -1,0 +1,150 @@
+//! What the rules are told about the node. A figure that could not be read is `None`, never zero.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::units::{Bytes, CgroupId, Headroom, Moment, Name, Percent};
+
+/// Memory that online and offline work share: the node's, or a limited cgroup's.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Pool {
+    /// `node`, or the cgroup's path with a leading slash.
+    pub name: Name,
+    pub total_bytes: Bytes,
+    pub available_bytes: Bytes,
+    pub reserve_bytes: Bytes,
+}
+
+impl Pool {
+    pub fn headroom(&self) -> Headroom {
+        Headroom::ZERO + self.available_bytes - self.reserve_bytes
+    }
+
+    pub fn used(&self) -> Percent {
+        let used = self.total_bytes - self.available_bytes;
+        Percent::ratio(used.0 as f64, self.total_bytes.0 as f64)
+    }
+}
+
+/// What the operator's configuration says about an offline workload.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Traits {
+    /// The lowest goes first.
+    pub priority: i32,
+    pub queue: Option<String>,
+    /// Workloads of one job share a history of evictions. By default each name is a job.
+    pub job: Option<Name>,
+    pub protected: bool,
+    pub never_hold: bool,
+    pub never_kill: bool,
+}
+
+/// A workload's identity. It is offline exactly if it has traits.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Workload {
+    pub id: CgroupId,
+    pub name: Name,
+    pub offline: Option<Arc<Traits>>,
+}
+
+impl Workload {
+    pub fn job(&self) -> &Name {
+        self.offline.as_ref().and_then(|traits| traits.job.as_ref()).unwrap_or(&self.name)
+    }
+}
+
+/// A workload's memory, leaving out what the kernel can reclaim by itself.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Usage {
+    /// Comes back when the workload ends.
+    pub private_bytes: Bytes,
+    /// Shared memory, including files on tmpfs, which outlive the workload.
+    pub shared_bytes: Bytes,
+    /// The part of that which is mapped, and so probably not a file.
+    pub shared_mapped_bytes: Bytes,
+}
+
+impl Usage {
+    pub fn total(&self) -> Bytes {
+        self.private_bytes + self.shared_bytes
+    }
+}
+
+/// A workload as victim choice sees it.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Candidate {
+    pub workload: Workload,
+    pub usage: Option<Usage>,
+    /// It has charged memory within the last moments, or may have.
+    pub growing: bool,
+    pub held: bool,
+    /// It keeps charging although it is held.
+    pub overrunning: bool,
+    pub evicted_often: bool,
+}
+
+impl Candidate {
+    /// A workload of which nothing else is known.
+    pub fn unmeasured(workload: Workload) -> Self {
+        let (growing, held, overrunning, evicted_often) = (false, false, false, false);
+        Self { workload, usage: None, growing, held, overrunning, evicted_often }
+    }
+
+    /// What ending it would do for a shortage. Files on tmpfs do not come back, but they count
+    /// against a workload that is still filling them: evicting others would only feed it.
+    pub fn relief(&self) -> Option<Bytes> {
+        let usage = self.usage?;
+        let shared = if self.growing { usage.shared_bytes } else { usage.shared_mapped_bytes };
+        Some(usage.private_bytes + shared)
+    }
+}
+
+/// Running totals of one workload.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Signals {
+    pub charged_bytes: Option<Bytes>,
+    pub stalled_seconds: Option<f64>,
+    pub waited_seconds: Option<f64>,
+    pub waited_behind_offline_seconds: Option<f64>,
+    pub wait_caused_seconds: Option<f64>,
+    pub oom_kills: Option<u64>,
+    pub disks: Option<Vec<Disk>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Disk {
+    /// `MAJOR:MINOR`
+    pub device: String,
+    pub read: Transfers,
+    pub write: Transfers,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Transfers {
+    pub bytes: Bytes,
+    pub operations: u64,
+    /// Summed over the operations.
+    pub latency_seconds: Option<f64>,
+}
+
+/// One workload at one moment.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Sample {
+    #[serde(flatten)]
+    pub workload: Workload,
+    pub memory: Option<Usage>,
+    pub swap_bytes: Option<Bytes>,
+    /// How often it has run into a memory limit of its own.
+    pub limit_hits: Option<u64>,
+    pub signals: Signals,
+}
+
+/// The node at one moment, as raw totals from which the rules derive rates.
+#[derive(Clone, Debug, Default)]
+pub struct Snapshot {
+    pub at: Moment,
+    /// Pages that the kernel has scanned because the node, not one cgroup, was short.
+    pub node_reclaim: Option<u64>,
+    pub workloads: Vec<Sample>,
+}

@@ -1,0 +1,97 @@
+//! Online work that stalls on memory while offline work grows.
+//!
+//! With swap, the kernel can keep plenty of memory "available" by pushing online pages out, so the
+//! reserve is never reached. This rule watches the harm instead. It needs all of: an online
+//! workload that stalls for a lasting share of its time, and not at a limit of its own; a node that
+//! is reclaiming; and an offline workload that grew meanwhile. One of those that grew is evicted.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use crate::decision::{Case, Eviction, Figures, Rule};
+use crate::settings::{self, Mode, Protect};
+use crate::snapshot::{Candidate, Sample, Snapshot};
+use crate::units::{Bytes, CgroupId, Percent};
+use crate::victims::{self, Need};
+
+#[derive(Debug, Default)]
+pub struct State {
+    previous: Option<Arc<Snapshot>>,
+    /// The last snapshot before the present run of stalls.
+    before_stalls: Option<Arc<Snapshot>>,
+}
+
+pub fn step(
+    state: &mut State,
+    settings: &settings::Memory,
+    protect: &Protect,
+    snapshot: &Arc<Snapshot>,
+) -> Option<Eviction> {
+    let previous = state.previous.replace(snapshot.clone())?;
+    let mode = settings.mode.min(settings.stall.mode);
+    let worst = worst_stall(&previous, snapshot).filter(|(_, share)| *share > settings.stall.above);
+    let Some((stalled, share)) = worst.filter(|_| mode != Mode::Off) else {
+        state.before_stalls = None;
+        return None;
+    };
+    let before = state.before_stalls.get_or_insert(previous);
+    if snapshot.at.since(before.at) < settings.stall.lasting.0
+        || snapshot.node_reclaim? <= before.node_reclaim?
+    {
+        return None;
+    }
+
+    let growers = growers(before, snapshot, settings.stall.min_growth);
+    let any = Need { deficit: Bytes(1), worthwhile: Bytes(1) };
+    let chosen = victims::ordinary(&growers, protect, any);
+    let victim = (*chosen.first()?).clone();
+    state.before_stalls = None;
+    let figures = Figures {
+        stalled_workload: Some(stalled.workload.name.clone()),
+        stalled_percent: Some(share),
+        ..Figures::default()
+    };
+    let case = Case { figures, candidates: victims::explain(&growers, protect, &chosen) };
+    Some(Eviction { victim, rule: Rule::Stall, mode, case: Arc::new(case) })
+}
+
+fn worst_stall<'a>(before: &Snapshot, after: &'a Snapshot) -> Option<(&'a Sample, Percent)> {
+    let seconds = after.at.since(before.at).as_secs_f64();
+    let earlier = by_id(before);
+    after
+        .workloads
+        .iter()
+        .filter(|sample| sample.workload.offline.is_none())
+        .filter_map(|sample| {
+            let earlier = earlier.get(&sample.workload.id)?;
+            let stalled = sample.signals.stalled_seconds? - earlier.signals.stalled_seconds?;
+            (sample.limit_hits == earlier.limit_hits)
+                .then(|| (sample, Percent::ratio(stalled, seconds)))
+        })
+        .max_by(|(_, a), (_, b)| a.0.total_cmp(&b.0))
+}
+
+/// The offline workloads whose memory and swap together rose by `least` or more.
+fn growers(before: &Snapshot, after: &Snapshot, least: Bytes) -> Vec<Candidate> {
+    let footprint = |it: &Sample| Some(it.memory?.total() + it.swap_bytes.unwrap_or_default());
+    let earlier = by_id(before);
+    let growth = |sample: &Sample| {
+        let then =
+            earlier.get(&sample.workload.id).map_or(Some(Bytes::ZERO), |it| footprint(it))?;
+        Some(footprint(sample)? - then)
+    };
+    after
+        .workloads
+        .iter()
+        .filter(|sample| sample.workload.offline.is_some() && growth(sample) >= Some(least))
+        .map(|sample| Candidate {
+            usage: sample.memory,
+            growing: true,
+            ..Candidate::unmeasured(sample.workload.clone())
+        })
+        .collect()
+}
+
+fn by_id(snapshot: &Snapshot) -> HashMap<CgroupId, &Sample> {
+    snapshot.workloads.iter().map(|sample| (sample.workload.id, sample)).collect()
+}

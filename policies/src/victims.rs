@@ -1,0 +1,114 @@
+//! Choosing whom to evict.
+//!
+//! The problem is to cover a need, in bytes, with the least harm. Candidates are taken by lowest
+//! priority, then largest relief, until the need is covered; then any that the others make
+//! unnecessary is dropped. Online workloads are never looked at.
+
+use std::cmp::Reverse;
+
+use crate::decision::{Considered, Verdict};
+use crate::settings::Protect;
+use crate::snapshot::{Candidate, Traits};
+use crate::units::Bytes;
+
+/// A decision lists no more candidates than this, which bounds an audit record.
+const MAX_LISTED: usize = 32;
+
+/// How much memory is wanted.
+#[derive(Clone, Copy, Debug)]
+pub struct Need {
+    pub deficit: Bytes,
+    /// Evictions that cannot cover the deficit are still worth it if they give back this much.
+    pub worthwhile: Bytes,
+}
+
+impl Need {
+    fn least(self) -> Bytes {
+        self.deficit.min(self.worthwhile).max(Bytes(1))
+    }
+}
+
+/// The unprotected workloads to evict, in order. Empty if evicting would not help.
+pub fn ordinary<'a>(all: &'a [Candidate], protect: &Protect, need: Need) -> Vec<&'a Candidate> {
+    let mut ranked: Vec<_> = measured(all).filter(|(_, t, _)| !protect.covers(t)).collect();
+    ranked.sort_by_key(|(candidate, traits, relief)| {
+        // Halving moves an often evicted job behind its equals, but not behind small bystanders.
+        let size = if candidate.evicted_often { relief.times(0.5) } else { *relief };
+        (traits.priority, Reverse(size), candidate.workload.id)
+    });
+    let all_of_them: Bytes = ranked.iter().map(|(_, _, relief)| *relief).sum();
+    if all_of_them < need.least() {
+        // An unmeasured workload goes only if it is seen at the line and nothing else will do.
+        return offline(all)
+            .filter(|(it, traits)| it.usage.is_none() && it.held && !protect.covers(traits))
+            .min_by_key(|(it, traits)| (traits.priority, it.workload.id))
+            .map(|(candidate, _)| candidate)
+            .into_iter()
+            .collect();
+    }
+    let target = if all_of_them >= need.deficit { need.deficit } else { need.least() };
+
+    let mut covered = Bytes::ZERO;
+    let mut chosen = Vec::new();
+    for (candidate, _, relief) in ranked {
+        if covered >= target {
+            break;
+        }
+        covered = covered + relief;
+        chosen.push((candidate, relief));
+    }
+    // Backwards, so that the most valued get the first chance to be spared.
+    for index in (0..chosen.len()).rev() {
+        if covered - chosen[index].1 >= target {
+            covered = covered - chosen.remove(index).1;
+        }
+    }
+    chosen.into_iter().map(|(candidate, _)| candidate).collect()
+}
+
+/// ExtremeKill's victim: the workload that uses most, protected or not, if ending it would help.
+pub fn extreme(all: &[Candidate], need: Need) -> Option<&Candidate> {
+    measured(all)
+        .filter(|(_, traits, relief)| !traits.never_kill && *relief >= need.least())
+        .max_by_key(|(candidate, _, relief)| (*relief, candidate.workload.id))
+        .map(|(candidate, ..)| candidate)
+}
+
+/// Why each candidate was chosen or skipped, the chosen and the largest first.
+pub fn explain(all: &[Candidate], protect: &Protect, chosen: &[&Candidate]) -> Vec<Considered> {
+    let verdict = |candidate: &Candidate, traits: &Traits| {
+        if chosen.iter().any(|victim| victim.workload.id == candidate.workload.id) {
+            Verdict::Chosen
+        } else if traits.never_kill {
+            Verdict::NeverKill
+        } else if protect.covers(traits) {
+            Verdict::Protected
+        } else if candidate.usage.is_none() {
+            Verdict::Unmeasured
+        } else if chosen.is_empty() {
+            Verdict::WouldNotHelp
+        } else {
+            Verdict::NotNeeded
+        }
+    };
+    let mut listed: Vec<_> = offline(all)
+        .map(|(candidate, traits)| Considered {
+            name: candidate.workload.name.clone(),
+            priority: traits.priority,
+            relief_bytes: candidate.relief(),
+            verdict: verdict(candidate, traits),
+        })
+        .collect();
+    listed.sort_by_key(|one| (one.verdict != Verdict::Chosen, Reverse(one.relief_bytes)));
+    listed.truncate(MAX_LISTED);
+    listed
+}
+
+/// The offline candidates, with their traits.
+pub(crate) fn offline(all: &[Candidate]) -> impl Iterator<Item = (&Candidate, &Traits)> {
+    all.iter().filter_map(|candidate| Some((candidate, candidate.workload.offline.as_deref()?)))
+}
+
+fn measured(all: &[Candidate]) -> impl Iterator<Item = (&Candidate, &Traits, Bytes)> {
+    offline(all).filter_map(|(candidate, traits)| Some((candidate, traits, candidate.relief()?)))
+}
