@@ -1,0 +1,96 @@
+//! The audit log: every action, with its grounds.
+
+mod explain;
+mod log;
+
+use std::fmt::{self, Display};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use levee_policies::decision::{Considered, Figures};
+use levee_policies::units::Name;
+use serde::{Deserialize, Serialize};
+
+pub use log::{AuditLog, read};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Action {
+    Evict,
+    ExtremeKill,
+    Hold,
+    Stuck,
+    NoRelief,
+    DropOff,
+    DropOffEnded,
+    KernelOom,
+    Taint,
+    Untaint,
+    Undo,
+}
+
+impl Display for Action {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Record {
+    pub id: String,
+    /// RFC 3339.
+    pub time: String,
+    pub action: Action,
+    /// Decided, but by a dry run or an observing rule, so nothing was done.
+    pub dry_run: bool,
+    /// It may have ended protected work.
+    pub risky: bool,
+    pub rule: Option<String>,
+    pub workload: Option<Name>,
+    pub job: Option<Name>,
+    pub summary: String,
+    /// From the probe's wake-up to the kill.
+    pub reaction_seconds: Option<f64>,
+    pub figures: Figures,
+    pub candidates: Vec<Considered>,
+}
+
+impl Record {
+    pub fn new(action: Action, summary: String) -> Self {
+        let now = SystemTime::now();
+        Self {
+            id: next_id(now),
+            time: humantime::format_rfc3339_millis(now).to_string(),
+            action,
+            dry_run: false,
+            risky: false,
+            rule: None,
+            workload: None,
+            job: None,
+            summary,
+            reaction_seconds: None,
+            figures: Figures::default(),
+            candidates: Vec::new(),
+        }
+    }
+}
+
+/// The time in microseconds, made to rise even when the clock does not.
+fn next_id(now: SystemTime) -> String {
+    static LAST: AtomicU64 = AtomicU64::new(0);
+    LAST.fetch_max(now.duration_since(UNIX_EPOCH).unwrap_or_default().as_micros() as u64, Relaxed);
+    format!("{:x}", LAST.fetch_add(1, Relaxed))
+}
+
+impl Display for Record {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let pretend = if self.dry_run { " (dry run)" } else { "" };
+        let [time, id, summary] = [&self.time, &self.id, &self.summary].map(|text| Name::new(text));
+        writeln!(f, "{time}  {id}  {}{pretend}\n    {summary}", self.action)?;
+        for Considered { name, priority, relief_bytes, verdict } in &self.candidates {
+            let relief = relief_bytes.map_or("unknown".into(), |bytes| bytes.to_string());
+            writeln!(f, "    - {name}: priority {priority}, {relief} to give back: {verdict}")?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,45 @@
+//! The kernel's own counters, which stand in for probes that did not load.
+
+use levee_policies::snapshot::{Disk, Transfers};
+use levee_policies::units::Bytes;
+
+use super::Cgroup;
+
+/// The number on the line that starts with `key`, in a file of `key number` lines.
+pub fn keyed(text: &str, key: &str) -> Option<u64> {
+    text.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(' ')?.parse().ok())
+}
+
+/// The number of `key=number` in a line of such pairs.
+fn assigned(line: &str, key: &str) -> Option<u64> {
+    line.split(' ').find_map(|pair| pair.strip_prefix(key)?.strip_prefix('=')?.parse().ok())
+}
+
+impl Cgroup {
+    pub fn counter(&self, file: &str, key: &str) -> Option<u64> {
+        keyed(&self.read(file).ok()?, key)
+    }
+
+    /// Seconds for which some task has been stalled, from a PSI file such as `cpu.pressure`.
+    pub fn pressure(&self, file: &str) -> Option<f64> {
+        Some(assigned(self.read(file).ok()?.lines().next()?, "total")? as f64 / 1e6)
+    }
+
+    pub fn disks(&self) -> Option<Vec<Disk>> {
+        let disk = |line: &str| {
+            let transfers = |bytes, operations| {
+                Some(Transfers {
+                    bytes: Bytes(assigned(line, bytes)?),
+                    operations: assigned(line, operations)?,
+                    latency_seconds: None,
+                })
+            };
+            Some(Disk {
+                device: line.split(' ').next()?.to_owned(),
+                read: transfers("rbytes", "rios")?,
+                write: transfers("wbytes", "wios")?,
+            })
+        };
+        Some(self.read("io.stat").ok()?.lines().filter_map(disk).collect())
+    }
+}

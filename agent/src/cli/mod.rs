@@ -1,0 +1,86 @@
+//! The command line.
+
+mod audit;
+mod check;
+mod reset;
+mod run;
+mod status;
+
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Args, Parser, Subcommand};
+
+use crate::config::{Config, DEFAULT_FILE};
+use crate::state_dir::StateDir;
+
+/// Guards online services against the batch work that shares their host.
+///
+/// With no command it runs the agent, which guards `offline.slice` whenever that exists.
+#[derive(Parser)]
+#[command(name = "levee", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Option<Command>,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run the agent
+    Run(run::Arguments),
+    /// Check a configuration file, and show what it would do on this host
+    Check(check::Arguments),
+    /// Show what the running agent sees
+    Status(status::Arguments),
+    /// Show what agents have done, and why
+    Audit(audit::Arguments),
+    /// Resume whatever an agent has left held
+    Reset(reset::Arguments),
+}
+
+#[derive(Args)]
+struct Location {
+    /// The agent's state directory, if it was given one
+    #[arg(long, value_name = "DIR")]
+    state_dir: Option<PathBuf>,
+}
+
+impl Location {
+    /// The flag, or else the default file's setting. These commands are for emergencies too, so a
+    /// broken file only means the default place.
+    fn resolve(self) -> StateDir {
+        let configured = || Config::read(Path::new(DEFAULT_FILE)).ok()?.state_dir;
+        StateDir::new(self.state_dir.or_else(configured).as_deref())
+    }
+}
+
+pub fn main() -> ExitCode {
+    match dispatch(Cli::parse()) {
+        Ok(()) => ExitCode::SUCCESS,
+        // As in `levee audit | head`.
+        Err(error)
+            if error
+                .downcast_ref::<io::Error>()
+                .is_some_and(|it| it.kind() == ErrorKind::BrokenPipe) =>
+        {
+            ExitCode::SUCCESS
+        }
+        Err(error) => {
+            eprintln!("levee: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn dispatch(cli: Cli) -> Result<()> {
+    let out = &mut io::stdout().lock();
+    match cli.command.unwrap_or(Command::Run(run::Arguments::default())) {
+        Command::Run(arguments) => run::run(arguments),
+        Command::Check(arguments) => check::run(arguments, out),
+        Command::Status(arguments) => status::run(arguments, out),
+        Command::Audit(arguments) => audit::run(arguments, out),
+        Command::Reset(arguments) => reset::run(arguments, out),
+    }
+}

@@ -1,0 +1,72 @@
+//! `levee run`
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use clap::Args;
+use levee_policies::units::Amount;
+use tracing::Level;
+use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
+
+use crate::config::{Config, DEFAULT_FILE, Listen};
+use crate::platform::host::{Host, PathPattern, Rules};
+use crate::{control, privileges};
+
+#[derive(Args, Default)]
+pub struct Arguments {
+    /// The configuration [default: /etc/levee/levee.toml, if it exists]
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// A cgroup, such as batch.slice, each child of which is an offline workload; may be repeated
+    #[arg(long, value_name = "CGROUP")]
+    offline: Vec<PathPattern>,
+    /// Memory that offline work may never take, such as 512MiB or 5%
+    #[arg(long, value_name = "SIZE")]
+    memory_reserve: Option<Amount>,
+    /// Where to serve /metrics, /healthz and /readyz [default: 127.0.0.1:9631]
+    #[arg(long, value_name = "ADDR")]
+    listen: Option<Listen>,
+    /// One directory for the agent's files [default: /run/levee and /var/lib/levee]
+    #[arg(long, value_name = "DIR")]
+    state_dir: Option<PathBuf>,
+    /// Decide and report, but signal nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// error, warn, info or debug, which adds the probes' diagnostics [default: info]
+    #[arg(long, value_name = "LEVEL")]
+    log_level: Option<Level>,
+}
+
+pub fn run(arguments: Arguments) -> Result<()> {
+    let config = arguments.config()?;
+    let host = Host::new(Rules::new(&config.host, &arguments.offline));
+    let weaknesses = privileges::harden();
+    let _log = start_logging(arguments.log_level.unwrap_or(Level::INFO));
+    weaknesses.iter().for_each(|warning| tracing::warn!("{warning}"));
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    runtime.block_on(control::run(config, Box::new(host)))
+}
+
+impl Arguments {
+    fn config(&self) -> Result<Config> {
+        let default =
+            Some(Path::new(DEFAULT_FILE)).filter(|file| file.try_exists().unwrap_or(true));
+        let mut config =
+            self.config.as_deref().or(default).map_or(Ok(Config::default()), Config::read)?;
+        config.memory.reserve = self.memory_reserve.or(config.memory.reserve);
+        config.listen = self.listen.unwrap_or(config.listen);
+        config.state_dir = self.state_dir.clone().or(config.state_dir);
+        if self.dry_run || config.dry_run {
+            config.make_dry();
+        }
+        Ok(config)
+    }
+}
+
+/// Lines go through a bounded queue, and are dropped rather than waited for.
+fn start_logging(level: Level) -> WorkerGuard {
+    let queue = NonBlockingBuilder::default().buffered_lines_limit(1024).lossy(true);
+    let (writer, guard) = queue.finish(std::io::stderr());
+    tracing_subscriber::fmt().with_writer(writer).with_max_level(level).with_target(false).init();
+    guard
+}

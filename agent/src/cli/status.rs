@@ -1,0 +1,112 @@
+//! `levee status`
+
+use std::cmp::Reverse;
+use std::io::Write;
+
+use anyhow::Result;
+use clap::Args;
+use comfy_table::{Table, presets};
+use levee_policies::snapshot::{Sample, Traits};
+
+use super::Location;
+use crate::reflex::PoolStatus;
+use crate::serve::socket::{self, Command};
+use crate::status::Status;
+
+#[derive(Args)]
+pub struct Arguments {
+    #[command(flatten)]
+    location: Location,
+    /// Print JSON, with every figure
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(Arguments { location, json }: Arguments, out: &mut impl Write) -> Result<()> {
+    let status = socket::ask(&location.resolve(), &Command::Status)?;
+    if json {
+        return Ok(writeln!(out, "{}", serde_json::to_string(&status)?)?);
+    }
+    let Status { version, pid, memory, totals, .. } = &status;
+    let state = match &status.not_ready {
+        Some(reason) => format!("not ready: {reason}"),
+        None if status.dry_run => "dry run".into(),
+        None => format!("ready, mode {}", status.mode),
+    };
+    writeln!(out, "Levee {version}, process {pid}: {state}")?;
+    memory.pools.iter().try_for_each(|pool| writeln!(out, "Memory:  {}", describe(pool)))?;
+    memory
+        .unreadable_pools
+        .iter()
+        .try_for_each(|name| writeln!(out, "Memory:  {name} cannot be read"))?;
+    let taints: Vec<_> = status
+        .taints
+        .iter()
+        .map(|it| format!("{} since {} ({})", it.taint, it.since, it.cause))
+        .collect();
+    writeln!(
+        out,
+        "Taints:  {}",
+        if taints.is_empty() { "none".into() } else { taints.join("; ") }
+    )?;
+    let probes: Vec<_> =
+        status.probes.iter().map(|it| format!("{} by {}", it.probe, it.mechanism)).collect();
+    writeln!(out, "Signals: {}", probes.join(", "))?;
+    writeln!(
+        out,
+        "Actions: {} evicted, {} only observed, {} stuck; {} holds, {} in force",
+        totals.evictions.values().sum::<u64>(),
+        totals.observed_evictions.values().sum::<u64>(),
+        memory.stuck_victims,
+        memory.holds_total,
+        memory.held_processes
+    )?;
+    status.warnings.iter().try_for_each(|warning| writeln!(out, "Warning: {warning}"))?;
+    Ok(writeln!(out, "\n{}", workloads(status.workloads))?)
+}
+
+fn describe(PoolStatus { pool, outlook, unrelieved }: &PoolStatus) -> String {
+    let mut text = format!(
+        "{} has {} of headroom ({} of {} available, reserve {})",
+        pool.name,
+        pool.headroom(),
+        pool.available_bytes,
+        pool.total_bytes,
+        pool.reserve_bytes
+    );
+    text.extend(outlook.drop_off.map(|cause| format!("; DropOff ({cause})")));
+    text.extend(unrelieved.then_some("; no eviction can restore the reserve"));
+    text
+}
+
+/// Offline first, then by memory.
+fn workloads(mut samples: Vec<Sample>) -> String {
+    samples.sort_by_key(|it| {
+        (it.workload.offline.is_none(), Reverse(it.memory.map(|usage| usage.total())))
+    });
+    let mut table = Table::new();
+    table
+        .load_style(presets::NOTHING)
+        .set_header(["WORKLOAD", "CLASS", "MEMORY", "STALLED", "WAITED"]);
+    let seconds = |time: Option<f64>| time.map_or("?".into(), |time| format!("{time:.2} s"));
+    for Sample { workload, memory, signals, .. } in samples {
+        table.add_row([
+            workload.name.to_string(),
+            workload.offline.as_deref().map_or("online".into(), class),
+            memory.map_or("?".into(), |usage| usage.total().to_string()),
+            seconds(signals.stalled_seconds),
+            seconds(signals.waited_seconds),
+        ]);
+    }
+    table.trim_fmt()
+}
+
+fn class(traits: &Traits) -> String {
+    let marks = [
+        (traits.protected, ", protected"),
+        (traits.never_hold, ", never held"),
+        (traits.never_kill, ", never killed"),
+    ];
+    let marks: String = marks.into_iter().filter_map(|(set, text)| set.then_some(text)).collect();
+    format!("offline, priority {}{marks}", traits.priority)
+}

@@ -1,0 +1,69 @@
+//! Reading a configuration file, with errors that name the file, the line and the key.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::ops::Range;
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use levee_policies::units::{Bytes, Name};
+use toml::Spanned;
+use toml::de::{DeTable, DeValue, Deserializer};
+
+use super::Config;
+
+const MAX_SIZE: Bytes = Bytes::mib(1);
+
+/// What is wrong, and where in the text.
+struct Fault {
+    span: Range<usize>,
+    message: String,
+}
+
+impl Config {
+    pub fn read(path: &Path) -> Result<Self> {
+        let text = File::open(path)
+            .and_then(|file| io::read_to_string(file.take(MAX_SIZE.0 + 1)))
+            .with_context(|| format!("cannot read {} as UTF-8 text", path.display()))?;
+        ensure!(text.len() as u64 <= MAX_SIZE.0, "{} is larger than {MAX_SIZE}", path.display());
+        parse(&text).map_err(|Fault { span, message }| {
+            let line = text.bytes().take(span.start).filter(|byte| *byte == b'\n').count();
+            let source: String =
+                text.lines().nth(line).unwrap_or("").trim().chars().take(120).collect();
+            let (message, source) = (Name::new(&message), Name::new(&source));
+            anyhow!("{}:{}: {message}\n    {source}", path.display(), line + 1)
+        })
+    }
+}
+
+fn parse(text: &str) -> Result<Config, Fault> {
+    let fault = |error: &toml::de::Error, key: &str| Fault {
+        span: error.span().unwrap_or_default(),
+        message: format!("{key}{}", error.message()),
+    };
+    let mut table = DeTable::parse(text).map_err(|error| fault(&error, ""))?;
+    fold_keys(table.get_mut())?;
+    serde_path_to_error::deserialize(Deserializer::from(table))
+        .map_err(|error| fault(error.inner(), &format!("{}: ", error.path())))
+}
+
+/// Lets keys be written in any letter case, and with `-` for `_`.
+fn fold_keys(table: &mut DeTable<'_>) -> Result<(), Fault> {
+    for (key, mut value) in std::mem::take(table) {
+        fold_keys_within(value.get_mut())?;
+        let folded = key.get_ref().to_ascii_lowercase().replace('-', "_");
+        let message = format!("{folded}: set twice, in different spellings");
+        if table.insert(Spanned::new(key.span(), folded.into()), value).is_some() {
+            return Err(Fault { span: key.span(), message });
+        }
+    }
+    Ok(())
+}
+
+fn fold_keys_within(value: &mut DeValue<'_>) -> Result<(), Fault> {
+    match value {
+        DeValue::Table(table) => fold_keys(table),
+        DeValue::Array(items) => items.iter_mut().try_for_each(|it| fold_keys_within(it.get_mut())),
+        _ => Ok(()),
+    }
+}

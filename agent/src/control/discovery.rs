@@ -1,0 +1,97 @@
+//! Finding workloads, and arming them: journal first, then the probes' marks.
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use levee_policies::settings::Mode;
+use levee_policies::units::CgroupId;
+use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify, WatchDescriptor};
+use tracing::warn;
+
+use crate::cgroup::Cgroup;
+use crate::journal::Journal;
+use crate::platform::Platform;
+use crate::probes::{Marks, Permits};
+use crate::roster::Roster;
+
+/// Whether, and how far, the probe may act.
+pub struct Arming {
+    /// `None` where no signal is armed, and so there is nothing to undo.
+    pub journal: Option<Journal>,
+    pub extreme_kill: Mode,
+}
+
+pub struct Discovery {
+    pub root: Arc<Cgroup>,
+    pub roster: Arc<Roster>,
+    /// Those that still hold. Each is logged when it first appears.
+    pub warnings: BTreeSet<String>,
+    /// Readable when a cgroup has appeared where workloads do.
+    pub births: Arc<Inotify>,
+    watches: HashMap<CgroupId, WatchDescriptor>,
+    platform: Box<dyn Platform>,
+    arming: Arming,
+}
+
+impl Discovery {
+    pub fn new(root: Arc<Cgroup>, platform: Box<dyn Platform>, arming: Arming) -> Result<Self> {
+        let births = Inotify::init(InitFlags::IN_CLOEXEC | InitFlags::IN_NONBLOCK)
+            .context("cannot watch for new cgroups: raise fs.inotify.max_user_instances")?;
+        let (roster, warnings, watches) = Default::default();
+        Ok(Self { root, roster, warnings, births: Arc::new(births), watches, platform, arming })
+    }
+
+    pub fn scan(&mut self, marks: Option<&mut Marks>) {
+        let mut survey = self.platform.survey(&self.root);
+        // What was born below a branch before it was watched raised no event.
+        if self.watch(survey.branches.iter().chain(survey.roots.iter().map(|root| &root.cgroup))) {
+            survey = self.platform.survey(&self.root);
+        }
+        let roster = Roster::new(&mut survey, &self.roster);
+        let mut warnings: BTreeSet<_> =
+            survey.warnings.into_iter().chain(survey.refusals).collect();
+        if let Some(marks) = marks {
+            warnings.extend(self.arm(&roster, marks).into_iter().map(|error| format!("{error:#}")));
+        }
+        for warning in warnings.difference(&self.warnings) {
+            warn!("{warning}");
+        }
+        (self.roster, self.warnings) = (Arc::new(roster), warnings);
+    }
+
+    fn arm(&mut self, roster: &Roster, marks: &mut Marks) -> Vec<anyhow::Error> {
+        let lone = roster.offline().filter(|member| roster.root_of(member).is_none());
+        let roots = roster.roots.iter().map(|root| &*root.cgroup);
+        let cgroups: Vec<_> = roots.chain(lone.map(|member| &*member.cgroup)).collect();
+        let recorded =
+            self.arming.journal.as_mut().map_or(Ok(()), |journal| journal.record(&cgroups));
+        let may_hold = |id| self.arming.journal.as_ref().is_none_or(|journal| journal.covers(id));
+        let marked = marks.apply(
+            roster,
+            &Permits { may_hold: &may_hold, extreme_kill: self.arming.extreme_kill },
+        );
+        let recorded = recorded.context("new offline work can be evicted but not held");
+        [recorded, marked].into_iter().filter_map(Result::err).collect()
+    }
+
+    /// Watches exactly these cgroups, and returns whether any is new. One that cannot be watched
+    /// is still scanned each second.
+    fn watch<'a>(&mut self, cgroups: impl Iterator<Item = &'a Arc<Cgroup>>) -> bool {
+        let mut stale = std::mem::take(&mut self.watches);
+        let mut any_new = false;
+        for cgroup in cgroups {
+            let watch = stale.remove(&cgroup.id()).or_else(|| {
+                let watch =
+                    self.births.add_watch(&cgroup.handle_path(), AddWatchFlags::IN_CREATE).ok();
+                any_new |= watch.is_some();
+                watch
+            });
+            self.watches.extend(watch.map(|watch| (cgroup.id(), watch)));
+        }
+        for watch in stale.into_values() {
+            let _ = self.births.rm_watch(watch);
+        }
+        any_new
+    }
+}

@@ -1,0 +1,103 @@
+//! Turning the reflex's events into audit records, counts and causes for a taint.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use levee_common::Alarm;
+use levee_policies::settings::Mode;
+use levee_policies::taints::Cause;
+use levee_policies::units::{CgroupId, Moment, Name};
+
+use crate::audit::{Action, Record};
+use crate::reflex::Event;
+use crate::roster::Roster;
+use crate::sense::oom::Kills;
+use crate::status::Totals;
+use crate::sys;
+
+/// Holds can come many times a second, so each workload's are recorded at most this often.
+const HOLD_RECORD_GAP: Duration = Duration::from_secs(10);
+
+#[derive(Default)]
+pub struct Recorder {
+    pub totals: Totals,
+    holds_recorded: HashMap<CgroupId, Moment>,
+}
+
+/// A record, and whether it calls for the OOM taint.
+pub type Noted = (Record, Option<Cause>);
+
+impl Recorder {
+    pub fn note(&mut self, event: Event, roster: &Roster, mode: Mode) -> Option<Noted> {
+        let name_of = |id: u64| roster.member(CgroupId(id)).map(|it| it.workload.name.clone());
+        let dry_run = mode != Mode::Enforce;
+        Some(match event {
+            Event::Evicted { eviction, reaction, failure } => {
+                let mut record = Record::of_eviction(&eviction, reaction);
+                let Totals { evictions, observed_evictions, .. } = &mut self.totals;
+                match failure {
+                    Some(error) => record.summary = format!("FAILED ({error}): {}", record.summary),
+                    None if record.dry_run => {
+                        *observed_evictions.entry(eviction.rule).or_default() += 1
+                    }
+                    None => *evictions.entry(eviction.rule).or_default() += 1,
+                }
+                let happened = eviction.mode == mode;
+                (record, (eviction.rule.is_extreme() && happened).then_some(Cause::ExtremeKill))
+            }
+            Event::Stuck(name) => {
+                let summary = format!(
+                    "{name} was killed but still has processes; its memory no longer counts as returning"
+                );
+                (Record { workload: Some(name), ..Record::new(Action::Stuck, summary) }, None)
+            }
+            Event::NoRelief(case) => {
+                (Record { dry_run, ..Record::of_no_relief(&case) }, Some(Cause::NoRelief))
+            }
+            Event::DropOff(status) => {
+                self.totals.drop_offs += u64::from(status.outlook.drop_off.is_some());
+                (Record { dry_run, ..Record::of_drop_off(&status) }, None)
+            }
+            Event::Resumed { workload, after } => {
+                let now = sys::now();
+                self.holds_recorded.retain(|_, at| now.since(*at) < HOLD_RECORD_GAP);
+                if self.holds_recorded.contains_key(&workload) {
+                    return None;
+                }
+                self.holds_recorded.insert(workload, now);
+                let workload = name_of(workload.0);
+                let who = workload.as_ref().map_or("offline work", Name::as_str);
+                let summary =
+                    format!("{who} was held at the reserve for {after:.1?}, then resumed");
+                (Record { workload, ..Record::new(Action::Hold, summary) }, None)
+            }
+            Event::KernelOom(alarm) => {
+                self.totals.kernel_oom_kills += 1;
+                let limit = roster.limits.iter().find(|limit| limit.cgroup.id().0 == alarm.detail);
+                let (why, shared) = match (alarm.kind, limit) {
+                    (Alarm::OOM_NODE, _) => ("the node was out of memory".into(), true),
+                    (Alarm::OOM_LIMIT, Some(limit)) => {
+                        (format!("the shared limit of {} ran out", limit.cgroup.name()), true)
+                    }
+                    (Alarm::OOM_LIMIT, None) => {
+                        ("a limit that is not shared ran out".into(), false)
+                    }
+                    _ => ("a cpuset, a memory policy or SysRq called for it".into(), false),
+                };
+                let workload = name_of(alarm.workload);
+                let home = workload.as_ref().map_or("no listed workload", Name::as_str);
+                let summary = format!("the kernel killed process {} of {home}: {why}", alarm.pid);
+                let record = Record { workload, ..Record::new(Action::KernelOom, summary) };
+                (record, shared.then_some(Cause::KernelOom))
+            }
+        })
+    }
+
+    /// For kills that were seen without the probe.
+    pub fn note_kills(&mut self, Kills { count, shared }: Kills) -> Noted {
+        self.totals.kernel_oom_kills += count;
+        let what = if shared { "the node or a shared limit" } else { "a limit that is not shared" };
+        let summary = format!("the kernel killed {count} process(es): {what} ran out");
+        (Record::new(Action::KernelOom, summary), shared.then_some(Cause::KernelOom))
+    }
+}

@@ -1,0 +1,205 @@
+//! The host platform: systemd units and bare cgroups.
+//!
+//! It walks down through slices, and through whatever a selector's path leads through. Each cgroup
+//! at which the walk stops is one workload.
+
+mod rules;
+mod selector;
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use levee_policies::snapshot::Traits;
+use levee_policies::units::CgroupId;
+use procfs::process::Process;
+use serde::Deserialize;
+
+use self::selector::{SYSTEM_SLICE, is_slice_path};
+use super::{OfflineRoot, Platform, Survey};
+use crate::cgroup::{Cgroup, is_gone};
+use crate::roster::Member;
+
+pub use rules::Rules;
+pub use selector::{PathPattern, Selector, Target};
+
+/// Together they leave room in the probes' maps for roots and limits.
+const MAX_OFFLINE: usize = 3000;
+const MAX_ONLINE: usize = 1000;
+const MAX_BRANCH_DEPTH: usize = 16;
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Settings {
+    pub offline: Vec<Selector>,
+}
+
+pub struct Host {
+    rules: Arc<Rules>,
+    /// The last survey's handles, so that a survey opens only what is new.
+    handles: HashMap<CgroupId, Arc<Cgroup>>,
+}
+
+impl Host {
+    pub fn new(rules: Rules) -> Self {
+        Self { rules: Arc::new(rules), handles: HashMap::new() }
+    }
+
+    /// [`Platform::survey`], given the cgroups that must stay online and what each holds.
+    pub fn survey_sparing(&mut self, root: &Arc<Cgroup>, vital: &[(PathBuf, &str)]) -> Survey {
+        let mut walk = Walk {
+            rules: &self.rules,
+            vital,
+            known: std::mem::take(&mut self.handles),
+            handles: &mut self.handles,
+            matched: vec![false; self.rules.declared().len()],
+            online: 0,
+            left_out: 0,
+            survey: Survey::default(),
+        };
+        walk.branch(root.clone());
+        walk.finish()
+    }
+}
+
+impl Platform for Host {
+    fn survey(&mut self, root: &Arc<Cgroup>) -> Survey {
+        let home = |process: procfs::ProcResult<Process>| {
+            let cgroup = process.ok()?.cgroups().ok()?.into_iter().find(|it| it.hierarchy == 0)?;
+            Some(PathBuf::from(cgroup.pathname.trim_start_matches('/')))
+        };
+        let homes = [(home(Process::myself()), "Levee itself"), (home(Process::new(1)), "PID 1")];
+        let vital: Vec<_> =
+            homes.into_iter().filter_map(|(path, who)| Some((path?, who))).collect();
+        self.survey_sparing(root, &vital)
+    }
+}
+
+struct Walk<'a> {
+    rules: &'a Arc<Rules>,
+    vital: &'a [(PathBuf, &'a str)],
+    known: HashMap<CgroupId, Arc<Cgroup>>,
+    handles: &'a mut HashMap<CgroupId, Arc<Cgroup>>,
+    /// For each declared target.
+    matched: Vec<bool>,
+    online: usize,
+    left_out: usize,
+    survey: Survey,
+}
+
+impl Walk<'_> {
+    fn branch(&mut self, branch: Arc<Cgroup>) {
+        for child in self.children(&branch, usize::MAX) {
+            let path = child.path();
+            let is_root = self.declares(|target| target.is_root(path));
+            let is_workload = !is_root && self.declares(|target| target.names(path));
+            let leads_on = is_slice_path(path)
+                || self.rules.declared().iter().any(|target| target.could_name_below(path));
+            if is_root && self.may_be_offline(&child) {
+                self.offline_root(child);
+            } else if is_workload && self.may_be_offline(&child) {
+                let traits = self.rules.describe(path);
+                self.add(child, Some(traits));
+            } else if leads_on && path.iter().count() < MAX_BRANCH_DEPTH {
+                self.branch(child);
+            } else {
+                self.add(child, None);
+            }
+        }
+        self.survey.branches.push(branch);
+    }
+
+    fn offline_root(&mut self, root: Arc<Cgroup>) {
+        for child in self.children(&root, MAX_OFFLINE) {
+            self.declares(|target| target.names(child.path()));
+            let traits = self.rules.describe(child.path());
+            self.add(child, Some(traits));
+        }
+        if root.has_own_processes() {
+            self.survey.warnings.push(format!(
+                "processes directly in {} are online: give each job a cgroup below it",
+                root.name()
+            ));
+        }
+        let rules = self.rules.clone();
+        self.survey.roots.push(OfflineRoot {
+            newborn: rules.newborn(root.path()),
+            describe: Arc::new(move |path| rules.describe(path)),
+            cgroup: root,
+        });
+    }
+
+    /// Whether any declared target passes `test`. Those that do are noted as matched.
+    fn declares(&mut self, test: impl Fn(&Target) -> bool) -> bool {
+        let mut any = false;
+        for (target, matched) in self.rules.declared().iter().zip(&mut self.matched) {
+            if test(target) {
+                (*matched, any) = (true, true);
+            }
+        }
+        any
+    }
+
+    fn may_be_offline(&mut self, cgroup: &Cgroup) -> bool {
+        let inside = self.vital.iter().find(|(home, _)| home.starts_with(cgroup.path()));
+        let system = (cgroup.path() == Path::new(SYSTEM_SLICE)).then_some("the system's services");
+        let Some(who) = inside.map(|(_, who)| *who).or(system) else { return true };
+        self.survey.refusals.push(format!("{} holds {who}, and cannot be offline", cgroup.name()));
+        false
+    }
+
+    fn add(&mut self, cgroup: Arc<Cgroup>, offline: Option<Arc<Traits>>) {
+        let has_room = match offline {
+            Some(_) => self.survey.members.len() - self.online < MAX_OFFLINE,
+            None => self.online < MAX_ONLINE,
+        };
+        if has_room {
+            self.online += usize::from(offline.is_none());
+            self.survey.members.push(Member::new(cgroup, offline));
+        } else {
+            self.handles.remove(&cgroup.id());
+            self.left_out += 1;
+        }
+    }
+
+    fn children(&mut self, parent: &Cgroup, most: usize) -> Vec<Arc<Cgroup>> {
+        let listed = self.unless_failed(parent.children(), parent).unwrap_or_default();
+        self.left_out += listed.len().saturating_sub(most);
+        let mut children = Vec::new();
+        for (id, name) in listed.into_iter().take(most) {
+            let known = self.known.remove(&id);
+            if let Some(child) =
+                known.or_else(|| self.unless_failed(parent.open(name), parent).map(Arc::new))
+            {
+                self.handles.insert(child.id(), child.clone());
+                children.push(child);
+            }
+        }
+        children
+    }
+
+    /// Cgroups vanish all the time, so only other failures are worth a warning.
+    fn unless_failed<T>(&mut self, result: std::io::Result<T>, parent: &Cgroup) -> Option<T> {
+        let failure = result.as_ref().err().filter(|error| !is_gone(error));
+        let warning =
+            failure.map(|error| format!("cannot read all of /{}: {error}", parent.name()));
+        self.survey.warnings.extend(warning);
+        result.ok()
+    }
+
+    fn finish(mut self) -> Survey {
+        for (target, matched) in self.rules.declared().iter().zip(self.matched) {
+            if !matched && !self.rules.is_default() {
+                let warning = format!("the selector for {target} matches nothing at present");
+                self.survey.warnings.push(warning);
+            }
+        }
+        if self.left_out > 0 {
+            self.survey.warnings.push(format!(
+                "workloads past the first {MAX_OFFLINE} offline and {MAX_ONLINE} online are not \
+                 measured; of those, only the children of an offline root are guarded"
+            ));
+        }
+        self.survey
+    }
+}

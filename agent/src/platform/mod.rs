@@ -1,0 +1,40 @@
+//! Platforms: who owns the workloads. Nothing outside a platform's folder knows which one it is.
+
+pub mod host;
+
+use std::path::Path;
+use std::sync::Arc;
+
+use levee_policies::snapshot::Traits;
+
+use crate::cgroup::Cgroup;
+use crate::roster::Member;
+
+pub trait Platform {
+    /// Lists the workloads as they are now. One that cannot be read affects no other.
+    fn survey(&mut self, root: &Arc<Cgroup>) -> Survey;
+}
+
+#[derive(Default)]
+pub struct Survey {
+    pub members: Vec<Member>,
+    pub roots: Vec<OfflineRoot>,
+    /// The cgroups in which a workload may appear, other than the offline roots.
+    pub branches: Vec<Arc<Cgroup>>,
+    /// Cgroups that were declared offline and must not be, with the reason.
+    pub refusals: Vec<String>,
+    pub warnings: Vec<String>,
+}
+
+/// A cgroup whose children are offline workloads from birth.
+#[derive(Clone)]
+pub struct OfflineRoot {
+    pub cgroup: Arc<Cgroup>,
+    /// The most careful treatment that any child could be due. The probe uses it until the child
+    /// has been seen.
+    pub newborn: Traits,
+    pub describe: Describe,
+}
+
+/// Gives the traits of an offline root's child from its path, without IO.
+pub type Describe = Arc<dyn Fn(&Path) -> Arc<Traits> + Send + Sync>;

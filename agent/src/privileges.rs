@@ -1,0 +1,58 @@
+//! What the process is allowed to do, and making it proof against the shortage that it guards.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+
+use anyhow::{Result, ensure};
+use nix::sys::mman::{MlockAllFlags, mlockall};
+use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit, setrlimit};
+use procfs::process::Process;
+
+const CAP_KILL: u32 = 5;
+const CAP_IPC_LOCK: u32 = 14;
+const ON_FAULT: MlockAllFlags = MlockAllFlags::from_bits_retain(nix::libc::MCL_ONFAULT);
+/// The kernel gives the first PID namespace this fixed inode number.
+const HOST_PID_NAMESPACE: u64 = 0xEFFF_FFFC;
+
+fn has_capability(number: u32) -> bool {
+    Process::myself().and_then(|me| me.status()).is_ok_and(|it| it.capeff >> number & 1 != 0)
+}
+
+pub fn require_for_enforcing() -> Result<()> {
+    ensure!(
+        has_capability(CAP_KILL),
+        "Levee may not signal other processes, so it could protect nothing: run it as root \
+         (it needs CAP_KILL), or only watch with --dry-run"
+    );
+    Ok(())
+}
+
+pub fn in_host_pid_namespace() -> bool {
+    // A kernel without PID namespaces has no such file.
+    fs::metadata("/proc/self/ns/pid").ok().is_none_or(|it| it.ino() == HOST_PID_NAMESPACE)
+}
+
+/// Locks memory, opts out of the OOM killer and lifts limits. Returns a warning for each failure.
+///
+/// Call it before any thread starts, or the thread's whole stack is locked.
+pub fn harden() -> Vec<String> {
+    // Before Linux 5.11, maps count as locked memory.
+    let unlimited = setrlimit(Resource::RLIMIT_MEMLOCK, RLIM_INFINITY, RLIM_INFINITY).is_ok();
+    // Under a limit, locking future memory would make allocations fail.
+    let locked = (unlimited || has_capability(CAP_IPC_LOCK))
+        && mlockall(MlockAllFlags::MCL_CURRENT).is_ok()
+        && mlockall(MlockAllFlags::MCL_FUTURE | ON_FAULT).is_ok();
+    let exempt = fs::write("/proc/self/oom_score_adj", "-1000").is_ok();
+    // One descriptor for each workload.
+    let files = getrlimit(Resource::RLIMIT_NOFILE)
+        .and_then(|(_, most)| setrlimit(Resource::RLIMIT_NOFILE, most, most));
+    [
+        (locked, "memory is not locked, so a shortage can slow the agent: it needs CAP_IPC_LOCK"),
+        (exempt, "the kernel's OOM killer may choose the agent: it needs CAP_SYS_RESOURCE"),
+        (files.is_ok(), "the limit on open files could not be raised"),
+    ]
+    .into_iter()
+    .filter(|(done, _)| !done)
+    .map(|(_, warning)| warning.to_owned())
+    .collect()
+}

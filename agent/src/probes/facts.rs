@@ -1,0 +1,89 @@
+//! Looking up, in the running kernel, what the probes need to know about it.
+
+use std::ffi::OsStr;
+use std::fs::File;
+use std::io::{BufRead, BufReader};
+
+use anyhow::{Context, Result};
+use levee_common::{Fact, Source};
+use libbpf_rs::btf::types::{Composite, Enum, FuncProto, MemberAttr, Struct, Typedef};
+use libbpf_rs::btf::{Btf, BtfKind, BtfType, ReferencesType};
+
+const KERNEL_BTF: &str = "/sys/kernel/btf/vmlinux";
+
+/// The table for the probes, indexed by [`Fact`].
+pub struct Facts(pub [u32; Fact::COUNT]);
+
+impl Facts {
+    pub fn of_this_kernel() -> Result<Self> {
+        let missing = || {
+            format!(
+                "the kernel's BTF ({KERNEL_BTF}) cannot be read: use a kernel built with \
+                 CONFIG_DEBUG_INFO_BTF=y, and in a container mount /sys/kernel/btf"
+            )
+        };
+        File::open(KERNEL_BTF).with_context(missing)?;
+        libbpf_rs::set_print(None);
+        let btf = Btf::from_path(KERNEL_BTF).with_context(missing)?;
+        let mut table = [Fact::MISSING; Fact::COUNT];
+        for (slot, fact) in table.iter_mut().zip(Fact::ALL) {
+            *slot = look_up(&btf, fact.source()).unwrap_or(Fact::MISSING);
+        }
+        Ok(Self(table))
+    }
+
+    pub fn has(&self, fact: Fact) -> bool {
+        self.0[fact as usize] != Fact::MISSING
+    }
+}
+
+fn look_up(btf: &Btf<'_>, source: Source) -> Option<u32> {
+    match source {
+        Source::Offset(name, path) => {
+            // Looking a name up finds functions and typedefs too, so search the structs alone.
+            let outer = btf.type_by_kind::<Struct<'_>>().find(|it| is_named(it.name(), name))?;
+            let (mut within, mut bits) = (*outer, 0);
+            for part in path.split('.') {
+                let (offset, inner) = member(btf, within, part)?;
+                (within, bits) = (inner, bits + offset);
+            }
+            Some(bits / 8)
+        }
+        Source::Value(name, wanted) => {
+            let values = btf.type_by_kind::<Enum<'_>>().find(|it| is_named(it.name(), name))?;
+            values.iter().find(|value| is_named(value.name, wanted))?.value.try_into().ok()
+        }
+        Source::TakesPointer(tracepoint) => {
+            let typedef: Typedef<'_> = btf.type_by_name(&format!("btf_trace_{tracepoint}"))?;
+            let function = FuncProto::try_from(typedef.referenced_type().next_type()?).ok()?;
+            // The parameter before it is the tracepoint's own.
+            let first: BtfType<'_> = btf.type_by_id(function.get(1)?.ty)?;
+            Some((first.skip_mods_and_typedefs().kind() == BtfKind::Ptr).into())
+        }
+    }
+}
+
+/// A member's offset in bits, and its type. It may lie in an anonymous struct or union.
+fn member<'a>(btf: &'a Btf<'a>, within: BtfType<'a>, name: &str) -> Option<(u32, BtfType<'a>)> {
+    Composite::try_from(within.skip_mods_and_typedefs()).ok()?.iter().find_map(|field| {
+        let MemberAttr::Normal { offset } = field.attr else { return None };
+        let kind = btf.type_by_id(field.ty)?;
+        if field.name.is_none_or(OsStr::is_empty) {
+            member(btf, kind, name).map(|(inner, kind)| (offset + inner, kind))
+        } else {
+            is_named(field.name, name).then_some((offset, kind))
+        }
+    })
+}
+
+fn is_named(name: Option<&OsStr>, wanted: &str) -> bool {
+    name.is_some_and(|name| name == wanted)
+}
+
+/// The address of the node's page counters, unless the kernel hides it.
+pub fn node_stats_address() -> Option<u64> {
+    let symbols = BufReader::new(File::open("/proc/kallsyms").ok()?);
+    let line =
+        symbols.lines().map_while(Result::ok).find(|line| line.ends_with(" vm_node_stat"))?;
+    u64::from_str_radix(line.split(' ').next()?, 16).ok().filter(|address| *address != 0)
+}

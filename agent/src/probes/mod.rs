@@ -1,0 +1,176 @@
+//! Loading the probes, and the agent's side of their maps.
+
+mod attach;
+mod counters;
+mod facts;
+mod marks;
+
+use anyhow::{Context, Result, anyhow};
+use aya::maps::{Array, HashMap, Map, MapData, MapError, RingBuf};
+use aya::{Btf, Ebpf, EbpfLoader, include_bytes_aligned};
+use aya_log::EbpfLogger;
+use levee_common::{Counters, Hold};
+use serde::{Deserialize, Serialize};
+
+use self::attach::Attacher;
+use self::facts::Facts;
+use crate::config::{ProbeChoice, ProbeSettings};
+use crate::sys::MappedLines;
+
+pub use attach::{Mechanism, Probe};
+pub use counters::{CounterMaps, Totals};
+pub use marks::{Marks, Permits};
+
+static OBJECT: &[u8] = include_bytes_aligned!(concat!(env!("OUT_DIR"), "/probes.o"));
+
+/// How one signal is measured.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ProbeState {
+    pub probe: Probe,
+    pub mechanism: Mechanism,
+    /// Why it is down to files.
+    pub reason: Option<String>,
+}
+
+/// The maps that the reflex owns.
+pub struct ReflexMaps {
+    pub alarms: RingBuf<MapData>,
+    pub lines: MappedLines,
+    pub holds: HashMap<MapData, u32, Hold>,
+    pub counters: HashMap<MapData, u64, Counters>,
+}
+
+/// The loaded object. Dropping it detaches every probe.
+pub struct Loaded {
+    _programs: Ebpf,
+    pub marks: Marks,
+    pub counters: CounterMaps,
+}
+
+pub type KernelLog = EbpfLogger<&'static dyn log::Log>;
+
+#[derive(Default)]
+pub struct Probes {
+    pub states: Vec<ProbeState>,
+    pub warnings: Vec<String>,
+    pub loaded: Option<Loaded>,
+    pub reflex_maps: Option<ReflexMaps>,
+    pub log: Option<KernelLog>,
+}
+
+impl Probes {
+    /// Loads whatever this kernel allows. Unless `armed`, no probe can send a signal.
+    pub fn load(settings: &ProbeSettings, armed: bool) -> Self {
+        let wanted = Probe::ALL.into_iter().any(|probe| probe.choice(settings) != ProbeChoice::Off);
+        let loaded =
+            if wanted { Self::try_load(settings, armed) } else { Err(anyhow!(TURNED_OFF)) };
+        loaded.unwrap_or_else(|error| {
+            let reason = explain(&error);
+            let state = |probe| ProbeState {
+                probe,
+                mechanism: Mechanism::Files,
+                reason: Some(reason.clone()),
+            };
+            let warning = format!("no probe runs: {reason}. Meanwhile {}", Probe::Memory.loss());
+            Self {
+                states: Probe::ALL.map(state).into(),
+                warnings: vec![warning],
+                ..Self::default()
+            }
+        })
+    }
+
+    fn try_load(settings: &ProbeSettings, armed: bool) -> Result<Self> {
+        let facts = Facts::of_this_kernel()?;
+        let node_stats =
+            (settings.memory != ProbeChoice::Off).then(facts::node_stats_address).flatten();
+        let mut ebpf = EbpfLoader::new()
+            // The probes have no relocations, so the loader needs no BTF.
+            .btf(None)
+            .override_global("FACTS", &facts.0, true)
+            .override_global("PAGE_SIZE", &procfs::page_size(), true)
+            .override_global("NODE_STATS", &node_stats.unwrap_or(0), true)
+            .override_global("ARMED", &u32::from(armed), true)
+            .override_global("AGENT_PID", &std::process::id(), true)
+            .load(OBJECT)?;
+
+        let mut probes = Self::default();
+        let btf = Btf::from_sys_fs()?;
+        let mut attacher = Attacher { ebpf: &mut ebpf, btf: &btf, facts: &facts };
+        for probe in Probe::ALL {
+            let attached = match probe.choice(settings) {
+                ProbeChoice::Off => Err(anyhow!(TURNED_OFF)),
+                choice => attacher.attach(probe, choice),
+            };
+            let reason = attached.as_ref().err().map(explain);
+            let warn = |reason| format!("no {probe} probe, so {}: {reason}", probe.loss());
+            probes.warnings.extend(reason.as_ref().map(warn));
+            probes.states.push(ProbeState {
+                probe,
+                mechanism: attached.unwrap_or(Mechanism::Files),
+                reason,
+            });
+        }
+        if probes.runs(Probe::Memory) && node_stats.is_none() {
+            probes.warnings.push(
+                "the address of vm_node_stat is hidden, so file readers may be held briefly and the \
+                 probe has no last resort: it needs CAP_SYSLOG, kernel.kptr_restrict below 2, and \
+                 CONFIG_KALLSYMS_ALL"
+                    .into(),
+            );
+        }
+
+        probes.log = Some(EbpfLogger::init(&mut ebpf)?);
+        let counters = take(&mut ebpf, "COUNTERS")?;
+        probes.reflex_maps = Some(ReflexMaps {
+            alarms: take(&mut ebpf, "ALARMS")?.try_into()?,
+            lines: MappedLines::new(data(&take(&mut ebpf, "LINES")?)?.fd())?,
+            holds: take(&mut ebpf, "HOLDS")?.try_into()?,
+            counters: Map::HashMap(duplicate(data(&counters)?)?).try_into()?,
+        });
+        let losses: Array<MapData, u64> = take(&mut ebpf, "LOSSES")?.try_into()?;
+        probes.loaded = Some(Loaded {
+            marks: Marks::new(take(&mut ebpf, "MARKS")?.try_into()?),
+            counters: CounterMaps::new(
+                counters.try_into()?,
+                take(&mut ebpf, "DISKS")?.try_into()?,
+                losses,
+            ),
+            _programs: ebpf,
+        });
+        Ok(probes)
+    }
+
+    pub fn runs(&self, probe: Probe) -> bool {
+        self.states.iter().any(|state| state.probe == probe && state.mechanism != Mechanism::Files)
+    }
+}
+
+const TURNED_OFF: &str = "turned off in the configuration";
+
+fn explain(error: &anyhow::Error) -> String {
+    let denied = error.chain().filter_map(|cause| cause.downcast_ref::<std::io::Error>());
+    let hint = match denied.last().and_then(std::io::Error::raw_os_error) {
+        Some(nix::libc::EPERM) => {
+            " (loading probes needs root, or CAP_BPF and CAP_PERFMON, and a kernel that allows it)"
+        }
+        _ => "",
+    };
+    format!("{error:#}{hint}")
+}
+
+fn take(ebpf: &mut Ebpf, name: &str) -> Result<Map> {
+    ebpf.take_map(name).with_context(|| format!("the probes have no map {name}"))
+}
+
+fn data(map: &Map) -> Result<&MapData> {
+    match map {
+        Map::Array(data) | Map::HashMap(data) => Ok(data),
+        _ => Err(anyhow!("unexpected kind of map")),
+    }
+}
+
+/// A second handle, so that two threads need share no lock.
+fn duplicate(map: &MapData) -> Result<MapData, MapError> {
+    MapData::from_fd(std::os::fd::AsFd::as_fd(map.fd()).try_clone_to_owned()?)
+}

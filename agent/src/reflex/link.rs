@@ -1,0 +1,130 @@
+//! What passes between the reflex and the control loop: bounded queues, with no lock.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use anyhow::Result;
+use crossbeam_queue::ArrayQueue;
+use levee_common::Alarm;
+use levee_policies::decision::{Case, Eviction};
+use levee_policies::drop_off::Outlook;
+use levee_policies::snapshot::Pool;
+use levee_policies::units::{CgroupId, Name};
+use nix::sys::eventfd::{EfdFlags, EventFd};
+use serde::{Deserialize, Serialize};
+
+use crate::roster::Roster;
+
+pub enum Request {
+    Evict(Box<Eviction>),
+    ReleaseHolds,
+}
+
+pub enum Event {
+    Evicted {
+        eviction: Box<Eviction>,
+        /// From the probe's alarm to the kill, where an alarm began it.
+        reaction: Option<Duration>,
+        failure: Option<std::io::Error>,
+    },
+    /// A victim has outlived its deadline.
+    Stuck(Name),
+    NoRelief(Box<Case>),
+    /// A DropOff has begun or ended.
+    DropOff(Box<PoolStatus>),
+    Resumed {
+        workload: CgroupId,
+        after: Duration,
+    },
+    KernelOom(Alarm),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PoolStatus {
+    #[serde(flatten)]
+    pub pool: Pool,
+    #[serde(flatten)]
+    pub outlook: Outlook,
+    /// The reserve is in use, and no eviction can restore it.
+    pub unrelieved: bool,
+}
+
+/// The reflex's view after its latest pass.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Report {
+    /// The node first. A pool that could not be read is left out, and named below.
+    pub pools: Vec<PoolStatus>,
+    pub unreadable_pools: Vec<Name>,
+    pub held_processes: usize,
+    pub stuck_victims: usize,
+    pub holds_total: u64,
+    pub wakeups_total: u64,
+}
+
+pub struct Link {
+    /// Only the newest roster and report matter.
+    pub(super) roster: ArrayQueue<Arc<Roster>>,
+    pub(super) report: ArrayQueue<Report>,
+    pub(super) requests: ArrayQueue<Request>,
+    pub(super) stop: AtomicBool,
+    pub(super) to_reflex: EventFd,
+    events: ArrayQueue<Event>,
+    dropped_events: AtomicU64,
+    /// Readable while there may be events.
+    pub to_control: EventFd,
+}
+
+impl Link {
+    pub(super) fn new() -> Result<Self> {
+        let bell = || EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK);
+        Ok(Self {
+            roster: ArrayQueue::new(1),
+            report: ArrayQueue::new(1),
+            requests: ArrayQueue::new(64),
+            stop: AtomicBool::new(false),
+            to_reflex: bell()?,
+            events: ArrayQueue::new(1024),
+            dropped_events: AtomicU64::new(0),
+            to_control: bell()?,
+        })
+    }
+
+    pub fn send_roster(&self, roster: Arc<Roster>) {
+        self.roster.force_push(roster);
+        ring(&self.to_reflex);
+    }
+
+    pub fn request(&self, request: Request) {
+        self.requests.force_push(request);
+        ring(&self.to_reflex);
+    }
+
+    pub fn next_event(&self) -> Option<Event> {
+        self.events.pop()
+    }
+
+    /// `None` if the reflex has made no pass since the last call.
+    pub fn new_report(&self) -> Option<Report> {
+        self.report.pop()
+    }
+
+    pub fn dropped_events(&self) -> u64 {
+        self.dropped_events.load(Relaxed)
+    }
+
+    pub(super) fn emit(&self, event: Event) {
+        if self.events.push(event).is_err() {
+            self.dropped_events.fetch_add(1, Relaxed);
+        }
+    }
+
+    pub(super) fn has_events(&self) -> bool {
+        !self.events.is_empty()
+    }
+}
+
+pub(super) fn ring(bell: &EventFd) {
+    // It fails only if it is ringing already.
+    let _ = bell.write(1);
+}

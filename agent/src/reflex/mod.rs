@@ -1,0 +1,210 @@
+//! The reflex: the thread that answers a memory shortage within milliseconds.
+//!
+//! It owns the credit, the holds, the memory rules and the ledger of evictions. It never logs,
+//! waits on a victim, or shares a lock with the control loop.
+
+mod credit;
+mod evictor;
+mod holds;
+mod link;
+mod pass;
+mod pool;
+
+use std::os::fd::AsFd;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, mpsc};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use aya::maps::{MapData, RingBuf};
+use levee_common::Alarm;
+use levee_policies::units::{Bytes, Moment};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+
+use self::evictor::Evictor;
+use self::holds::Holds;
+use self::pass::{Guard, Kernel};
+use self::pool::Guarded;
+use crate::config::Config;
+use crate::probes::{Probe, Probes};
+use crate::roster::Roster;
+use crate::sense::node::NodeSensor;
+use crate::sys;
+
+pub use link::{Event, Link, PoolStatus, Report, Request};
+
+/// The timer assumes that memory can go this fast each second without the probe seeing it.
+const FASTEST_GROWTH: Bytes = Bytes::mib(4096);
+const LONGEST_SLEEP: Duration = Duration::from_millis(500);
+/// Near the line, the timer catches only what is not charged; without the probe, everything.
+const SHORTEST_SLEEP: Duration = Duration::from_millis(100);
+const SHORTEST_POLL: Duration = Duration::from_millis(10);
+/// While work is held or a victim is dying.
+const BUSY_SLEEP: Duration = Duration::from_millis(5);
+
+pub struct Reflex {
+    pub link: Arc<Link>,
+    thread: JoinHandle<bool>,
+}
+
+impl Reflex {
+    /// Starts the thread, and returns once it has made its first grant.
+    pub fn start(
+        config: &Config,
+        probes: &mut Probes,
+        can_hold: bool,
+        roster: Arc<Roster>,
+    ) -> Result<Self> {
+        let link = Arc::new(Link::new()?);
+        let mut guard = Guard {
+            settings: config.memory.clone(),
+            protect: config.protect.clone(),
+            link: link.clone(),
+            node: NodeSensor::open()?,
+            kernel: None,
+            holds: Holds::default(),
+            evictor: Evictor::default(),
+            roster: Arc::default(),
+            pools: vec![Guarded::new(None)],
+        };
+        let alarms = probes.reflex_maps.take().map(|maps| {
+            let kernel = Kernel { lines: maps.lines, counters: maps.counters, can_hold };
+            guard.kernel = probes.runs(Probe::Memory).then_some(kernel);
+            guard.holds = Holds::new(maps.holds);
+            maps.alarms
+        });
+        guard.set_roster(roster);
+
+        let (started, has_started) = mpsc::sync_channel(1);
+        let run = move || {
+            let priority = sys::raise_thread_priority();
+            let mut thread = Thread { guard, alarms, wakeups: 0 };
+            thread.turn();
+            let _ = started.send(priority);
+            thread.run()
+        };
+        let thread = thread::Builder::new().name("reflex".into()).spawn(run)?;
+        if let Err(error) = has_started.recv().context("the reflex failed at once")? {
+            tracing::warn!(
+                "the reflex runs at ordinary priority, for want of CAP_SYS_NICE: {error}"
+            );
+        }
+        Ok(Self { link, thread })
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.thread.is_finished()
+    }
+
+    /// Disarms the lines and resumes what is held. Returns false unless all of that is known done.
+    pub fn stop(self, patience: Duration) -> bool {
+        self.link.stop.store(true, Relaxed);
+        link::ring(&self.link.to_reflex);
+        let asked = sys::now();
+        while !self.thread.is_finished() && sys::now().since(asked) < patience {
+            thread::sleep(BUSY_SLEEP);
+        }
+        self.thread.is_finished() && self.thread.join().unwrap_or(false)
+    }
+}
+
+struct Thread {
+    guard: Guard,
+    alarms: Option<RingBuf<MapData>>,
+    wakeups: u64,
+}
+
+impl Thread {
+    fn run(mut self) -> bool {
+        while !self.guard.link.stop.load(Relaxed) {
+            self.wait();
+            self.turn();
+        }
+        self.disarm()
+    }
+
+    fn turn(&mut self) {
+        let link = self.guard.link.clone();
+        if let Some(roster) = link.roster.pop() {
+            self.guard.set_roster(roster);
+        }
+        let alarm = self.take_alarms();
+        while let Some(request) = link.requests.pop() {
+            self.serve(request);
+        }
+        let report = self.guard.pass(alarm);
+        link.report.force_push(Report { wakeups_total: self.wakeups, ..report });
+        if link.has_events() {
+            link::ring(&link.to_control);
+        }
+    }
+
+    /// Returns the time of the earliest wake-up.
+    fn take_alarms(&mut self) -> Option<Moment> {
+        let mut earliest = None;
+        while let Some(alarm) = self.alarms.as_mut()?.next().and_then(|it| sys::alarm_from(&it)) {
+            match alarm.kind {
+                Alarm::WAKE => {
+                    self.wakeups += 1;
+                    earliest.get_or_insert(Moment(alarm.time));
+                }
+                Alarm::LAST_RESORT => self.guard.finish_last_resort(&alarm),
+                _ => self.guard.link.emit(Event::KernelOom(alarm)),
+            }
+        }
+        earliest
+    }
+
+    fn serve(&mut self, request: Request) {
+        let Guard { roster, evictor, holds, link, .. } = &mut self.guard;
+        match request {
+            Request::Evict(eviction) => {
+                if let Some(member) = roster.member(eviction.victim.workload.id) {
+                    evictor.evict(*eviction, Some(member), None, link);
+                }
+            }
+            Request::ReleaseHolds => {
+                holds.refresh();
+                holds.release(|_| true, sys::now());
+            }
+        }
+    }
+
+    fn wait(&self) {
+        let bell = &self.guard.link.to_reflex;
+        let sources = [Some(bell.as_fd()), self.alarms.as_ref().map(AsFd::as_fd)];
+        let mut sources: Vec<_> =
+            sources.into_iter().flatten().map(|it| PollFd::new(it, PollFlags::POLLIN)).collect();
+        // An interruption only brings the next pass forward.
+        let _ =
+            poll(&mut sources, PollTimeout::try_from(self.sleep()).unwrap_or(PollTimeout::ZERO));
+        let _ = bell.read();
+    }
+
+    /// Shorter as headroom shrinks, since some memory is taken without a charge.
+    fn sleep(&self) -> Duration {
+        let Guard { holds, evictor, pools, kernel, .. } = &self.guard;
+        if holds.count() > 0 || evictor.ledger.pending(|_| true).dying > 0 {
+            return BUSY_SLEEP;
+        }
+        let credit = pools.iter().filter_map(|pool| pool.credit).min().unwrap_or_default();
+        let shortest = if kernel.is_some() { SHORTEST_SLEEP } else { SHORTEST_POLL };
+        Duration::from_secs_f64(credit.surplus().0 as f64 / FASTEST_GROWTH.0 as f64)
+            .clamp(shortest, LONGEST_SLEEP)
+    }
+
+    /// Returns whether nothing is held any more.
+    fn disarm(self) -> bool {
+        let Guard { kernel, mut holds, .. } = self.guard;
+        kernel.iter().flat_map(|kernel| kernel.lines.all()).for_each(credit::withdraw);
+        (0..50).any(|_| {
+            // A probe that was past its check when the lines went still leaves a mark.
+            thread::sleep(4 * BUSY_SLEEP);
+            holds.refresh();
+            let none_left = holds.count() == 0;
+            holds.release(|_| true, sys::now());
+            none_left
+        })
+    }
+}

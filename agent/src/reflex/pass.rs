@@ -1,0 +1,229 @@
+//! One pass of the reflex: measure each pool, let the rules judge it, act, and grant credit again.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use aya::maps::{HashMap, MapData};
+use levee_common::{Alarm, Counters, Hold, Line, MAX_LINES, OVERRUN_DEFICIT};
+use levee_policies::decision::{Case, Eviction, Figures, Rule};
+use levee_policies::memory::{self, Brake};
+use levee_policies::settings::{self, Mode, Protect};
+use levee_policies::snapshot::{Candidate, Workload};
+use levee_policies::units::{Bytes, CgroupId, Headroom, Moment};
+use levee_policies::{drop_off, victims};
+
+use super::credit::{self, Spent};
+use super::evictor::Evictor;
+use super::holds::Holds;
+use super::link::{Event, Link, PoolStatus, Report};
+use super::pool::Guarded;
+use crate::roster::{Member, Roster};
+use crate::sense::node::{NodeMemory, NodeSensor};
+use crate::sys::{self, MappedLines};
+
+/// A workload that has charged within this time counts as growing.
+const GROWING: Duration = Duration::from_secs(1);
+
+/// The memory probe's side of the line.
+pub struct Kernel {
+    pub lines: MappedLines,
+    pub counters: HashMap<MapData, u64, Counters>,
+    /// False where processes could be stopped but not resumed.
+    pub can_hold: bool,
+}
+
+pub struct Guard {
+    pub settings: settings::Memory,
+    pub protect: Protect,
+    pub link: Arc<Link>,
+    pub node: NodeSensor,
+    pub kernel: Option<Kernel>,
+    pub holds: Holds,
+    pub evictor: Evictor,
+    pub roster: Arc<Roster>,
+    pub pools: Vec<Guarded>,
+}
+
+/// What one pass knows about all pools.
+struct Round {
+    now: Moment,
+    alarm: Option<Moment>,
+    node: Option<NodeMemory>,
+    stranding: Vec<Member>,
+}
+
+impl Guard {
+    pub fn set_roster(&mut self, roster: Arc<Roster>) {
+        let is_listed = |pool: &Guarded| {
+            pool.limit.as_ref().is_none_or(|old| {
+                roster
+                    .limits
+                    .iter()
+                    .any(|new| new.line == old.line && new.cgroup.id() == old.cgroup.id())
+            })
+        };
+        let gone: Vec<_> = self.pools.extract_if(.., |pool| !is_listed(pool)).collect();
+        gone.iter().filter_map(|pool| self.line(pool.line())).for_each(credit::withdraw);
+        for limit in &roster.limits {
+            if self.pools.iter().all(|pool| pool.line() != limit.line) {
+                self.pools.push(Guarded::new(Some(limit.clone())));
+            }
+        }
+        self.roster = roster;
+    }
+
+    /// `alarm` is when the probe asked for this pass, if it did.
+    pub fn pass(&mut self, alarm: Option<Moment>) -> Report {
+        let now = sys::now();
+        self.holds.refresh();
+        // Victims are read before the node. What they return in between then counts twice, which
+        // delays an eviction by one pass; the other order would cause a needless one.
+        let stranding = self.evictor.follow(self.settings.return_deadline.0, now, &self.link);
+        let spent: [_; MAX_LINES as usize] =
+            std::array::from_fn(|index| self.line(index as u32).map(|line| Spent::of(line, now)));
+        let round = Round { now, alarm, node: self.node.read(), stranding };
+
+        let mut report = Report::default();
+        let mut pools = std::mem::take(&mut self.pools);
+        for pool in &mut pools {
+            let spent = spent[pool.line() as usize];
+            match self.judge(pool, spent, &round) {
+                Some(status) => report.pools.push(status),
+                None => {
+                    pool.credit = None;
+                    report.unreadable_pools.push(pool.name.clone());
+                }
+            }
+            match (self.line(pool.line()), spent.zip(pool.credit)) {
+                (Some(line), Some((spent, credit))) if self.settings.mode != Mode::Off => {
+                    credit::grant(
+                        line,
+                        spent,
+                        credit,
+                        round.node.map(|it| it.pinned).unwrap_or_default(),
+                    );
+                }
+                (line, _) => line.into_iter().for_each(credit::withdraw),
+            }
+        }
+        self.pools = pools;
+        self.release_due_holds();
+
+        report.held_processes = self.holds.count();
+        report.holds_total = self.holds.total();
+        report.stuck_victims = self.evictor.ledger.stuck();
+        report
+    }
+
+    fn judge(
+        &mut self,
+        guarded: &mut Guarded,
+        spent: Option<Spent>,
+        round: &Round,
+    ) -> Option<PoolStatus> {
+        let pool = guarded.measure(round.node, &self.settings)?;
+        let can_hold = self.kernel.as_ref().is_some_and(|kernel| kernel.can_hold);
+        let unholdable = spent.filter(|_| can_hold).map(|spent| guarded.spending.unholdable(spent));
+        let (path, line) = (guarded.path().to_owned(), guarded.line());
+        let overrun = self.holds.overrunning(line).any(|id| !self.evictor.was_killed(id));
+        let input = memory::Input {
+            settings: &self.settings,
+            protect: &self.protect,
+            pool: &pool,
+            pending: self.evictor.pending_within(&path),
+            brake: unholdable.map_or(Brake::None, |unholdable| Brake::Hold { unholdable }),
+            overrun_limit: overrun.then_some(Bytes(OVERRUN_DEFICIT)),
+            stranded: round.stranding.iter().any(|member| member.cgroup.path().starts_with(&path)),
+        };
+        let mut members = Vec::new();
+        let candidates = || {
+            members = self.roster.offline_now();
+            members.retain(|member| {
+                member.cgroup.path().starts_with(&path)
+                    && !self.evictor.ledger.excludes(member.workload.id, self.settings.mode)
+                    && member.cgroup.is_populated()
+            });
+            members.iter().map(|member| self.candidate(member, line, round.now)).collect()
+        };
+        let outcome = memory::step(&mut guarded.memory, &input, candidates, round.now);
+        for eviction in outcome.evictions {
+            let member = members.iter().find(|it| it.workload.id == eviction.victim.workload.id);
+            self.evictor.evict(eviction, member, round.alarm, &self.link);
+        }
+        if let Some(case) = outcome.report {
+            self.link.emit(Event::NoRelief(Box::new(case)));
+        }
+        guarded.credit = Some(outcome.credit);
+
+        let mut outlook =
+            drop_off::step(&mut guarded.drop_off, &self.settings.drop_off, &pool, round.now);
+        outlook.drop_off = outlook.drop_off.filter(|_| self.settings.mode != Mode::Off);
+        let status = PoolStatus { pool, outlook, unrelieved: outcome.unrelieved };
+        if guarded.dropping_off != status.outlook.drop_off.is_some() {
+            guarded.dropping_off ^= true;
+            self.link.emit(Event::DropOff(Box::new(status.clone())));
+        }
+        Some(status)
+    }
+
+    fn candidate(&self, member: &Member, line: u32, now: Moment) -> Candidate {
+        let id = member.workload.id;
+        let usage = member.cgroup.usage();
+        let charged_lately = |kernel: &Kernel| {
+            kernel.counters.get(&id.0, 0).is_ok_and(|it| now.since(Moment(it.charged_at)) < GROWING)
+        };
+        let held = self.holds.holds(id);
+        Candidate {
+            workload: member.workload.clone(),
+            usage,
+            growing: held || self.kernel.as_ref().is_none_or(charged_lately),
+            held,
+            overrunning: self.holds.overrunning(line).any(|it| it == id),
+            evicted_often: self.evictor.ledger.evicted_often(member.workload.job(), now),
+        }
+    }
+
+    /// The probe has killed one process. A workload ends as a unit, so the rest follows.
+    pub fn finish_last_resort(&mut self, alarm: &Alarm) {
+        let id = CgroupId(alarm.workload);
+        let member = self.roster.offline_now().into_iter().find(|member| member.workload.id == id);
+        let victim = match &member {
+            Some(member) => self.candidate(member, levee_common::NODE_LINE, sys::now()),
+            None => Candidate::unmeasured(Workload {
+                id,
+                name: format!("cgroup {}", id.0).into(),
+                offline: Some(Arc::default()),
+            }),
+        };
+        let case = Case {
+            figures: Figures { needed_bytes: Some(Bytes(alarm.detail)), ..Figures::default() },
+            candidates: victims::explain(std::slice::from_ref(&victim), &self.protect, &[&victim]),
+        };
+        let eviction =
+            Eviction { victim, rule: Rule::LastResort, mode: Mode::Enforce, case: Arc::new(case) };
+        self.evictor.evict(eviction, member.as_ref(), None, &self.link);
+    }
+
+    /// A hold ends when its line has credit again, and in any case when it expires.
+    fn release_due_holds(&mut self) {
+        let now = sys::now();
+        let is_short = |line: u32| {
+            let pool = self.pools.iter().find(|pool| pool.line() == line);
+            pool.and_then(|pool| pool.credit).is_some_and(|credit| credit <= Headroom::ZERO)
+        };
+        let due = |hold: &Hold| {
+            let expired = now.since(Moment(hold.held_at)) >= self.settings.max_hold.0;
+            expired || !(is_short(hold.line) || self.evictor.was_killed(CgroupId(hold.workload)))
+        };
+        for hold in self.holds.release(due, now) {
+            let (workload, after) = (CgroupId(hold.workload), now.since(Moment(hold.held_at)));
+            if !self.evictor.was_killed(workload) {
+                self.link.emit(Event::Resumed { workload, after });
+            }
+        }
+    }
+
+    fn line(&self, index: u32) -> Option<&Line> {
+        self.kernel.as_ref()?.lines.all().get(index as usize)
+    }
+}

@@ -1,0 +1,119 @@
+//! The roster: an immutable list of the workloads, and of the limits that they share.
+
+use std::collections::HashSet;
+use std::path::Path;
+use std::sync::Arc;
+
+use levee_common::{MAX_LINES, NODE_LINE};
+use levee_policies::snapshot::{Traits, Workload};
+use levee_policies::units::CgroupId;
+
+use crate::cgroup::Cgroup;
+use crate::platform::{OfflineRoot, Survey};
+
+/// A workload, with the handle through which it is read and ended.
+#[derive(Clone, Debug)]
+pub struct Member {
+    pub workload: Workload,
+    pub cgroup: Arc<Cgroup>,
+}
+
+impl Member {
+    pub fn new(cgroup: Arc<Cgroup>, offline: Option<Arc<Traits>>) -> Self {
+        Self { workload: Workload { id: cgroup.id(), name: cgroup.name(), offline }, cgroup }
+    }
+}
+
+/// A cgroup with a memory limit that holds both online and offline work.
+#[derive(Clone, Debug)]
+pub struct SharedLimit {
+    pub cgroup: Arc<Cgroup>,
+    /// Its index among the probe's lines.
+    pub line: u32,
+}
+
+#[derive(Default)]
+pub struct Roster {
+    pub members: Vec<Member>,
+    pub roots: Vec<OfflineRoot>,
+    pub limits: Vec<SharedLimit>,
+}
+
+impl Roster {
+    /// Takes the survey's workloads. A limit keeps the line that it had in `previous`.
+    pub fn new(survey: &mut Survey, previous: &Self) -> Self {
+        let (members, roots) =
+            (std::mem::take(&mut survey.members), std::mem::take(&mut survey.roots));
+        let mut roster = Self { members, roots, limits: Vec::new() };
+        let shared =
+            survey.branches.iter().filter(|it| roster.is_shared(it) && it.limit().is_some());
+        let shared: Vec<_> = shared.cloned().collect();
+
+        let kept =
+            previous.limits.iter().filter(|old| shared.iter().any(|it| it.id() == old.cgroup.id()));
+        roster.limits.extend(kept.cloned());
+        for cgroup in shared {
+            if roster.limits.iter().any(|limit| limit.cgroup.id() == cgroup.id()) {
+                continue;
+            }
+            match (NODE_LINE + 1..MAX_LINES)
+                .find(|line| roster.limits.iter().all(|it| it.line != *line))
+            {
+                Some(line) => roster.limits.push(SharedLimit { cgroup, line }),
+                None => survey.warnings.push(format!(
+                    "the limit of {} is not guarded: at most {} shared limits are",
+                    cgroup.name(),
+                    MAX_LINES - 1
+                )),
+            }
+        }
+        roster
+    }
+
+    fn is_shared(&self, branch: &Cgroup) -> bool {
+        let inside = |cgroup: &Cgroup| cgroup.path().starts_with(branch.path());
+        let has = |offline: bool| {
+            self.members
+                .iter()
+                .any(|it| it.workload.offline.is_some() == offline && inside(&it.cgroup))
+        };
+        // The root of the hierarchy is the node itself.
+        branch.path().parent().is_some()
+            && (has(true) || self.roots.iter().any(|root| inside(&root.cgroup)))
+            && has(false)
+    }
+
+    /// A bit for each shared limit that `path` lies within.
+    pub fn lines_of(&self, path: &Path) -> u32 {
+        let within = self.limits.iter().filter(|limit| path.starts_with(limit.cgroup.path()));
+        within.fold(0, |lines, limit| lines | 1 << limit.line)
+    }
+
+    pub fn root_of(&self, member: &Member) -> Option<&OfflineRoot> {
+        self.roots.iter().find(|root| member.cgroup.path().parent() == Some(root.cgroup.path()))
+    }
+
+    pub fn offline(&self) -> impl Iterator<Item = &Member> {
+        self.members.iter().filter(|member| member.workload.offline.is_some())
+    }
+
+    /// The offline workloads, with those born below a root since the roster was made. The reflex
+    /// must not blame an older workload for a newborn's growth, however late the control loop is.
+    pub fn offline_now(&self) -> Vec<Member> {
+        let mut members: Vec<_> = self.offline().cloned().collect();
+        let known: HashSet<_> = members.iter().map(|member| member.workload.id).collect();
+        for root in &self.roots {
+            let children = root.cgroup.children().unwrap_or_default();
+            let unknown = children.into_iter().filter(|(id, _)| !known.contains(id));
+            for cgroup in unknown.filter_map(|(_, name)| root.cgroup.open(name).ok()) {
+                let traits = (root.describe)(cgroup.path());
+                members.push(Member::new(Arc::new(cgroup), Some(traits)));
+            }
+        }
+        members
+    }
+
+    pub fn member(&self, id: CgroupId) -> Option<&Member> {
+        self.members.iter().find(|member| member.workload.id == id)
+    }
+}

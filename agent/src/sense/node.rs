@@ -1,0 +1,94 @@
+//! The node's available memory.
+//!
+//! This is the kernel's `MemAvailable`, worked out from `/proc/zoneinfo` with three corrections:
+//!
+//! - Pages on the per-CPU free lists count. They can hold hundreds of megabytes, among them all
+//!   that a victim has just returned.
+//! - The whole low watermark is taken off the page cache. The kernel takes at most half of the
+//!   cache, so a reader of cold files seems to use memory up.
+//! - The watermarks' temporary boost against fragmentation is left out.
+
+use std::fs::File;
+use std::io::{Read, Seek};
+
+use anyhow::{Context, Result};
+use levee_policies::units::Bytes;
+
+const ZONEINFO: &str = "/proc/zoneinfo";
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct NodeMemory {
+    pub total: Bytes,
+    pub available: Bytes,
+    /// What the probe follows: anonymous and unevictable pages, and unreclaimable slab.
+    pub pinned: Bytes,
+}
+
+/// Keeps the file open and its buffer grown, so that a reading needs no new memory.
+pub struct NodeSensor {
+    file: File,
+    text: String,
+}
+
+impl NodeSensor {
+    pub fn open() -> Result<Self> {
+        let file = File::open(ZONEINFO).with_context(|| format!("opening {ZONEINFO}"))?;
+        Ok(Self { file, text: String::new() })
+    }
+
+    pub fn read(&mut self) -> Option<NodeMemory> {
+        self.text.clear();
+        self.file.rewind().ok()?;
+        (&self.file).take(u64::MAX).read_to_string(&mut self.text).ok()?;
+        parse(&self.text, procfs::page_size())
+    }
+}
+
+#[derive(Default)]
+struct Zone {
+    free: u64,
+    boost: u64,
+    low: u64,
+    high: u64,
+    managed: u64,
+}
+
+pub fn parse(zoneinfo: &str, page_size: u64) -> Option<NodeMemory> {
+    let [mut total, mut free, mut kept, mut low, mut cache, mut slab, mut pinned] = [0_u64; 7];
+    let mut zone = Zone::default();
+    for line in zoneinfo.lines() {
+        let (key, rest) = line.trim_ascii_start().split_once(' ').unwrap_or_default();
+        let number = || rest.rsplit(' ').next()?.parse::<u64>().ok();
+        match key {
+            "nr_active_file" | "nr_inactive_file" => cache += number()?,
+            "nr_slab_reclaimable" | "nr_kernel_misc_reclaimable" => slab += number()?,
+            "nr_active_anon" | "nr_inactive_anon" | "nr_unevictable" | "nr_slab_unreclaimable" => {
+                pinned += number()?;
+            }
+            "count:" => free += number()?,
+            "pages" => zone = Zone { free: number()?, ..Zone::default() },
+            "boost" => zone.boost = number()?,
+            "low" => zone.low = number()?,
+            "high" => zone.high = number()?,
+            "managed" => zone.managed = number()?,
+            // The last line that every zone has.
+            "protection:" if zone.managed > 0 => {
+                let protection =
+                    rest.split([',', ' ', '(', ')']).filter_map(|it| it.parse::<u64>().ok());
+                total += zone.managed;
+                free += zone.free;
+                low += zone.low.saturating_sub(zone.boost);
+                kept +=
+                    (protection.max()? + zone.high.saturating_sub(zone.boost)).min(zone.managed);
+            }
+            _ => {}
+        }
+    }
+    let available = (free + cache + slab).saturating_sub(kept + low + (slab / 2).min(low));
+    let bytes = |pages: u64| Bytes(pages * page_size);
+    (total > 0).then(|| NodeMemory {
+        total: bytes(total),
+        available: bytes(available),
+        pinned: bytes(pinned),
+    })
+}

@@ -1,0 +1,82 @@
+//! `/metrics`, `/healthz` and `/readyz`.
+
+use std::convert::Infallible;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use bytes::Bytes;
+use http_body_util::Full;
+use hyper::header::{CONTENT_TYPE, HeaderValue};
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper::{Method, Response, StatusCode};
+use hyper_util::rt::TokioIo;
+use tokio::net::TcpListener;
+use tokio::sync::Semaphore;
+use tokio::time::{sleep, timeout};
+
+use super::{ACCEPT_PAUSE, Latest, metrics};
+use crate::status::Status;
+
+const MAX_CONNECTIONS: usize = 64;
+const MAX_REQUEST_BYTES: usize = 16 << 10;
+/// Each connection serves one request, within this time.
+const DEADLINE: Duration = Duration::from_secs(10);
+
+const TEXT: &str = "text/plain; charset=utf-8";
+const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+
+pub async fn bind(address: SocketAddr) -> Result<TcpListener> {
+    let bound = TcpListener::bind(address).await;
+    bound.with_context(|| format!("cannot listen on {address} (--listen chooses another address)"))
+}
+
+pub async fn serve(listener: TcpListener, latest: Latest) {
+    let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+    while let Ok(place) = places.clone().acquire_owned().await {
+        let Ok((stream, _)) = listener.accept().await else {
+            sleep(ACCEPT_PAUSE).await;
+            continue;
+        };
+        let latest = latest.clone();
+        let service = service_fn(move |request| {
+            let status = latest.borrow().clone();
+            std::future::ready(Ok::<_, Infallible>(respond(
+                request.method(),
+                request.uri().path(),
+                status,
+            )))
+        });
+        let connection = http1::Builder::new()
+            .keep_alive(false)
+            .half_close(true)
+            .max_buf_size(MAX_REQUEST_BYTES)
+            .serve_connection(TokioIo::new(stream), service);
+        tokio::spawn(async move {
+            // A client's mistakes are its own.
+            let _ = timeout(DEADLINE, connection).await;
+            drop(place);
+        });
+    }
+}
+
+fn respond(method: &Method, path: &str, status: Arc<Status>) -> Response<Full<Bytes>> {
+    let (code, kind, body) = match (path, &status.not_ready) {
+        _ if ![Method::GET, Method::HEAD].contains(method) => {
+            (StatusCode::METHOD_NOT_ALLOWED, TEXT, "read-only\n".into())
+        }
+        ("/metrics", _) => match metrics::render(status) {
+            Ok(text) => (StatusCode::OK, OPEN_METRICS, text),
+            Err(error) => (StatusCode::INTERNAL_SERVER_ERROR, TEXT, format!("{error}\n")),
+        },
+        ("/healthz", _) | ("/readyz", None) => (StatusCode::OK, TEXT, "ok\n".into()),
+        ("/readyz", Some(reason)) => (StatusCode::SERVICE_UNAVAILABLE, TEXT, format!("{reason}\n")),
+        _ => (StatusCode::NOT_FOUND, TEXT, "try /metrics, /healthz or /readyz\n".into()),
+    };
+    let mut response = Response::new(Full::from(body));
+    *response.status_mut() = code;
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(kind));
+    response
+}

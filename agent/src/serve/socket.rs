@@ -1,0 +1,99 @@
+//! The control socket. A client sends one line of JSON, and gets the agent's status in reply.
+
+use std::fs::{self, File, Permissions};
+use std::io::{self, Write};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::{UnixListener, UnixStream};
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::{sleep, timeout};
+
+use super::{ACCEPT_PAUSE, Latest};
+use crate::state_dir::StateDir;
+use crate::status::Status;
+
+const NAME: &str = "control.sock";
+const MAX_REQUEST_BYTES: u64 = 4096;
+const DEADLINE: Duration = Duration::from_secs(10);
+
+#[derive(Serialize, Deserialize)]
+#[serde(tag = "command", rename_all = "kebab-case")]
+pub enum Command {
+    Status,
+    Reset { all: bool },
+}
+
+/// A reset, on its way to the control loop.
+pub struct Reset {
+    pub all: bool,
+    pub done: oneshot::Sender<()>,
+}
+
+/// A socket's path may have only 107 bytes, so it is reached through its open directory.
+fn at_socket<T>(dir: &StateDir, action: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {
+    let dir = File::open(&dir.runtime)?;
+    action(Path::new(&format!("/proc/self/fd/{}/{NAME}", dir.as_raw_fd())))
+}
+
+/// The caller holds the directory's lock, so any socket that is there is a dead agent's.
+pub fn bind(dir: &StateDir) -> Result<UnixListener> {
+    unbind(dir);
+    let bound = at_socket(dir, |path| {
+        let listener = UnixListener::bind(path)?;
+        fs::set_permissions(path, Permissions::from_mode(0o600)).map(|()| listener)
+    });
+    bound.with_context(|| format!("creating {}", dir.runtime.join(NAME).display()))
+}
+
+pub fn unbind(dir: &StateDir) {
+    let _ = fs::remove_file(dir.runtime.join(NAME));
+}
+
+pub async fn serve(listener: UnixListener, latest: Latest, resets: mpsc::Sender<Reset>) {
+    loop {
+        match listener.accept().await {
+            Ok((stream, _)) => drop(tokio::spawn(timeout(
+                DEADLINE,
+                answer(stream, latest.clone(), resets.clone()),
+            ))),
+            Err(_) => sleep(ACCEPT_PAUSE).await,
+        }
+    }
+}
+
+async fn answer(mut stream: UnixStream, latest: Latest, resets: mpsc::Sender<Reset>) -> Result<()> {
+    let peer = stream.peer_cred()?.uid();
+    ensure!(peer == 0 || peer == nix::unistd::geteuid().as_raw(), "a stranger");
+    let mut line = String::new();
+    BufReader::new((&mut stream).take(MAX_REQUEST_BYTES)).read_line(&mut line).await?;
+    if let Command::Reset { all } = serde_json::from_str(&line)? {
+        let (done, is_done) = oneshot::channel();
+        resets.send(Reset { all, done }).await?;
+        is_done.await?;
+    }
+    let reply = serde_json::to_vec(&**latest.borrow())?;
+    Ok(stream.write_all(&reply).await?)
+}
+
+/// The client's side.
+pub fn ask(dir: &StateDir, command: &Command) -> Result<Status> {
+    let place = dir.runtime.display();
+    let connected = at_socket(dir, |path| std::os::unix::net::UnixStream::connect(path));
+    let mut stream = connected.map_err(|error| match error.kind() {
+        io::ErrorKind::PermissionDenied => anyhow!("only root may talk to the agent in {place}"),
+        io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused => {
+            anyhow!("no agent is running with {place}: start one with `levee run`, or name its --state-dir")
+        }
+        _ => anyhow!("cannot reach the agent in {place}: {error}"),
+    })?;
+    stream.set_read_timeout(Some(DEADLINE))?;
+    writeln!(stream, "{}", serde_json::to_string(command)?)?;
+    serde_json::from_reader(io::BufReader::new(stream))
+        .with_context(|| format!("the agent in {place} gave no answer within {DEADLINE:?}"))
+}

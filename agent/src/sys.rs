@@ -1,0 +1,105 @@
+//! The system calls that no safe wrapper offers. All of the agent's `unsafe` is here.
+#![expect(unsafe_code, reason = "the thin system layer")]
+
+use std::io;
+use std::num::NonZeroUsize;
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::ptr::{self, NonNull};
+
+use levee_common::{Alarm, Line, MAX_LINES};
+use levee_policies::units::Moment;
+use nix::errno::Errno;
+use nix::libc;
+use nix::sys::mman::{MapFlags, ProtFlags, mmap, munmap};
+use nix::sys::signal::Signal;
+use nix::time::ClockId;
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+
+/// The clock that the probes use.
+pub fn now() -> Moment {
+    let time = ClockId::CLOCK_MONOTONIC.now().map(std::time::Duration::from).unwrap_or_default();
+    Moment(time.as_nanos() as u64)
+}
+
+/// A handle on one process, which no heir to its id can be mistaken for.
+pub struct PidFd(OwnedFd);
+
+impl PidFd {
+    pub fn open(pid: i32) -> Result<Self, Errno> {
+        // SAFETY: the call takes no pointers.
+        let fd = Errno::result(unsafe { libc::syscall(libc::SYS_pidfd_open, pid, 0) })?;
+        // SAFETY: the descriptor is new, so nothing else owns it.
+        Ok(Self(unsafe { OwnedFd::from_raw_fd(fd as RawFd) }))
+    }
+
+    pub fn signal(&self, signal: Signal) -> Result<(), Errno> {
+        let (fd, info) = (self.0.as_raw_fd(), ptr::null::<libc::siginfo_t>());
+        // SAFETY: a null `info` is allowed.
+        let sent =
+            unsafe { libc::syscall(libc::SYS_pidfd_send_signal, fd, signal as i32, info, 0) };
+        Errno::result(sent).map(drop)
+    }
+}
+
+/// Gives the calling thread the lowest real-time priority or, failing that, the best ordinary one.
+pub fn raise_thread_priority() -> Result<(), Errno> {
+    let lowest = libc::sched_param { sched_priority: 1 };
+    // SAFETY: the pointer comes from a reference.
+    Errno::result(unsafe { libc::sched_setscheduler(0, libc::SCHED_FIFO, &lowest) })
+        // SAFETY: the call takes no pointers.
+        .or_else(|_| Errno::result(unsafe { libc::setpriority(libc::PRIO_PROCESS, 0, -20) }))
+        .map(drop)
+}
+
+/// Hands freed heap back to the kernel. Reading BTF leaves several megabytes of it, locked.
+pub fn trim_heap() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: the call takes no pointers.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}
+
+/// Lets the control loop wait until `source` is readable.
+pub fn watch(source: impl AsFd) -> io::Result<AsyncFd<OwnedFd>> {
+    let copy = source.as_fd().try_clone_to_owned()?;
+    // SAFETY: an `OwnedFd` keeps one descriptor open for as long as it lives.
+    Ok(unsafe { AsyncFd::register_with_interest(copy, Interest::READABLE) }?)
+}
+
+/// Reads a record of the probes' ring buffer.
+pub fn alarm_from(bytes: &[u8]) -> Option<Alarm> {
+    // SAFETY: the length is checked, and every bit pattern is an `Alarm`.
+    (bytes.len() >= size_of::<Alarm>())
+        .then(|| unsafe { ptr::read_unaligned(bytes.as_ptr().cast()) })
+}
+
+/// The probes' array of lines, mapped so that granting credit needs no system call.
+pub struct MappedLines(NonNull<[Line; MAX_LINES as usize]>);
+
+// SAFETY: the mapping belongs to no thread, and is used only through atomics.
+unsafe impl Send for MappedLines {}
+
+impl MappedLines {
+    const SIZE: usize = size_of::<[Line; MAX_LINES as usize]>();
+
+    pub fn new(map: impl AsFd) -> io::Result<Self> {
+        let size = NonZeroUsize::new(Self::SIZE).ok_or(Errno::EINVAL)?;
+        let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
+        // SAFETY: the kernel chooses the address, and refuses a mapping larger than the map.
+        Ok(Self(unsafe { mmap(None, size, access, MapFlags::MAP_SHARED, map, 0) }?.cast()))
+    }
+
+    pub fn all(&self) -> &[Line] {
+        // SAFETY: the mapping lives as long as `self`, and every bit pattern is a `Line`.
+        unsafe { self.0.as_ref() }
+    }
+}
+
+impl Drop for MappedLines {
+    fn drop(&mut self) {
+        // SAFETY: no borrow of the mapping outlives `self`.
+        let _ = unsafe { munmap(self.0.cast(), Self::SIZE) };
+    }
+}
