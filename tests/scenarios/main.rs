@@ -1,0 +1,14 @@
+//! Scenarios that run the real binary on a real kernel. Run them with `cargo xtask test guest`.
+//!
+//! The guest has 2 GiB and two CPUs. Those in `systemd` boot with systemd, those in `psi_off`
+//! with `psi=0`, and the rest with no service manager.
+
+mod lifecycle;
+mod line;
+mod operating;
+mod pressure;
+mod psi_off;
+mod refusals;
+mod signals;
+mod systemd;
+mod victims;

@@ -1,0 +1,169 @@
+//! Stalls and kernel OOM kills: which of them are a shortage, and the taint that follows.
+
+use anyhow::Result;
+use levee_tests::{Load, Node, Pages, kernel, levee, mib, run, wait_until};
+use nix::sys::signal::Signal;
+
+use crate::line::is_still_guarded;
+
+#[test]
+fn m9_ignores_a_service_that_thrashes_and_dies_at_its_own_limit() -> Result<()> {
+    let node = Node::new()?.guard("memory.stall.above = '2%'")?;
+    let (agent, job, service) = (node.agent()?, node.idle("batch/job")?, node.idle("service")?);
+    service.set("memory.max", mib(32))?;
+
+    service.start(Load::Read(node.sparse_file(mib(100))?, u32::MAX))?;
+    for _ in 0..4 {
+        job.run(Load::resident(mib(40)))?;
+        agent.settle()?;
+    }
+    assert!(agent.metric("levee_workload_stalled_seconds_total", &["service"])? > 0.3);
+    let second = node.start("service", Load::growing())?;
+    second.wait_until_exited()?;
+
+    assert_eq!(agent.wait_for_record("kernel-oom")?["workload"], "service");
+    agent.ensure_no_action()?;
+    assert!(job.is_running() && !agent.is_tainted()?);
+    Ok(())
+}
+
+fn with_swap(node: &Node, device: &str) -> Result<()> {
+    run(&format!("busybox mkswap {device}"))?;
+    node.change(&format!("busybox swapon {device}"), &format!("busybox swapoff {device}"))
+}
+
+fn acted_with_swap_left(node: &Node) -> Result<()> {
+    assert!(kernel::figure("/proc/meminfo", "SwapFree:")? << 10 > mib(1024));
+    assert_eq!(node.agent()?.victims()?, ["batch/offender"]);
+    assert_eq!(node.kernel_oom_kills()?, 0);
+    Ok(())
+}
+
+#[test]
+fn m11_evicts_at_the_reserve_however_much_zram_is_left() -> Result<()> {
+    let node = Node::new()?;
+    let modules = format!("/usr/lib/modules/{}/kernel", run("busybox uname -r")?.trim());
+    for module in
+        ["mm/zsmalloc", "lib/lz4/lz4_compress", "lib/lz4/lz4hc_compress", "drivers/block/zram/zram"]
+    {
+        run(&format!("insmod {modules}/{module}.ko.xz"))?;
+    }
+    kernel::write("/sys/block/zram0/disksize", "4G")?;
+    with_swap(&node, "/dev/zram0")?;
+    let node = node.guard("")?;
+    let service = node.after("service", Load::resident(mib(400)))?;
+
+    node.start("batch/offender", Load::growing())?.wait_until_evicted()?;
+
+    assert_eq!(service.figure("memory.swap.current", "")?, 0);
+    acted_with_swap_left(&node)
+}
+
+#[test]
+fn m11_evicts_a_grower_that_pushes_a_service_into_swap() -> Result<()> {
+    let node = Node::new()?;
+    run("fallocate --length 3G /scratch/swap")?;
+    with_swap(&node, "/scratch/swap")?;
+    // Cache that the kernel keeps in preference to anonymous memory. It counts as available, so
+    // the reserve is never reached and only the stalls tell of the shortage.
+    let cache = node.idle("cache")?;
+    cache.set("memory.min", mib(1000))?;
+    cache.run(Load::Read(node.sparse_file(mib(900))?, 1))?;
+    let bystander = node.after("batch/bystander", Load::resident(mib(30)))?;
+    let service = node.after("service", Load::resident(mib(400)))?;
+    let node = node.guard("")?;
+    service.start(Load::Sweep(0))?;
+
+    let offender = node.after("batch/offender", Load::resident(mib(350)))?;
+    offender.start(Load::Sweep(mib(40)))?;
+    offender.wait_until_evicted()?;
+
+    let record = node.agent()?.wait_for_record("evict")?;
+    assert_eq!(
+        (&record["rule"], &record["figures"]["stalled_workload"]),
+        (&"stall".into(), &"service".into())
+    );
+    assert!(service.is_running() && bystander.is_running());
+    acted_with_swap_left(&node)
+}
+
+/// An online process takes all memory, which Levee may not prevent.
+fn run_the_node_out_of_memory(node: &Node) -> Result<()> {
+    node.start("service", Load::Grow(mib(4096), Pages::Huge))?.wait_until_exited()?;
+    assert!(node.kernel_oom_kills()? > 0);
+    node.agent()?.wait_for_record("kernel-oom")?;
+    wait_until("the taint", || node.agent()?.is_tainted())
+}
+
+#[test]
+fn a_node_oom_sets_a_taint_that_outlasts_a_restart_and_clears_by_its_rule() -> Result<()> {
+    let node = Node::new()?.guard("taints.oom.clear_after = '1h'")?;
+    run_the_node_out_of_memory(&node)?;
+    let record = node.agent()?.wait_for_record("kernel-oom")?;
+    assert_eq!(record["workload"], "service");
+    assert!(record["summary"].as_str().is_some_and(|text| text.contains("node was out of memory")));
+    node.agent()?.wait_for_record("taint")?;
+    node.agent()?.end(Signal::SIGKILL)?;
+
+    let ballast = node.after("service", Load::resident(mib(500)))?;
+    let node = node.guard("[taints.oom]\nclear_after = '1s'\nclear_below = '30%'")?;
+    let agent = node.agent()?;
+    assert!(agent.is_tainted()?);
+    agent.settle()?;
+    agent.settle()?;
+    assert!(agent.is_tainted()?, "memory use is still above the threshold");
+
+    ballast.run(Load::Free)?;
+    wait_until("the taint to clear", || Ok(!agent.is_tainted()?))?;
+    agent.wait_for_record("untaint").map(drop)
+}
+
+#[test]
+fn without_the_oom_probe_only_a_node_oom_taints_and_reset_all_clears_it() -> Result<()> {
+    let node = Node::new()?.guard("probes.oom = 'off'")?;
+    let (agent, limited) = (node.agent()?, node.idle("limited")?);
+    limited.set("memory.max", mib(32))?;
+    agent.settle()?;
+    limited.start(Load::growing())?;
+    agent.wait_for_record("kernel-oom")?;
+    agent.settle()?;
+    assert!(!agent.is_tainted()?);
+
+    run_the_node_out_of_memory(&node)?;
+
+    levee("reset")?;
+    assert!(agent.is_tainted()?);
+    agent.settle()?;
+    levee("reset --all")?;
+    assert!(!agent.is_tainted()?);
+    Ok(())
+}
+
+#[test]
+fn an_oom_kill_at_a_shared_limit_taints() -> Result<()> {
+    let node = Node::new()?;
+    node.cgroup("shared/batch")?;
+    kernel::write(kernel::cgroup("shared/memory.max"), mib(150))?;
+    let service = node.idle("shared/service")?;
+    let node = node.guard_with("", "", "--offline shared/batch")?;
+
+    service.start(Load::growing())?;
+
+    let summary = node.agent()?.wait_for_record("kernel-oom")?["summary"].to_string();
+    assert!(summary.contains("the shared limit of shared ran out"), "{summary}");
+    wait_until("the taint", || node.agent()?.is_tainted())
+}
+
+#[test]
+fn a_limit_that_only_offline_work_is_under_is_no_shortage() -> Result<()> {
+    let node = Node::new()?;
+    kernel::write(kernel::cgroup("batch/memory.max"), mib(200))?;
+    let node = node.guard("")?;
+
+    let job = node.after("batch/job", Load::resident(mib(180)))?;
+
+    node.agent()?.ensure_no_action()?;
+    assert!(job.is_running());
+    kernel::write(kernel::cgroup("batch/memory.max"), "max")?;
+    is_still_guarded(&node)
+}

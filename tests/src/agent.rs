@@ -1,0 +1,175 @@
+//! The real `levee` binary, seen only as an operator sees it.
+
+use std::cell::RefCell;
+use std::fs::{self, File};
+use std::io::{Read, Write};
+use std::net::TcpStream;
+use std::process::{Child, Command, ExitStatus};
+
+use anyhow::{Context, Result, bail, ensure};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use serde_json::Value;
+
+use crate::{PROGRAMS, UNGUARDED, patience, wait_for, wait_until};
+
+pub(crate) const LOG: &str = "/run/agent.log";
+const CONFIG: &str = "/run/agent.toml";
+const ALL_OFF: &str = "memory.mode = 'off'\ntaints.oom.mode = 'off'\n\
+                       probes = { memory = 'off', stall = 'off', load = 'off', disk = 'off', oom = 'off' }";
+
+/// How a command that is expected to end did.
+pub struct Outcome {
+    pub success: bool,
+    pub output: String,
+    pub errors: String,
+}
+
+impl Outcome {
+    pub fn of(command: &mut Command) -> Result<Self> {
+        let done = command.output()?;
+        let (output, errors) = (String::from_utf8(done.stdout)?, String::from_utf8(done.stderr)?);
+        Ok(Self { success: done.status.success(), output, errors })
+    }
+}
+
+/// Runs `levee` with these words, and returns what it printed.
+pub fn levee(words: &str) -> Result<String> {
+    crate::run(&format!("{PROGRAMS}/levee {words}"))
+}
+
+pub struct Agent {
+    process: RefCell<Child>,
+}
+
+impl Agent {
+    /// `levee run` with this configuration and these flags, behind the words of `wrapper`.
+    pub fn command(wrapper: &str, config: &str, flags: &str) -> Result<Command> {
+        fs::write(CONFIG, if std::env::var_os(UNGUARDED).is_some() { ALL_OFF } else { config })?;
+        let line = format!("{wrapper} {PROGRAMS}/levee run --config {CONFIG} {flags}");
+        let mut words = line.split_whitespace();
+        let mut command = Command::new(words.next().context("no program")?);
+        command.args(words);
+        Ok(command)
+    }
+
+    /// Starts it, and waits until it is ready.
+    pub fn start(command: &mut Command) -> Result<Self> {
+        let log = File::options().create(true).append(true).open(LOG)?;
+        let agent = Self { process: command.stderr(log).spawn()?.into() };
+        wait_until("the agent to be ready", || {
+            if let Some(status) = agent.process.borrow_mut().try_wait()? {
+                bail!("it ended with {status}");
+            }
+            let unguarded = std::env::var_os(UNGUARDED).is_some();
+            Ok(agent.get("/readyz").is_ok_and(|(code, _)| code == 200 || unguarded))
+        })?;
+        Ok(agent)
+    }
+
+    pub fn pid(&self) -> i32 {
+        self.process.borrow().id() as i32
+    }
+
+    pub fn signal(&self, signal: Signal) -> Result<()> {
+        Ok(kill(Pid::from_raw(self.pid()), signal)?)
+    }
+
+    /// Sends the signal, and waits for the end.
+    pub fn end(&self, signal: Signal) -> Result<ExitStatus> {
+        self.signal(signal)?;
+        // It may be stopped.
+        self.signal(Signal::SIGCONT)?;
+        wait_for("the agent to end", || Ok(self.process.borrow_mut().try_wait()?))
+    }
+
+    /// The status code and the body.
+    pub fn get(&self, path: &str) -> Result<(u16, String)> {
+        let mut stream = TcpStream::connect("127.0.0.1:9631")?;
+        stream.set_read_timeout(Some(patience()))?;
+        stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes())?;
+        let mut reply = String::new();
+        stream.read_to_string(&mut reply)?;
+        let (head, body) = reply.split_once("\r\n\r\n").context("not HTTP")?;
+        Ok((head.split(' ').nth(1).context("no status")?.parse()?, body.into()))
+    }
+
+    /// The sum of the series of this name whose labels include each of `labels`.
+    pub fn try_metric(&self, name: &str, labels: &[&str]) -> Result<Option<f64>> {
+        let (_, page) = self.get("/metrics")?;
+        let value = |line: &str| {
+            let (series, value) = line.rsplit_once(' ')?;
+            let (own_name, own_labels) = series.split_once('{').unwrap_or((series, ""));
+            let wanted = own_name == name
+                && labels.iter().all(|it| own_labels.contains(&format!("\"{it}\"")));
+            value.parse::<f64>().ok().filter(|_| wanted)
+        };
+        Ok(page.lines().filter_map(value).reduce(|a, b| a + b))
+    }
+
+    /// Fails if there is no such series, so that a comparison is never made with nothing.
+    pub fn metric(&self, name: &str, labels: &[&str]) -> Result<f64> {
+        self.try_metric(name, labels)?.with_context(|| format!("no series {name} {labels:?}"))
+    }
+
+    /// Waits until the status reflects all that has happened so far.
+    pub fn settle(&self) -> Result<()> {
+        let ticks = || self.metric("levee_ticks_total", &[]);
+        let before = ticks()?;
+        wait_until("the agent's next tick", || Ok(ticks()? >= before + 2.0))
+    }
+
+    pub fn is_tainted(&self) -> Result<bool> {
+        Ok(self.metric("levee_taint", &["oom"])? == 1.0)
+    }
+
+    pub fn status(&self) -> Result<Value> {
+        Ok(serde_json::from_str(&levee("status --json")?)?)
+    }
+
+    pub fn log(&self) -> Result<String> {
+        Ok(fs::read_to_string(LOG)?)
+    }
+
+    /// The audit log's records of these actions.
+    pub fn records(&self, actions: &[&str]) -> Result<Vec<Value>> {
+        if !fs::exists("/var/lib/levee")? {
+            return Ok(Vec::new());
+        }
+        let mut records: Vec<Value> =
+            levee("audit --json")?.lines().map(serde_json::from_str).collect::<Result<_, _>>()?;
+        records.retain(|record| actions.iter().any(|action| record["action"] == *action));
+        Ok(records)
+    }
+
+    pub fn wait_for_record(&self, action: &str) -> Result<Value> {
+        wait_for(&format!("a record of {action}"), || Ok(self.records(&[action])?.pop()))
+    }
+
+    /// Every workload that has been ended, in order, once the metrics and the audit log agree.
+    pub fn victims(&self) -> Result<Vec<String>> {
+        self.settle()?;
+        wait_for("the audit log to match levee_evictions_total", || {
+            let mut records = self.records(&["evict", "extreme-kill"])?;
+            records.retain(|record| record["dry_run"] == false);
+            let names: Vec<_> =
+                records.iter().filter_map(|it| Some(it["workload"].as_str()?.to_owned())).collect();
+            Ok((names.len() as f64 == self.metric("levee_evictions_total", &[])?).then_some(names))
+        })
+    }
+
+    /// Fails if anything has been held or evicted.
+    pub fn ensure_no_action(&self) -> Result<()> {
+        let (victims, holds) = (self.victims()?, self.metric("levee_holds_total", &[])?);
+        ensure!(victims.is_empty() && holds == 0.0, "{holds} holds, and evicted {victims:?}");
+        Ok(())
+    }
+}
+
+impl Drop for Agent {
+    fn drop(&mut self) {
+        if matches!(self.process.get_mut().try_wait(), Ok(None)) {
+            let _ = self.end(Signal::SIGTERM);
+        }
+    }
+}

@@ -1,0 +1,68 @@
+//! Runs the guest's jobs and reports a verdict for each: as PID 1, or as a service of systemd.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::path::Path;
+use std::process::{self, Command};
+
+use anyhow::Result;
+use levee_tests::{PROGRAMS, UNGUARDED, ensure_guest, kernel, run};
+use nix::mount::{MsFlags, mount};
+use nix::sys::reboot::{RebootMode, reboot};
+use nix::sys::wait::wait;
+use serde::Deserialize;
+
+#[derive(Deserialize)]
+struct Job {
+    command: Vec<String>,
+    unguarded: bool,
+}
+
+fn main() -> Result<()> {
+    if process::id() == 1 {
+        return be_init();
+    }
+    ensure_guest()?;
+    kernel::write("/proc/self/oom_score_adj", -1000)?;
+    mount_new("/dev/nvme0n2", "/scratch", "ext4")?;
+    run("busybox ip link set lo up")?;
+
+    let mut port = File::options().write(true).open("/dev/ttyS1")?;
+    writeln!(port, "Linux {}", fs::read_to_string("/proc/sys/kernel/osrelease")?.trim())?;
+    let programs = Path::new(PROGRAMS);
+    for Job { command, unguarded } in
+        serde_json::from_slice::<Vec<Job>>(&fs::read(programs.join("jobs"))?)?
+    {
+        let mut job = Command::new(programs.join(&command[0]));
+        job.args(&command[1..]).envs(unguarded.then_some((UNGUARDED, "1")));
+        let passed = job.stdout(port.try_clone()?).stderr(port.try_clone()?).status()?.success();
+        writeln!(port, "LEVEE-VERDICT {}", if passed { "pass" } else { "fail" })?;
+    }
+    // Closing the port waits until all has been sent.
+    drop(port);
+    match reboot(RebootMode::RB_POWER_OFF)? {}
+}
+
+/// Mounts what a bare host has, starts the runner, and reaps orphans. If the runner fails, so does
+/// this, and the kernel panics.
+fn be_init() -> Result<()> {
+    mount_new("proc", "/proc", "proc")?;
+    ensure_guest()?;
+    for (kind, place) in [
+        ("sysfs", "/sys"),
+        ("devtmpfs", "/dev"),
+        ("tmpfs", "/run"),
+        ("tmpfs", "/tmp"),
+        ("cgroup2", "/sys/fs/cgroup"),
+    ] {
+        mount_new(kind, place, kind)?;
+    }
+    let mut runner = Command::new(std::env::current_exe()?);
+    let runner = runner.env("PATH", format!("/usr/sbin:/usr/bin:{PROGRAMS}")).spawn()?.id();
+    while wait()?.pid().map(|pid| pid.as_raw() as u32) != Some(runner) {}
+    anyhow::bail!("the runner has ended")
+}
+
+fn mount_new(source: &str, place: &str, kind: &str) -> Result<()> {
+    Ok(mount(Some(source), place, Some(kind), MsFlags::empty(), None::<&str>)?)
+}

@@ -1,0 +1,131 @@
+//! A workload. It joins the cgroup that it is given, then reads one [`Load`] from each line of its
+//! input, and answers each with a number when it has finished.
+
+use std::fs::File;
+use std::io::{self, BufRead, Read, Write};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+use std::time::{Duration, Instant};
+use std::{env, process, thread};
+
+use anyhow::{Context, Result};
+use levee_tests::{Load, Pages, ensure_guest, kernel, mib};
+use memmap2::{Advice, MmapMut, MmapOptions};
+use nix::sched::{CpuSet, sched_setaffinity};
+use nix::unistd::{ForkResult, Pid, fork, setsid};
+
+const PAGE: usize = 4096;
+
+fn main() -> Result<()> {
+    ensure_guest()?;
+    let cgroup = env::args_os().nth(1).context("usage: load CGROUP")?;
+    kernel::write(Path::new(&cgroup).join("cgroup.procs"), process::id())?;
+    // The runner is exempt from the OOM killer, and children inherit that.
+    kernel::write("/proc/self/oom_score_adj", 0)?;
+    let mut memory = Vec::new();
+    for line in io::stdin().lock().lines() {
+        println!("{}", perform(serde_json::from_str(&line?)?, &mut memory)?);
+    }
+    Ok(())
+}
+
+fn perform(load: Load, memory: &mut Vec<MmapMut>) -> Result<i64> {
+    match load {
+        Load::Grow(bytes, pages) => memory.push(allocate(bytes, bytes, pages)?),
+        Load::GrowUntilAvailable(floor) => loop {
+            let available = kernel::available()?;
+            if available <= floor {
+                return Ok(available);
+            }
+            let step = ((available - floor) * 9 / 10).max(mib(1));
+            memory.push(allocate(step, step, Pages::Small)?);
+        },
+        Load::GrowWatching(bytes) => {
+            let mut least = i64::MAX;
+            for _ in 0..bytes / mib(1) {
+                memory.push(allocate(mib(1), mib(1), Pages::Small)?);
+                least = least.min(kernel::available()?);
+            }
+            return Ok(least);
+        }
+        Load::Sparse(mapped, touched) => memory.push(allocate(mapped, touched, Pages::Small)?),
+        Load::Churn(bytes, times) => {
+            (0..times).try_for_each(|_| allocate(bytes, bytes, Pages::Small).map(drop))?
+        }
+        Load::Free => memory.clear(),
+        Load::Sweep(growth) => loop {
+            memory.iter_mut().for_each(|region| touch(region));
+            if growth > 0 {
+                memory.push(allocate(growth, growth, Pages::Small)?);
+            }
+        },
+        Load::Read(file, passes) => {
+            let mut buffer = vec![0; 256 << 10];
+            for _ in 0..passes {
+                let mut file = File::open(&file)?;
+                while file.read(&mut buffer)? > 0 {}
+            }
+        }
+        Load::Write(file, bytes) => {
+            let (mut file, block) =
+                (File::options().create(true).append(true).open(file)?, vec![7; 256 << 10]);
+            (0..bytes as usize / block.len()).try_for_each(|_| file.write_all(&block))?;
+        }
+        Load::ReadDirect(file, blocks) => {
+            let mut file =
+                File::options().read(true).custom_flags(nix::libc::O_DIRECT).open(file)?;
+            let mut aligned = MmapMut::map_anon(64 << 10)?;
+            (0..blocks).try_for_each(|_| file.read_exact(&mut aligned))?;
+        }
+        Load::WriteInBackground(file) => drop(thread::spawn(|| std::fs::write(file, "x"))),
+        Load::Spin(cpu, milliseconds) => {
+            let mut cpus = CpuSet::new();
+            cpus.set(cpu)?;
+            sched_setaffinity(Pid::from_raw(0), &cpus)?;
+            let end = Instant::now() + Duration::from_millis(milliseconds);
+            while Instant::now() < end {}
+        }
+        Load::Detach(children) => {
+            for _ in 0..children {
+                if is_child()? {
+                    setsid()?;
+                    loop {
+                        thread::park();
+                    }
+                }
+            }
+        }
+        Load::ForkForever => {
+            if is_child()? {
+                while is_child()? {}
+                process::exit(0);
+            }
+        }
+        Load::Exit => process::exit(0),
+    }
+    Ok(0)
+}
+
+fn allocate(mapped: i64, touched: i64, pages: Pages) -> Result<MmapMut> {
+    let mut options = MmapOptions::new();
+    options.len(mapped as usize).no_reserve_swap();
+    if let Pages::Populated = pages {
+        nix::sys::prctl::set_thp_disable(true)?;
+        return Ok(options.populate().map_anon()?);
+    }
+    let mut region = options.map_anon()?;
+    region.advise(if let Pages::Huge = pages { Advice::HugePage } else { Advice::NoHugePage })?;
+    touch(&mut region[..touched as usize]);
+    Ok(region)
+}
+
+fn touch(region: &mut [u8]) {
+    region.iter_mut().step_by(PAGE).for_each(|byte| *byte = 1);
+    std::hint::black_box(region);
+}
+
+#[expect(unsafe_code, reason = "forking is the behaviour under test")]
+fn is_child() -> Result<bool> {
+    // SAFETY: the loads that fork are never combined with the one that starts a thread.
+    Ok(matches!(unsafe { fork() }?, ForkResult::Child))
+}

@@ -1,0 +1,48 @@
+//! The kernel's own figures, read without any of the agent's code.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+
+pub fn cgroup(path: &str) -> PathBuf {
+    Path::new("/sys/fs/cgroup").join(path)
+}
+
+pub fn write(file: impl AsRef<Path>, value: impl ToString) -> Result<()> {
+    let file = file.as_ref();
+    fs::write(file, value.to_string()).with_context(|| format!("writing {}", file.display()))
+}
+
+/// The numbers that follow `key` in `text`, added up.
+pub fn sum(text: &str, key: &str) -> Option<i64> {
+    let after = |line: &str| {
+        line.trim_start().strip_prefix(key)?.split_whitespace().next()?.parse::<i64>().ok()
+    };
+    text.lines().filter_map(after).reduce(|a, b| a + b)
+}
+
+/// The number after `key` in a file.
+pub fn figure(file: impl AsRef<Path>, key: &str) -> Result<i64> {
+    let file = file.as_ref();
+    let text = fs::read_to_string(file).with_context(|| format!("reading {}", file.display()))?;
+    let (_, after) =
+        text.split_once(key).with_context(|| format!("no {key:?} in {}", file.display()))?;
+    Ok(after.split_whitespace().next().context("no figure")?.parse()?)
+}
+
+/// `MemAvailable`, with the per-CPU free lists added and the whole low watermark taken off the
+/// page cache.
+pub fn available() -> Result<i64> {
+    let (meminfo, zones) =
+        (fs::read_to_string("/proc/meminfo")?, fs::read_to_string("/proc/zoneinfo")?);
+    let kib = |key| Ok::<_, anyhow::Error>(sum(&meminfo, key).context("reading meminfo")? << 10);
+    let pages = |key| sum(&zones, key).unwrap_or(0) * procfs::page_size() as i64;
+    let cache = kib("Active(file):")? + kib("Inactive(file):")?;
+    let (boosted_low, boost) = (pages("low "), pages("boost "));
+    Ok(kib("MemAvailable:")? + pages("count:") + boosted_low.min(cache / 2) - (boosted_low - boost))
+}
+
+pub fn oom_kills() -> Result<i64> {
+    figure("/proc/vmstat", "oom_kill ")
+}

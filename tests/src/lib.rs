@@ -1,0 +1,73 @@
+//! The harness for whatever runs Levee in a guest: scenarios, the demo and the benchmarks.
+//!
+//! It creates cgroups, exhausts memory and kills, so it refuses to work anywhere else.
+
+mod agent;
+pub mod kernel;
+mod load;
+mod node;
+mod workload;
+
+use std::process::Command;
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+
+pub use agent::{Agent, Outcome, levee};
+pub use load::{Load, Pages};
+pub use node::{Node, RESERVE};
+pub use workload::Workload;
+
+/// Where the guest has our programs.
+pub const PROGRAMS: &str = "/opt/levee";
+/// Set for a run in which the guard is off, to show that a scenario then fails.
+pub const UNGUARDED: &str = "LEVEE_UNGUARDED";
+
+pub const fn mib(count: i64) -> i64 {
+    count << 20
+}
+
+pub fn as_mib(bytes: i64) -> f64 {
+    bytes as f64 / mib(1) as f64
+}
+
+pub fn ensure_guest() -> Result<()> {
+    let in_guest = procfs::cmdline()?.iter().any(|argument| argument == "levee.guest");
+    ensure!(in_guest, "this runs only in a throwaway guest: use `cargo xtask test guest`");
+    Ok(())
+}
+
+/// Guests are slow and noisy, so the deadline is generous.
+pub fn patience() -> Duration {
+    Duration::from_secs(if std::env::var_os(UNGUARDED).is_some() { 20 } else { 120 })
+}
+
+/// Waits until `look` finds something.
+pub fn wait_for<T>(what: &str, mut look: impl FnMut() -> Result<Option<T>>) -> Result<T> {
+    let deadline = Instant::now() + patience();
+    while Instant::now() < deadline {
+        if let Some(found) = look().with_context(|| format!("waiting for {what}"))? {
+            return Ok(found);
+        }
+        sleep(Duration::from_millis(100));
+    }
+    bail!("gave up waiting for {what}")
+}
+
+pub fn wait_until(what: &str, mut holds: impl FnMut() -> Result<bool>) -> Result<()> {
+    wait_for(what, || Ok(holds()?.then_some(())))
+}
+
+/// Runs a command of plain words, and returns its output.
+pub fn run(command: &str) -> Result<String> {
+    let mut words = command.split_whitespace();
+    let output = Command::new(words.next().context("an empty command")?).args(words).output();
+    let output = output.with_context(|| format!("running `{command}`"))?;
+    ensure!(
+        output.status.success(),
+        "`{command}` failed: {}",
+        String::from_utf8_lossy(&output.stderr)
+    );
+    Ok(String::from_utf8(output.stdout)?)
+}

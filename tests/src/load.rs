@@ -1,0 +1,56 @@
+//! What a workload can be told to do. Sizes are bytes.
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum Pages {
+    Small,
+    Huge,
+    /// Small pages, all faulted in by one `MAP_POPULATE` call that no stop interrupts.
+    Populated,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Load {
+    /// Touches new memory as fast as it can, and keeps it.
+    Grow(i64, Pages),
+    /// Grows until the node has only this much available. Reports the least that it saw.
+    GrowUntilAvailable(i64),
+    /// Grows by this much, measuring after each mebibyte. Reports the least available.
+    GrowWatching(i64),
+    /// Maps the first amount and touches only the second.
+    Sparse(i64, i64),
+    /// Touches and frees this much, this many times.
+    Churn(i64, u32),
+    Free,
+    /// Touches all of its memory again and again, growing by this much each time round.
+    Sweep(i64),
+    /// Reads a file through the page cache this many times.
+    Read(PathBuf, u32),
+    /// Appends this much to a file through the page cache, without syncing it.
+    Write(PathBuf, i64),
+    /// Reads this many 64 KiB blocks of a file, bypassing the cache.
+    ReadDirect(PathBuf, u32),
+    /// Starts a thread that writes to a file. On a frozen filesystem not even SIGKILL ends it.
+    WriteInBackground(PathBuf),
+    /// Spins on this CPU for this many milliseconds.
+    Spin(usize, u64),
+    /// Leaves this many children behind, each in a session of its own.
+    Detach(u32),
+    /// Starts a chain of processes, each of which forks and exits at once.
+    ForkForever,
+    Exit,
+}
+
+impl Load {
+    pub fn resident(bytes: i64) -> Self {
+        Self::Grow(bytes, Pages::Small)
+    }
+
+    /// More than the guest has.
+    pub fn growing() -> Self {
+        Self::resident(crate::mib(4096))
+    }
+}

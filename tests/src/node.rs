@@ -1,0 +1,167 @@
+//! The guest as a host with batch work, put back as it was when the scenario ends.
+
+use std::cell::RefCell;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+
+use crate::agent::LOG;
+use crate::kernel::{self, cgroup};
+use crate::{Agent, Load, Workload, ensure_guest, mib, run, wait_until};
+
+/// The reserve that the cases assume.
+pub const RESERVE: i64 = mib(300);
+
+pub struct Node {
+    pub reserve: i64,
+    /// Whether the agent's log is printed at the end.
+    pub shows_log: bool,
+    agent: Option<Agent>,
+    oom_kills_before: i64,
+    cgroups: RefCell<Vec<PathBuf>>,
+    undo: RefCell<Vec<String>>,
+}
+
+impl Node {
+    /// With no agent yet, an empty page cache and an empty `batch` cgroup.
+    pub fn new() -> Result<Self> {
+        ensure_guest()?;
+        nix::unistd::sync();
+        kernel::write("/proc/sys/vm/drop_caches", 3)?;
+        let node = Self {
+            reserve: RESERVE,
+            shows_log: true,
+            agent: None,
+            oom_kills_before: kernel::oom_kills()?,
+            cgroups: RefCell::default(),
+            undo: RefCell::default(),
+        };
+        node.cgroup("batch")?;
+        Ok(node)
+    }
+
+    /// With the default rules guarding `batch`.
+    pub fn guarded() -> Result<Self> {
+        Self::new()?.guard("")
+    }
+
+    /// Raises the reserve until only about this much headroom is left, which saves filling memory.
+    pub fn with_headroom(mut self, headroom: i64) -> Result<Self> {
+        self.reserve = kernel::available()? - headroom;
+        Ok(self)
+    }
+
+    /// Starts the agent with `--offline batch` and this configuration.
+    pub fn guard(self, config: &str) -> Result<Self> {
+        self.guard_with("", config, "--offline batch")
+    }
+
+    pub fn guard_with(mut self, wrapper: &str, config: &str, flags: &str) -> Result<Self> {
+        self.agent = None;
+        let flags = format!("--memory-reserve {}B {flags}", self.reserve);
+        self.agent = Some(Agent::start(&mut Agent::command(wrapper, config, &flags)?)?);
+        Ok(self)
+    }
+
+    pub fn agent(&self) -> Result<&Agent> {
+        self.agent.as_ref().context("no agent has been started")
+    }
+
+    /// Makes a cgroup and its ancestors, with the memory, CPU and IO controllers.
+    pub fn cgroup(&self, path: &str) -> Result<PathBuf> {
+        let mut dir = cgroup("");
+        for part in Path::new(path) {
+            kernel::write(dir.join("cgroup.subtree_control"), "+memory +cpu +io")?;
+            dir.push(part);
+            self.bare_cgroup(&dir)?;
+        }
+        Ok(dir)
+    }
+
+    /// Makes one cgroup, and enables no controller for it.
+    pub fn bare_cgroup(&self, dir: &Path) -> Result<()> {
+        if !dir.exists() {
+            fs::create_dir(dir)?;
+            self.cgroups.borrow_mut().push(dir.into());
+        }
+        Ok(())
+    }
+
+    /// An idle workload at this path. It is online unless the path is declared offline.
+    pub fn idle(&self, path: &str) -> Result<Workload> {
+        self.cgroup(path)?;
+        Workload::spawn(path)
+    }
+
+    /// A workload that has finished `load`.
+    pub fn after(&self, path: &str, load: Load) -> Result<Workload> {
+        let workload = self.idle(path)?;
+        workload.run(load).map(|_| workload)
+    }
+
+    /// A workload that has begun `load`.
+    pub fn start(&self, path: &str, load: Load) -> Result<Workload> {
+        let workload = self.idle(path)?;
+        workload.start(load).map(|()| workload)
+    }
+
+    /// Offline workloads that sit still.
+    pub fn bystanders(&self, count: usize, size: i64) -> Result<Vec<Workload>> {
+        (0..count)
+            .map(|index| self.after(&format!("batch/bystander-{index}"), Load::resident(size)))
+            .collect()
+    }
+
+    /// A file of zeroes on the scratch disk, all holes, so that it fills the cache at full speed.
+    pub fn sparse_file(&self, size: i64) -> Result<PathBuf> {
+        let path = PathBuf::from("/scratch/sparse");
+        fs::File::create(&path)?.set_len(size as u64)?;
+        Ok(path)
+    }
+
+    /// Runs a command now, and another when the scenario ends.
+    pub fn change(&self, command: &str, undo: &str) -> Result<()> {
+        run(command)?;
+        self.undo.borrow_mut().push(undo.into());
+        Ok(())
+    }
+
+    pub fn headroom(&self) -> Result<i64> {
+        Ok(kernel::available()? - self.reserve)
+    }
+
+    pub fn kernel_oom_kills(&self) -> Result<i64> {
+        Ok(kernel::oom_kills()? - self.oom_kills_before)
+    }
+
+    fn clean_up(&mut self) -> Result<()> {
+        self.agent = None;
+        if self.shows_log {
+            print!("{}", fs::read_to_string(LOG).unwrap_or_default());
+        }
+        let mut cgroups = self.cgroups.take();
+        cgroups.retain(|dir| kernel::write(dir.join("cgroup.kill"), 1).is_ok());
+        // A scenario may have undone its change already.
+        self.undo.take().iter().rev().for_each(|command| drop(run(command)));
+        for dir in cgroups.iter().rev() {
+            wait_until("a cgroup to empty", || Ok(!dir.exists() || fs::remove_dir(dir).is_ok()))?;
+        }
+        for dir in ["/scratch", "/tmp"] {
+            for file in fs::read_dir(dir)?.flatten().filter(|entry| entry.path().is_file()) {
+                fs::remove_file(file.path())?;
+            }
+        }
+        run(&format!("busybox rm -rf {LOG} /run/levee /var/lib/levee")).map(drop)
+    }
+}
+
+impl Drop for Node {
+    fn drop(&mut self) {
+        if let Err(error) = self.clean_up() {
+            // The next scenario must not run in what is left.
+            eprintln!("cannot clean up: {error:#}");
+            std::process::exit(1);
+        }
+    }
+}

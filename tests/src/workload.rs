@@ -1,0 +1,134 @@
+//! One `load` process in a cgroup of its own.
+
+use std::cell::RefCell;
+use std::io::{BufRead, BufReader, Write};
+use std::os::fd::AsFd;
+use std::os::unix::process::ExitStatusExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, ChildStdin, ChildStdout, Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use procfs::process::Process;
+
+use crate::{Load, PROGRAMS, kernel, patience, wait_for, wait_until};
+
+pub struct Workload {
+    /// Its cgroup's path, which is Levee's name for it.
+    pub name: String,
+    cgroup: PathBuf,
+    process: RefCell<Child>,
+    orders: ChildStdin,
+    answers: RefCell<BufReader<ChildStdout>>,
+}
+
+impl Workload {
+    /// Starts an idle process in a cgroup that exists.
+    pub fn spawn(name: &str) -> Result<Self> {
+        let cgroup = kernel::cgroup(name);
+        let mut command = Command::new(Path::new(PROGRAMS).join("load"));
+        let mut process =
+            command.arg(&cgroup).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
+        let (orders, answers) =
+            process.stdin.take().zip(process.stdout.take()).context("no pipes")?;
+        let answers = BufReader::new(answers).into();
+        let workload = Self { name: name.into(), cgroup, process: process.into(), orders, answers };
+        workload.run(Load::Free)?;
+        Ok(workload)
+    }
+
+    pub fn start(&self, load: Load) -> Result<()> {
+        Ok((&self.orders).write_all((serde_json::to_string(&load)? + "\n").as_bytes())?)
+    }
+
+    /// Waits for the load that was started, and returns its answer. `None` if the process died.
+    pub fn outcome(&self) -> Result<Option<i64>> {
+        let mut answers = self.answers.borrow_mut();
+        let mut ready = [PollFd::new(answers.get_ref().as_fd(), PollFlags::POLLIN)];
+        let answered = poll(&mut ready, PollTimeout::try_from(2 * patience())?)? > 0;
+        ensure!(answered, "{} did not finish its load", self.name);
+        let mut answer = String::new();
+        answers.read_line(&mut answer)?;
+        Ok(answer.trim().parse().ok())
+    }
+
+    pub fn run(&self, load: Load) -> Result<i64> {
+        self.start(load.clone())?;
+        self.outcome()?.with_context(|| format!("{} died during {load:?}", self.name))
+    }
+
+    pub fn pid(&self) -> i32 {
+        self.process.borrow().id() as i32
+    }
+
+    pub fn signal(&self, signal: Signal) -> Result<()> {
+        Ok(kill(Pid::from_raw(self.pid()), signal)?)
+    }
+
+    /// Alive, not dying, and not stopped.
+    pub fn is_running(&self) -> bool {
+        self.state().is_some_and(|state| state != 'T')
+    }
+
+    pub fn is_stopped(&self) -> bool {
+        self.state() == Some('T')
+    }
+
+    /// Killed, whether or not it has finished exiting.
+    pub fn is_dead(&self) -> bool {
+        self.state().is_none()
+    }
+
+    fn state(&self) -> Option<char> {
+        const KILL_PENDING: u64 = 1 << (Signal::SIGKILL as u64 - 1);
+        self.process.borrow_mut().try_wait().ok()?.is_none().then_some(())?;
+        let status = Process::new(self.pid()).ok()?.status().ok()?;
+        status
+            .state
+            .chars()
+            .next()
+            .filter(|state| *state != 'Z' && status.shdpnd & KILL_PENDING == 0)
+    }
+
+    pub fn wait_until_held(&self) -> Result<()> {
+        wait_until(&format!("{} to be held", self.name), || {
+            ensure!(!self.is_dead(), "it died instead");
+            Ok(self.is_stopped())
+        })
+    }
+
+    /// Waits until SIGKILL, and not the kernel's OOM killer, has emptied its cgroup.
+    pub fn wait_until_evicted(&self) -> Result<()> {
+        let what = format!("{} to be evicted", self.name);
+        let status = wait_for(&what, || Ok(self.process.borrow_mut().try_wait()?))?;
+        ensure!(
+            status.signal() == Some(Signal::SIGKILL as i32),
+            "{} ended with {status}",
+            self.name
+        );
+        let by_kernel = self.figure("memory.events", "oom_kill ").unwrap_or(0);
+        ensure!(by_kernel == 0, "the kernel's OOM killer ended {}", self.name);
+        wait_until(&what, || Ok(self.figure("cgroup.events", "populated ")? == 0))
+    }
+
+    pub fn wait_until_exited(&self) -> Result<()> {
+        wait_for(&format!("{} to exit", self.name), || Ok(self.process.borrow_mut().try_wait()?))
+            .map(drop)
+    }
+
+    /// The number after `key` in one of its cgroup's files.
+    pub fn figure(&self, file: &str, key: &str) -> Result<i64> {
+        kernel::figure(self.cgroup.join(file), key)
+    }
+
+    pub fn set(&self, file: &str, value: impl ToString) -> Result<()> {
+        kernel::write(self.cgroup.join(file), value)
+    }
+
+    /// The most memory that it has had.
+    pub fn peak(&self) -> Result<i64> {
+        self.figure("memory.peak", "")
+    }
+}

@@ -1,0 +1,101 @@
+//! The guest's files: an unpacked Debian, our programs, and the disks made from them.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::build::Programs;
+use crate::shell::{Run, command, step};
+
+/// Debian 13, whose kernel is 6.12. Its C library is new enough for programs built on it or on 12.
+const SUITE: &str = "trixie";
+const PACKAGES: &str = "linux-image-cloud-amd64,base-files,busybox,dbus,kmod,libelf1t64,libgcc-s1,\
+                        redis-server,stress-ng,systemd,util-linux";
+const PROGRAMS: &str = "opt/levee";
+
+/// No package's scripts are run, so these stand in for what they would have made.
+const FILES: &[(&str, &str)] = &[
+    (
+        "etc/passwd",
+        "root:x:0:0::/root:/bin/sh\nmessagebus:x:100:100::/:/bin/false\nnobody:x:65534:65534::/:/bin/false\n",
+    ),
+    ("etc/group", "root:x:0:\nmessagebus:x:100:\nnogroup:x:65534:\n"),
+    ("etc/machine-id", "0123456789abcdef0123456789abcdef\n"),
+    (
+        "etc/systemd/system/jobs.service",
+        "[Unit]\nDefaultDependencies=no\nWants=dbus.socket\nAfter=dbus.socket\n\
+         [Service]\nExecStart=/opt/levee/guest-init\n",
+    ),
+    // Together they keep the units that a real boot needs out of this one.
+    ("etc/systemd/system/sysinit.target", "[Unit]\nDefaultDependencies=no\n"),
+    ("etc/systemd/system/basic.target", "[Unit]\nDefaultDependencies=no\n"),
+];
+
+pub struct Image {
+    dir: PathBuf,
+    tree: PathBuf,
+}
+
+impl Image {
+    /// Downloads and unpacks Debian, unless that has been done. It needs no privileges.
+    pub fn unpack(dir: &Path) -> Result<Self> {
+        ensure!(std::env::consts::ARCH == "x86_64", "guests run on x86-64 hosts only");
+        let (tree, stamp) = (dir.join("root"), dir.join("root.stamp"));
+        let recipe = format!("{SUITE} {PACKAGES}");
+        if fs::read_to_string(&stamp).ok().as_ref() != Some(&recipe) {
+            step("Downloading Debian for the guest");
+            if tree.exists() {
+                fs::remove_dir_all(&tree)?;
+            }
+            fs::create_dir_all(dir)?;
+            command("mmdebstrap")
+                .args([
+                    "--variant=extract",
+                    "--mode=chrootless",
+                    &format!("--include={PACKAGES}"),
+                    SUITE,
+                ])
+                .arg(&tree)
+                .run()?;
+            fs::write(&stamp, recipe)?;
+        }
+        for path in [PROGRAMS, "scratch", "etc/systemd/system"] {
+            fs::create_dir_all(tree.join(path))?;
+        }
+        for (path, text) in FILES {
+            fs::write(tree.join(path), text)?;
+        }
+        Ok(Self { dir: dir.to_owned(), tree })
+    }
+
+    pub fn add(&self, programs: &Programs) -> Result<()> {
+        for (name, path) in programs {
+            fs::copy(path, self.tree.join(PROGRAMS).join(name))?;
+        }
+        Ok(())
+    }
+
+    pub fn kernel(&self) -> Result<PathBuf> {
+        let mut files = fs::read_dir(self.tree.join("boot"))?.flatten();
+        let kernel =
+            files.find(|file| file.file_name().to_string_lossy().starts_with("vmlinuz-6.12."));
+        Ok(kernel.context("the guest has no 6.12 kernel")?.path())
+    }
+
+    /// Makes a new root disk that carries `jobs`, and an empty scratch disk.
+    pub fn disks(&self, jobs: &str) -> Result<[PathBuf; 2]> {
+        fs::write(self.tree.join(PROGRAMS).join("jobs"), jobs)?;
+        let disks = ["root.img", "scratch.img"].map(|name| self.dir.join(name));
+        for (disk, tree, size) in
+            [(&disks[0], Some(&self.tree), 1 << 30), (&disks[1], None, 8 << 30)]
+        {
+            fs::File::create(disk)?.set_len(size)?;
+            let mut mke2fs = command("mke2fs");
+            // The guest would otherwise zero the inode tables in the background.
+            mke2fs.args(["-q", "-t", "ext4", "-N", "30000", "-E", "lazy_itable_init=0"]);
+            mke2fs.args(tree.iter().flat_map(|tree| [Path::new("-d"), tree])).arg(disk).run()?;
+        }
+        Ok(disks)
+    }
+}

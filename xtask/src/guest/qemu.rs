@@ -1,0 +1,80 @@
+//! One QEMU process. It has no network, and is killed when dropped.
+
+use std::io::{BufRead, BufReader};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Stdio};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::thread;
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+
+use crate::shell::command;
+
+pub struct Machine<'a> {
+    pub kernel: PathBuf,
+    pub arguments: &'a str,
+    pub disks: [PathBuf; 2],
+    pub console_log: &'a Path,
+    pub kvm: bool,
+}
+
+pub struct Qemu {
+    process: Child,
+    lines: Receiver<String>,
+}
+
+impl Machine<'_> {
+    /// The first serial port is the kernel's console, and the second carries the jobs' output, so
+    /// that a kernel message can never split a verdict.
+    pub fn start(&self) -> Result<Qemu> {
+        // QEMU reads a comma in a value as the end of it, unless doubled.
+        let option = |path: &Path| path.display().to_string().replace(',', ",,");
+        let accelerator = if self.kvm { ["kvm", "host"] } else { ["tcg,thread=multi", "max"] };
+        let arguments =
+            "console=ttyS0 loglevel=5 panic=-1 oops=panic root=/dev/nvme0n1 rw levee.guest";
+        let mut qemu = command("qemu-system-x86_64");
+        qemu.args(["-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"])
+            .args(["-accel", accelerator[0], "-cpu", accelerator[1], "-smp", "2"])
+            // Memory that the host has yet to provide is several times slower to touch.
+            .args(["-m", "2G", "-mem-prealloc", "-device", "nvme,serial=levee"])
+            .args(["-chardev", &format!("file,id=console,path={}", option(self.console_log))])
+            .args(["-serial", "chardev:console", "-serial", "stdio"])
+            .args(["-append", &format!("{arguments} {}", self.arguments), "-kernel"])
+            .arg(&self.kernel);
+        for (index, disk) in self.disks.iter().enumerate() {
+            qemu.args([
+                "-drive",
+                &format!("id=disk{index},if=none,format=raw,cache=unsafe,file={}", option(disk)),
+            ]);
+            qemu.args(["-device", &format!("nvme-ns,drive=disk{index}")]);
+        }
+        let mut process =
+            qemu.stdin(Stdio::null()).stdout(Stdio::piped()).spawn().context("starting QEMU")?;
+
+        let output = BufReader::new(process.stdout.take().context("QEMU has no output")?);
+        let (sender, lines) = mpsc::channel();
+        thread::spawn(move || {
+            let mut lines = output.split(b'\n').map_while(Result::ok);
+            lines.try_for_each(|line| {
+                sender.send(String::from_utf8_lossy(&line).trim_end().to_owned())
+            })
+        });
+        Ok(Qemu { process, lines })
+    }
+}
+
+impl Qemu {
+    /// `Disconnected` once the guest has stopped.
+    pub fn next_line(&self, deadline: Instant) -> Result<String, RecvTimeoutError> {
+        let left = deadline.checked_duration_since(Instant::now());
+        self.lines.recv_timeout(left.ok_or(RecvTimeoutError::Timeout)?)
+    }
+}
+
+impl Drop for Qemu {
+    fn drop(&mut self) {
+        let _ = self.process.kill();
+        let _ = self.process.wait();
+    }
+}

@@ -1,0 +1,84 @@
+//! Deciding how a job ended. Only an explicit pass from a healthy kernel is one.
+
+use std::fmt::{self, Display};
+use std::sync::mpsc::RecvTimeoutError;
+use std::time::{Duration, Instant};
+
+/// The guest's init writes it, followed by `pass` or `fail`, after each job.
+const MARKER: &str = "LEVEE-VERDICT ";
+const KERNEL_TROUBLE: [&str; 4] = ["Kernel panic", "BUG: ", "Oops: ", "general protection fault"];
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Verdict {
+    Passed,
+    Failed,
+    Hung,
+    Missing,
+    Panicked,
+}
+
+impl Display for Verdict {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Passed => "passed",
+            Self::Failed => "failed",
+            Self::Hung => "hung",
+            Self::Missing => "left no verdict",
+            Self::Panicked => "made the kernel panic",
+        })
+    }
+}
+
+impl Verdict {
+    pub fn with_console(self, console: &[u8]) -> Self {
+        let console = String::from_utf8_lossy(console);
+        if KERNEL_TROUBLE.iter().any(|sign| console.contains(sign)) { Self::Panicked } else { self }
+    }
+}
+
+/// Passes lines to `output` until a verdict comes, the guest stops, or time runs out.
+pub fn await_for(
+    patience: Duration,
+    mut next_line: impl FnMut(Instant) -> Result<String, RecvTimeoutError>,
+    mut output: impl FnMut(&str),
+) -> Verdict {
+    let deadline = Instant::now() + patience;
+    loop {
+        match next_line(deadline) {
+            Ok(line) => match line.split_once(MARKER) {
+                Some((_, "pass")) => return Verdict::Passed,
+                Some(_) => return Verdict::Failed,
+                None => output(&line),
+            },
+            Err(RecvTimeoutError::Timeout) => return Verdict::Hung,
+            Err(RecvTimeoutError::Disconnected) => return Verdict::Missing,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use RecvTimeoutError::{Disconnected, Timeout};
+
+    use super::*;
+
+    fn verdict(lines: &[&str], end: RecvTimeoutError) -> Verdict {
+        let mut lines = lines.iter().map(|line| line.to_string());
+        await_for(Duration::from_secs(60), |_| lines.next().ok_or(end), |_| {})
+    }
+
+    #[test]
+    fn only_an_explicit_pass_is_one() {
+        assert_eq!(verdict(&["output", "LEVEE-VERDICT pass"], Timeout), Verdict::Passed);
+        assert_eq!(verdict(&["LEVEE-VERDICT fail"], Timeout), Verdict::Failed);
+        assert_eq!(verdict(&["test result: ok"], Timeout), Verdict::Hung);
+        assert_eq!(verdict(&["test result: ok"], Disconnected), Verdict::Missing);
+    }
+
+    #[test]
+    fn a_kernel_panic_overrules_a_pass() {
+        let console = b"[ 9.1] Kernel panic - not syncing: System is deadlocked on memory";
+        assert_eq!(Verdict::Passed.with_console(console), Verdict::Panicked);
+        assert_eq!(Verdict::Passed.with_console(b"[ 9.1] Out of memory: Killed"), Verdict::Passed);
+    }
+}
