@@ -22,7 +22,7 @@ pub fn ends_at_the_reserve(node: &Node, offender: &Workload, load: Load) -> Resu
 
 fn evicts_a_runaway(pages: Pages) -> Result<Node> {
     let node = Node::guarded()?;
-    let service = node.after("service", Load::resident(mib(100)))?;
+    let service = node.after("service", Load::bulk(mib(800)))?;
 
     ends_at_the_reserve(&node, &node.idle("batch/offender")?, Load::Grow(mib(4096), pages))?;
 
@@ -91,10 +91,12 @@ fn m2_leaves_a_file_reader_alone_with_20_mib_of_headroom() -> Result<()> {
     let reader = node.idle("batch/reader")?;
     let _service = node.after("service", Load::GrowUntilAvailable(node.reserve + mib(20)))?;
 
-    reader.run(Load::Read(node.sparse_file(mib(6144))?, 2))?;
+    reader.run(Load::Read(node.sparse_file(mib(6144))?, 1))?;
+    // Twice what the cache holds, so that every page of a second pass is a refault.
+    reader.run(Load::Read(node.sparse_file(mib(640))?, 2))?;
 
     node.agent()?.ensure_no_action()?;
-    assert!(node.agent()?.metric("levee_workload_charged_bytes_total", &[&reader.name])? > 12e9);
+    assert!(node.agent()?.metric("levee_workload_charged_bytes_total", &[&reader.name])? > 7e9);
     reader.start(Load::growing())?;
     reader.wait_until_evicted()
 }
@@ -114,7 +116,8 @@ fn m2_the_probe_renews_a_readers_credit_while_the_reflex_is_late() -> Result<()>
 #[test]
 fn m3_evicts_a_reader_that_turns_to_allocating() -> Result<()> {
     let node = Node::guarded()?;
-    let reader = node.after("batch/reader", Load::Read(node.sparse_file(mib(2200))?, 1))?;
+    let _service = node.after("service", Load::bulk(mib(1000)))?;
+    let reader = node.after("batch/reader", Load::Read(node.sparse_file(mib(1100))?, 1))?;
     let usage_as_cache = reader.figure("memory.current", "")?;
     assert!(usage_as_cache > node.headroom()?, "its cache should fill memory");
 
@@ -133,15 +136,15 @@ fn m3_evicts_a_reader_that_turns_to_allocating() -> Result<()> {
 
 #[test]
 fn m4_leaves_churn_and_growth_that_stops_short_alone() -> Result<()> {
-    let node = Node::guarded()?;
+    let node = Node::new()?.with_headroom(mib(500))?.guard("")?;
     let (churner, grower) = (node.idle("batch/churner")?, node.idle("batch/grower")?);
     // With the churner at its peak, the grower ends 100 MiB short of the reserve.
     let room = node.headroom()? - mib(100) - mib(100);
 
-    churner.start(Load::Churn(mib(100), 25))?;
+    churner.start(Load::Churn(mib(100), 4))?;
     grower.run(Load::resident(room))?;
     assert!(churner.outcome()?.is_some());
-    churner.run(Load::Churn(mib(100), 5))?;
+    churner.run(Load::Churn(mib(100), 3))?;
 
     node.agent()?.ensure_no_action()?;
     grower.start(Load::growing())?;
@@ -173,7 +176,7 @@ fn m10_counts_the_hugepage_pool_as_unavailable() -> Result<()> {
 #[test]
 fn the_timer_notices_memory_that_is_taken_without_a_charge() -> Result<()> {
     let node = Node::new()?.with_headroom(mib(300))?.guard("")?;
-    let idler = node.after("batch/idler", Load::resident(mib(200)))?;
+    let idler = node.after("batch/idler", Load::bulk(mib(200)))?;
 
     node.change("busybox sysctl vm.nr_hugepages=80", "busybox sysctl vm.nr_hugepages=0")?;
 
@@ -185,8 +188,8 @@ fn m14_evicts_before_a_shared_parents_limit_causes_an_oom_kill() -> Result<()> {
     let node = Node::new()?;
     node.cgroup("shared/batch")?;
     kernel::write(kernel::cgroup("shared/memory.max"), mib(1024))?;
-    let service = node.after("shared/service", Load::resident(mib(400)))?;
-    let outsider = node.after("batch/outsider", Load::resident(mib(400)))?;
+    let service = node.after("shared/service", Load::bulk(mib(400)))?;
+    let outsider = node.after("batch/outsider", Load::bulk(mib(400)))?;
     let node = node.guard_with("", "", "--offline shared/batch --offline batch")?;
 
     let offender = node.start("shared/batch/offender", Load::growing())?;

@@ -12,7 +12,7 @@ fn a_dry_run_reports_each_victim_once_and_signals_nothing() -> Result<()> {
     let node = tight_node()?.guard_with("", "", "--offline batch --dry-run")?;
     let bystanders = node.bystanders(3, mib(10))?;
 
-    let offender = node.after("batch/offender", Load::resident(mib(700)))?;
+    let offender = node.after("batch/offender", Load::bulk(mib(700)))?;
 
     let agent = node.agent()?;
     agent.wait_for_record("evict")?;
@@ -49,7 +49,7 @@ fn never_touches_online_work_however_far_it_grows() -> Result<()> {
     let node = tight_node()?.guard("")?;
     node.bare_cgroup(&kernel::cgroup("batch-like"))?;
 
-    let service = node.after("batch-like", Load::resident(mib(800)))?;
+    let service = node.after("batch-like", Load::bulk(mib(800)))?;
 
     node.agent()?.wait_for_record("no-relief")?;
     node.agent()?.ensure_no_action()?;

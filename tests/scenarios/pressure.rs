@@ -42,16 +42,15 @@ fn acted_with_swap_left(node: &Node) -> Result<()> {
 #[test]
 fn m11_evicts_at_the_reserve_however_much_zram_is_left() -> Result<()> {
     let node = Node::new()?;
-    let modules = format!("/usr/lib/modules/{}/kernel", run("busybox uname -r")?.trim());
     for module in
         ["mm/zsmalloc", "lib/lz4/lz4_compress", "lib/lz4/lz4hc_compress", "drivers/block/zram/zram"]
     {
-        run(&format!("insmod {modules}/{module}.ko.xz"))?;
+        kernel::load_module(module)?;
     }
     kernel::write("/sys/block/zram0/disksize", "4G")?;
     with_swap(&node, "/dev/zram0")?;
     let node = node.guard("")?;
-    let service = node.after("service", Load::resident(mib(400)))?;
+    let service = node.after("service", Load::bulk(mib(1000)))?;
 
     node.start("batch/offender", Load::growing())?.wait_until_evicted()?;
 
@@ -72,10 +71,13 @@ fn m11_evicts_a_grower_that_pushes_a_service_into_swap() -> Result<()> {
     let bystander = node.after("batch/bystander", Load::resident(mib(30)))?;
     let service = node.after("service", Load::resident(mib(400)))?;
     let node = node.guard("")?;
-    service.start(Load::Sweep(0))?;
+    service.start(Load::Sweep)?;
 
-    let offender = node.after("batch/offender", Load::resident(mib(350)))?;
-    offender.start(Load::Sweep(mib(40)))?;
+    let offender = node.idle("batch/offender")?;
+    // So that it is the service's pages that go.
+    offender.set("memory.swap.max", 0)?;
+    offender.run(Load::bulk(mib(450)))?;
+    offender.start(Load::Creep(mib(30)))?;
     offender.wait_until_evicted()?;
 
     let record = node.agent()?.wait_for_record("evict")?;
@@ -105,7 +107,7 @@ fn a_node_oom_sets_a_taint_that_outlasts_a_restart_and_clears_by_its_rule() -> R
     node.agent()?.wait_for_record("taint")?;
     node.agent()?.end(Signal::SIGKILL)?;
 
-    let ballast = node.after("service", Load::resident(mib(500)))?;
+    let ballast = node.after("service", Load::bulk(mib(500)))?;
     let node = node.guard("[taints.oom]\nclear_after = '1s'\nclear_below = '30%'")?;
     let agent = node.agent()?;
     assert!(agent.is_tainted()?);

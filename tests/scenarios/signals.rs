@@ -34,11 +34,11 @@ fn growth(node: &Node) -> Result<()> {
     Ok(())
 }
 
-/// One thread that reclaims for every page that it reads.
+/// One thread that the kernel puts to sleep for growing past its `memory.high`.
 pub fn thrash(node: &Node) -> Result<(Workload, f64)> {
     let service = known(node, "thrasher")?;
-    service.set("memory.max", mib(32))?;
-    service.run(Load::Read(node.sparse_file(mib(200))?, 3))?;
+    service.set("memory.high", service.figure("memory.current", "")? + mib(30))?;
+    service.run(Load::resident(mib(32)))?;
     node.agent()?.settle()?;
     let stalled = metric(node, "stalled_seconds", &service, &[])?;
     Ok((service, stalled))
@@ -47,7 +47,7 @@ pub fn thrash(node: &Node) -> Result<(Workload, f64)> {
 fn stall(node: &Node) -> Result<()> {
     let (service, stalled) = thrash(node)?;
     let kernel = service.figure("memory.pressure", "total=")? as f64 / 1e6;
-    assert_close("seconds stalled", stalled, kernel, 0.05, 0.25);
+    assert_close("seconds stalled", stalled, kernel, 0.1, 0.1);
     Ok(())
 }
 
@@ -111,7 +111,7 @@ fn disk(node: &Node, with_latency: bool) -> Result<()> {
         ("disk_bytes", &reader, "read", "rbytes=", 6e7),
         ("disk_operations", &reader, "read", "rios=", 1e3),
     ] {
-        let device = fs::read_to_string("/sys/block/nvme0n2/dev")?;
+        let device = fs::read_to_string("/sys/block/vda/dev")?;
         let stat = fs::read_to_string(levee_tests::kernel::cgroup(&workload.name).join("io.stat"))?;
         let line = stat
             .lines()
@@ -193,9 +193,8 @@ fn kprobes_stand_in_for_fentry() -> Result<()> {
     assert_eq!(node.agent()?.metric("levee_probe_up", &["kprobe"])?, 3.0);
     growth(&node)?;
     stall(&node)?;
-    oom(&node)?;
     crate::line::ends_at_the_reserve(&node, &node.idle("batch/offender")?, Load::growing())?;
-    node.agent()?.settle()?;
+    oom(&node)?;
     assert!(node.agent()?.metric("levee_holds_total", &[])? >= 1.0);
     Ok(())
 }

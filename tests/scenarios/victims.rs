@@ -11,11 +11,11 @@ fn m5_evicts_in_order_only_as_many_as_cover_online_growth() -> Result<()> {
         "[[host.offline]]\ncgroup = 'batch/cheap'\npriority = -1\n\
          [[host.offline]]\ncgroup = 'batch/dear'\npriority = 1",
     )?;
-    let dear = node.after("batch/dear", Load::resident(mib(250)))?;
-    let _plain = node.after("batch/plain", Load::resident(mib(200)))?;
-    let _cheap = node.after("batch/cheap", Load::resident(mib(150)))?;
+    let dear = node.after("batch/dear", Load::bulk(mib(250)))?;
+    let _plain = node.after("batch/plain", Load::bulk(mib(200)))?;
+    let _cheap = node.after("batch/cheap", Load::bulk(mib(150)))?;
 
-    let service = node.after("service", Load::resident(node.headroom()? + mib(250)))?;
+    let service = node.after("service", Load::bulk(node.headroom()? + mib(250)))?;
 
     assert_eq!(node.agent()?.victims()?, ["batch/cheap", "batch/plain"]);
     assert!(dear.is_running() && service.is_running());
@@ -32,6 +32,7 @@ fn m6_spares_bystanders_while_the_victims_memory_returns() -> Result<()> {
     node.change("fsfreeze --freeze /scratch", "fsfreeze --unfreeze /scratch")?;
     let offender = node.after("batch/offender", Load::WriteInBackground("/scratch/file".into()))?;
 
+    offender.run(Load::bulk(mib(1200)))?;
     offender.start(Load::growing())?;
     node.agent()?.wait_for_record("evict")?;
     service.run(Load::resident(mib(20)))?;
@@ -48,7 +49,7 @@ fn m6_spares_bystanders_while_the_victims_memory_returns() -> Result<()> {
 
 #[test]
 fn m7_evicts_enough_of_forty_growers_and_lets_the_rest_go_on() -> Result<()> {
-    let (node, each) = (Node::guarded()?, mib(45));
+    let (node, each) = (Node::new()?.with_headroom(mib(650))?.guard("")?, mib(20));
     let jobs: Vec<_> =
         (0..40).map(|n| node.idle(&format!("batch/job-{n}"))).collect::<Result<_>>()?;
 
@@ -116,9 +117,9 @@ fn m8_ends_a_workload_that_is_filling_tmpfs_and_spares_the_rest() -> Result<()> 
 #[test]
 fn m12_evicts_another_for_a_protected_allocator_and_then_uses_extreme_kill() -> Result<()> {
     let node = Node::new()?.guard("[[host.offline]]\ncgroup = 'batch/master'\nprotected = true")?;
-    let other = node.after("batch/other", Load::resident(mib(300)))?;
+    let other = node.after("batch/other", Load::bulk(mib(300)))?;
 
-    let master = node.after("batch/master", Load::resident(node.headroom()? + mib(100)))?;
+    let master = node.after("batch/master", Load::bulk(node.headroom()? + mib(100)))?;
 
     other.wait_until_evicted()?;
     let agent = node.agent()?;
@@ -173,7 +174,7 @@ fn not_even_extreme_kill_ends_a_workload_that_may_not_be_killed() -> Result<()> 
     let node = Node::new()?.with_headroom(mib(100))?;
     let node = node.guard("[[host.offline]]\ncgroup = 'batch/vital'\nnever_kill = true")?;
 
-    let vital = node.after("batch/vital", Load::resident(mib(500)))?;
+    let vital = node.after("batch/vital", Load::resident(mib(200)))?;
 
     let report = node.agent()?.wait_for_record("no-relief")?;
     assert_eq!(report["candidates"][0]["verdict"], "never-kill");

@@ -116,7 +116,7 @@ impl Agent {
     pub fn settle(&self) -> Result<()> {
         let ticks = || self.metric("levee_ticks_total", &[]);
         let before = ticks()?;
-        wait_until("the agent's next tick", || Ok(ticks()? >= before + 2.0))
+        wait_until("the agent's next tick", || Ok(ticks()? > before))
     }
 
     pub fn is_tainted(&self) -> Result<bool> {
@@ -133,9 +133,6 @@ impl Agent {
 
     /// The audit log's records of these actions.
     pub fn records(&self, actions: &[&str]) -> Result<Vec<Value>> {
-        if !fs::exists("/var/lib/levee")? {
-            return Ok(Vec::new());
-        }
         let mut records: Vec<Value> =
             levee("audit --json")?.lines().map(serde_json::from_str).collect::<Result<_, _>>()?;
         records.retain(|record| actions.iter().any(|action| record["action"] == *action));

@@ -46,3 +46,9 @@ pub fn available() -> Result<i64> {
 pub fn oom_kills() -> Result<i64> {
     figure("/proc/vmstat", "oom_kill ")
 }
+
+/// By its path among the kernel's modules. The guest has no index of them.
+pub fn load_module(path: &str) -> Result<()> {
+    let release = fs::read_to_string("/proc/sys/kernel/osrelease")?;
+    crate::run(&format!("insmod /usr/lib/modules/{}/kernel/{path}.ko.xz", release.trim())).map(drop)
+}

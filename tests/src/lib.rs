@@ -6,6 +6,7 @@ mod agent;
 pub mod kernel;
 mod load;
 mod node;
+mod report;
 mod workload;
 
 use std::process::Command;
@@ -17,6 +18,7 @@ use anyhow::{Context, Result, bail, ensure};
 pub use agent::{Agent, Outcome, levee};
 pub use load::{Load, Pages};
 pub use node::{Node, RESERVE};
+pub use report::{Samples, Scorecard, table};
 pub use workload::Workload;
 
 /// Where the guest has our programs.

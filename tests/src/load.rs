@@ -25,8 +25,10 @@ pub enum Load {
     /// Touches and frees this much, this many times.
     Churn(i64, u32),
     Free,
-    /// Touches all of its memory again and again, growing by this much each time round.
-    Sweep(i64),
+    /// Touches all of its memory again and again.
+    Sweep,
+    /// Grows by this much each second, for ever.
+    Creep(i64),
     /// Reads a file through the page cache this many times.
     Read(PathBuf, u32),
     /// Appends this much to a file through the page cache, without syncing it.
@@ -41,12 +43,24 @@ pub enum Load {
     Detach(u32),
     /// Starts a chain of processes, each of which forks and exits at once.
     ForkForever,
+    /// Answers, and then becomes this program, which keeps its input and output.
+    Exec(Vec<String>),
     Exit,
 }
 
 impl Load {
     pub fn resident(bytes: i64) -> Self {
         Self::Grow(bytes, Pages::Small)
+    }
+
+    /// Several times quicker to set up, where the size of the steps does not matter.
+    pub fn bulk(bytes: i64) -> Self {
+        Self::Grow(bytes, Pages::Huge)
+    }
+
+    /// A command of plain words.
+    pub fn exec(command: &str) -> Self {
+        Self::Exec(command.split_whitespace().map(Into::into).collect())
     }
 
     /// More than the guest has.

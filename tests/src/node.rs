@@ -16,7 +16,7 @@ pub const RESERVE: i64 = mib(300);
 pub struct Node {
     pub reserve: i64,
     /// Whether the agent's log is printed at the end.
-    pub shows_log: bool,
+    shows_log: bool,
     agent: Option<Agent>,
     oom_kills_before: i64,
     cgroups: RefCell<Vec<PathBuf>>,
@@ -44,6 +44,12 @@ impl Node {
     /// With the default rules guarding `batch`.
     pub fn guarded() -> Result<Self> {
         Self::new()?.guard("")
+    }
+
+    /// Keeps the agent's log out of the output.
+    pub fn quiet(mut self) -> Self {
+        self.shows_log = false;
+        self
     }
 
     /// Raises the reserve until only about this much headroom is left, which saves filling memory.

@@ -40,18 +40,32 @@ impl Workload {
     }
 
     pub fn start(&self, load: Load) -> Result<()> {
-        Ok((&self.orders).write_all((serde_json::to_string(&load)? + "\n").as_bytes())?)
+        self.send(&serde_json::to_string(&load)?)
+    }
+
+    /// Sends one line to the program that it has become, and returns the line that comes back.
+    pub fn ask(&self, line: &str) -> Result<String> {
+        self.send(line)?;
+        self.receive()
+    }
+
+    fn send(&self, line: &str) -> Result<()> {
+        Ok((&self.orders).write_all(format!("{line}\n").as_bytes())?)
     }
 
     /// Waits for the load that was started, and returns its answer. `None` if the process died.
     pub fn outcome(&self) -> Result<Option<i64>> {
+        Ok(self.receive()?.parse().ok())
+    }
+
+    fn receive(&self) -> Result<String> {
         let mut answers = self.answers.borrow_mut();
         let mut ready = [PollFd::new(answers.get_ref().as_fd(), PollFlags::POLLIN)];
         let answered = poll(&mut ready, PollTimeout::try_from(2 * patience())?)? > 0;
         ensure!(answered, "{} did not finish its load", self.name);
         let mut answer = String::new();
         answers.read_line(&mut answer)?;
-        Ok(answer.trim().parse().ok())
+        Ok(answer.trim().into())
     }
 
     pub fn run(&self, load: Load) -> Result<i64> {

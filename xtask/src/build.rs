@@ -1,7 +1,7 @@
 //! Building the probes, the agent and the programs that run in guests.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::Result;
@@ -43,7 +43,10 @@ pub fn everything() -> Result<Programs> {
     let program = |line: &str| {
         let message: Value = serde_json::from_str(line).ok()?;
         let (name, path) = (message["target"]["name"].as_str()?, message["executable"].as_str()?);
-        Some((name.to_owned(), PathBuf::from(path)))
+        let manifest = Path::new(message["manifest_path"].as_str()?);
+        let for_guests =
+            ["agent", "tests"].iter().any(|it| manifest.starts_with(workspace().join(it)));
+        for_guests.then(|| (name.to_owned(), PathBuf::from(path)))
     };
     Ok(messages.lines().filter_map(program).collect())
 }

@@ -9,6 +9,7 @@ mod shell;
 mod tiers;
 
 use std::os::unix::process::CommandExt;
+use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{Parser, ValueEnum};
@@ -48,8 +49,13 @@ enum Benchmark {
     Memory,
 }
 
-fn main() -> Result<()> {
-    match Task::parse() {
+fn main() -> ExitCode {
+    let outcome = perform(Task::parse()).inspect_err(|error| eprintln!("xtask: {error:#}"));
+    if outcome.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}
+
+fn perform(task: Task) -> Result<()> {
+    match task {
         Task::Setup => {
             setup::ensure(&[Need::Build, Need::Lints, Need::Guests])?;
             Guest::prepare().map(drop)

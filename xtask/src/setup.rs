@@ -9,7 +9,7 @@ use crate::compile;
 use crate::shell::{self, Run, cargo, command, find, step};
 
 /// It links against the LLVM of this machine, so it is built here rather than downloaded.
-const LINKER: &str = "bpf-linker@0.13";
+const LINKER: &str = "bpf-linker@^0.13";
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Need {

@@ -20,7 +20,7 @@ pub struct Arguments {
 pub fn run(Arguments { location, json }: Arguments, out: &mut impl Write) -> Result<()> {
     let dir = location.resolve();
     ensure!(
-        dir.durable.try_exists().unwrap_or(true),
+        [&dir.durable, &dir.runtime].iter().any(|dir| dir.try_exists().unwrap_or(true)),
         "no agent has kept its files in {}: name its --state-dir",
         dir.durable.display()
     );

@@ -1,5 +1,6 @@
 //! Looking up, in the running kernel, what the probes need to know about it.
 
+use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{BufRead, BufReader};
@@ -25,9 +26,15 @@ impl Facts {
         File::open(KERNEL_BTF).with_context(missing)?;
         libbpf_rs::set_print(None);
         let btf = Btf::from_path(KERNEL_BTF).with_context(missing)?;
+        // Looking a name up finds functions and typedefs too, so the structs are listed apart.
+        let mut structs = HashMap::new();
+        for kind in btf.type_by_kind::<Struct<'_>>() {
+            structs.entry(kind.name().unwrap_or_default()).or_insert(*kind);
+        }
+        let enums: Vec<_> = btf.type_by_kind().collect();
         let mut table = [Fact::MISSING; Fact::COUNT];
         for (slot, fact) in table.iter_mut().zip(Fact::ALL) {
-            *slot = look_up(&btf, fact.source()).unwrap_or(Fact::MISSING);
+            *slot = look_up(&btf, &structs, &enums, fact.source()).unwrap_or(Fact::MISSING);
         }
         Ok(Self(table))
     }
@@ -37,12 +44,15 @@ impl Facts {
     }
 }
 
-fn look_up(btf: &Btf<'_>, source: Source) -> Option<u32> {
+fn look_up<'a>(
+    btf: &'a Btf<'a>,
+    structs: &HashMap<&OsStr, BtfType<'a>>,
+    enums: &[Enum<'a>],
+    source: Source,
+) -> Option<u32> {
     match source {
         Source::Offset(name, path) => {
-            // Looking a name up finds functions and typedefs too, so search the structs alone.
-            let outer = btf.type_by_kind::<Struct<'_>>().find(|it| is_named(it.name(), name))?;
-            let (mut within, mut bits) = (*outer, 0);
+            let (mut within, mut bits) = (*structs.get(OsStr::new(name))?, 0);
             for part in path.split('.') {
                 let (offset, inner) = member(btf, within, part)?;
                 (within, bits) = (inner, bits + offset);
@@ -50,7 +60,7 @@ fn look_up(btf: &Btf<'_>, source: Source) -> Option<u32> {
             Some(bits / 8)
         }
         Source::Value(name, wanted) => {
-            let values = btf.type_by_kind::<Enum<'_>>().find(|it| is_named(it.name(), name))?;
+            let values = enums.iter().find(|it| is_named(it.name(), name))?;
             values.iter().find(|value| is_named(value.name, wanted))?.value.try_into().ok()
         }
         Source::TakesPointer(tracepoint) => {

@@ -5,6 +5,8 @@ mod counters;
 mod facts;
 mod marks;
 
+use std::thread;
+
 use anyhow::{Context, Result, anyhow};
 use aya::maps::{Array, HashMap, Map, MapData, MapError, RingBuf};
 use aya::{Btf, Ebpf, EbpfLoader, include_bytes_aligned};
@@ -81,9 +83,12 @@ impl Probes {
     }
 
     fn try_load(settings: &ProbeSettings, armed: bool) -> Result<Self> {
+        // Listing the kernel's symbols takes as long as all the rest.
+        let symbols =
+            (settings.memory != ProbeChoice::Off).then(|| thread::spawn(facts::node_stats_address));
         let facts = Facts::of_this_kernel()?;
-        let node_stats =
-            (settings.memory != ProbeChoice::Off).then(facts::node_stats_address).flatten();
+        let btf = Btf::from_sys_fs()?;
+        let node_stats = symbols.and_then(|search| search.join().ok()?);
         let mut ebpf = EbpfLoader::new()
             // The probes have no relocations, so the loader needs no BTF.
             .btf(None)
@@ -95,7 +100,6 @@ impl Probes {
             .load(OBJECT)?;
 
         let mut probes = Self::default();
-        let btf = Btf::from_sys_fs()?;
         let mut attacher = Attacher { ebpf: &mut ebpf, btf: &btf, facts: &facts };
         for probe in Probe::ALL {
             let attached = match probe.choice(settings) {

@@ -24,7 +24,8 @@ fn main() -> Result<()> {
     }
     ensure_guest()?;
     kernel::write("/proc/self/oom_score_adj", -1000)?;
-    mount_new("/dev/nvme0n2", "/scratch", "ext4")?;
+    kernel::load_module("drivers/block/virtio_blk")?;
+    mount_new("/dev/vda", "/scratch", "ext4")?;
     run("busybox ip link set lo up")?;
 
     let mut port = File::options().write(true).open("/dev/ttyS1")?;

@@ -4,6 +4,7 @@
 use std::fs::File;
 use std::io::{self, BufRead, Read, Write};
 use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::time::{Duration, Instant};
 use std::{env, process, thread};
@@ -38,7 +39,8 @@ fn perform(load: Load, memory: &mut Vec<MmapMut>) -> Result<i64> {
                 return Ok(available);
             }
             let step = ((available - floor) * 9 / 10).max(mib(1));
-            memory.push(allocate(step, step, Pages::Small)?);
+            let pages = if step > mib(100) { Pages::Huge } else { Pages::Small };
+            memory.push(allocate(step, step, pages)?);
         },
         Load::GrowWatching(bytes) => {
             let mut least = i64::MAX;
@@ -53,17 +55,17 @@ fn perform(load: Load, memory: &mut Vec<MmapMut>) -> Result<i64> {
             (0..times).try_for_each(|_| allocate(bytes, bytes, Pages::Small).map(drop))?
         }
         Load::Free => memory.clear(),
-        Load::Sweep(growth) => loop {
+        Load::Sweep => loop {
             memory.iter_mut().for_each(|region| touch(region));
-            if growth > 0 {
-                memory.push(allocate(growth, growth, Pages::Small)?);
-            }
+        },
+        Load::Creep(rate) => loop {
+            memory.push(allocate(rate / 10, rate / 10, Pages::Small)?);
+            thread::sleep(Duration::from_millis(100));
         },
         Load::Read(file, passes) => {
-            let mut buffer = vec![0; 256 << 10];
+            let mut sink = File::create("/dev/null")?;
             for _ in 0..passes {
-                let mut file = File::open(&file)?;
-                while file.read(&mut buffer)? > 0 {}
+                io::copy(&mut File::open(&file)?, &mut sink)?;
             }
         }
         Load::Write(file, bytes) => {
@@ -100,6 +102,10 @@ fn perform(load: Load, memory: &mut Vec<MmapMut>) -> Result<i64> {
                 while is_child()? {}
                 process::exit(0);
             }
+        }
+        Load::Exec(words) => {
+            println!("0");
+            return Err(process::Command::new(&words[0]).args(&words[1..]).exec().into());
         }
         Load::Exit => process::exit(0),
     }

@@ -44,7 +44,7 @@ impl Image {
         let (tree, stamp) = (dir.join("root"), dir.join("root.stamp"));
         let recipe = format!("{SUITE} {PACKAGES}");
         if fs::read_to_string(&stamp).ok().as_ref() != Some(&recipe) {
-            step("Downloading Debian for the guest");
+            step("Downloading Debian for the guest. It is only unpacked: no package's scripts run");
             if tree.exists() {
                 fs::remove_dir_all(&tree)?;
             }

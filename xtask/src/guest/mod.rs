@@ -155,11 +155,7 @@ impl Guest {
                     self.logs().join(format!("{}.log", job.name.replace("::", "."))),
                     &output,
                 )?;
-                println!(
-                    "{} ... {verdict} in {:.0?}",
-                    job.name,
-                    Duration::from_secs(began.elapsed().as_secs())
-                );
+                println!("{} ... {verdict} in {} s", job.name, began.elapsed().as_secs());
                 if verdict != if job.unguarded { Verdict::Failed } else { Verdict::Passed } {
                     print!("{output}");
                     println!("The console log is {}", console.display());

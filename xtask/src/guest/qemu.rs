@@ -11,6 +11,9 @@ use anyhow::{Context, Result};
 
 use crate::shell::command;
 
+/// QEMU emulates `rep movsb` a byte at a time, so the guest must not be told that it is fast.
+const EMULATED_CPU: &str = "max,erms=off,la57=off";
+
 pub struct Machine<'a> {
     pub kernel: PathBuf,
     pub arguments: &'a str,
@@ -30,24 +33,28 @@ impl Machine<'_> {
     pub fn start(&self) -> Result<Qemu> {
         // QEMU reads a comma in a value as the end of it, unless doubled.
         let option = |path: &Path| path.display().to_string().replace(',', ",,");
-        let accelerator = if self.kvm { ["kvm", "host"] } else { ["tcg,thread=multi", "max"] };
-        let arguments =
-            "console=ttyS0 loglevel=5 panic=-1 oops=panic root=/dev/nvme0n1 rw levee.guest";
+        let accelerator =
+            if self.kvm { ["kvm", "host"] } else { ["tcg,thread=multi", EMULATED_CPU] };
+        // Without the last two, an emulated guest spends much of its time on barriers and timers.
+        let arguments = "console=ttyS0 loglevel=5 panic=-1 oops=panic root=/dev/nvme0n1 rw \
+                         levee.guest mitigations=off tsc=reliable";
         let mut qemu = command("qemu-system-x86_64");
         qemu.args(["-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"])
             .args(["-accel", accelerator[0], "-cpu", accelerator[1], "-smp", "2"])
             // Memory that the host has yet to provide is several times slower to touch.
-            .args(["-m", "2G", "-mem-prealloc", "-device", "nvme,serial=levee"])
+            .args(["-m", "2G", "-mem-prealloc"])
             .args(["-chardev", &format!("file,id=console,path={}", option(self.console_log))])
             .args(["-serial", "chardev:console", "-serial", "stdio"])
             .args(["-append", &format!("{arguments} {}", self.arguments), "-kernel"])
             .arg(&self.kernel);
-        for (index, disk) in self.disks.iter().enumerate() {
+        // The kernel has NVMe built in, but numbers such disks in no fixed order.
+        let devices = ["nvme,serial=levee", "virtio-blk-pci"];
+        for (index, (disk, device)) in self.disks.iter().zip(devices).enumerate() {
             qemu.args([
                 "-drive",
                 &format!("id=disk{index},if=none,format=raw,cache=unsafe,file={}", option(disk)),
             ]);
-            qemu.args(["-device", &format!("nvme-ns,drive=disk{index}")]);
+            qemu.args(["-device", &format!("{device},drive=disk{index}")]);
         }
         let mut process =
             qemu.stdin(Stdio::null()).stdout(Stdio::piped()).spawn().context("starting QEMU")?;

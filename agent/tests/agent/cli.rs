@@ -1,0 +1,55 @@
+use std::process::Command;
+
+use anyhow::Result;
+
+use crate::sample;
+
+/// Whether it succeeded, and all that it printed.
+fn levee(arguments: &[&str]) -> Result<(bool, String)> {
+    let done = Command::new(env!("CARGO_BIN_EXE_levee")).args(arguments).output()?;
+    Ok((done.status.success(), String::from_utf8([done.stdout, done.stderr].concat())?))
+}
+
+#[test]
+fn check_shows_what_a_file_means_or_what_is_wrong_with_it() -> Result<()> {
+    let file = tempfile::NamedTempFile::new()?;
+    let path = file.path().to_string_lossy();
+
+    std::fs::write(&file, "memory.reserve = '1024Mi'")?;
+    let (passed, text) = levee(&["check", &path])?;
+    assert!(passed && text.contains("Reserve: 1 GiB"), "{text}");
+
+    std::fs::write(&file, "memory.reserve = 'lots'")?;
+    let (passed, text) = levee(&["check", &path])?;
+    assert!(!passed && text.contains(&format!("{path}:1: memory.reserve")), "{text}");
+    Ok(())
+}
+
+#[test]
+fn a_bad_flag_is_refused_before_anything_is_created() -> Result<()> {
+    let dir = tempfile::tempdir()?;
+    let state = dir.path().join("state");
+    let run =
+        ["run", "--dry-run", "--state-dir", &state.to_string_lossy(), "--memory-reserve", "5"];
+
+    let (passed, text) = levee(&run)?;
+
+    assert!(!passed && text.contains("has no unit") && !state.exists(), "{text}");
+    Ok(())
+}
+
+#[test]
+fn audit_explains_each_eviction_with_its_candidates() -> Result<()> {
+    let (passed, text) = levee(&["audit", "--state-dir", &sample("format-1").to_string_lossy()])?;
+    assert!(passed && text.contains("against a reserve of 300 MiB"), "{text}");
+    assert!(text.contains(": chosen") && text.contains(": protected"), "{text}");
+    Ok(())
+}
+
+#[test]
+fn status_says_when_no_agent_runs() -> Result<()> {
+    let dir = tempfile::tempdir()?;
+    let (passed, text) = levee(&["status", "--state-dir", &dir.path().to_string_lossy()])?;
+    assert!(!passed && text.contains("no agent is running"), "{text}");
+    Ok(())
+}

@@ -1,0 +1,81 @@
+//! The host platform's survey, on trees of plain directories.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use levee::cgroup::Cgroup;
+use levee::platform::Survey;
+use levee::platform::host::{Host, Rules};
+
+use crate::read_config;
+
+fn survey(config: &str, flags: &[&str], cgroups: &[&str]) -> Result<Survey> {
+    let tree = tempfile::tempdir()?;
+    cgroups.iter().try_for_each(|path| std::fs::create_dir_all(tree.path().join(path)))?;
+    let flags: Vec<_> = flags.iter().flat_map(|flag| flag.parse()).collect();
+    let mut host = Host::new(Rules::new(&read_config(config)?.host, &flags));
+    let vital = [("system.slice/levee.service".into(), "Levee itself")];
+    Ok(host.survey_sparing(&Arc::new(Cgroup::root_at(tree.path())?), &vital))
+}
+
+/// Each workload's name, with its priority if it is offline.
+fn classes(survey: &Survey) -> Vec<(&str, Option<i32>)> {
+    let workloads = survey.members.iter().map(|member| &member.workload);
+    let mut classes: Vec<_> = workloads
+        .map(|it| (it.name.as_str(), it.offline.as_ref().map(|traits| traits.priority)))
+        .collect();
+    classes.sort();
+    classes
+}
+
+#[test]
+fn by_default_only_the_children_of_offline_slice_are_offline() {
+    let tree = ["offline.slice/a.service/inner", "system.slice/web.service", "offline.slice2"];
+    assert_eq!(
+        classes(&survey("", &[], &tree).unwrap()),
+        [
+            ("offline.slice/a.service", Some(0)),
+            ("offline.slice2", None),
+            ("system.slice/web.service", None)
+        ]
+    );
+}
+
+#[test]
+fn a_unit_cannot_make_work_offline_by_naming_a_cgroup_of_its_own() {
+    let config = "[[host.offline]]\nunit = 'backup-*.service'\npriority = 3";
+    let tree = ["system.slice/backup-db.service", "system.slice/web.service/backup-x.service"];
+    assert_eq!(
+        classes(&survey(config, &[], &tree).unwrap()),
+        [("system.slice/backup-db.service", Some(3)), ("system.slice/web.service", None)]
+    );
+}
+
+#[test]
+fn the_flag_chooses_what_is_offline_and_the_file_still_describes_it() {
+    let config = "[[host.offline]]\nchildren_of = 'other'\n\
+                  [[host.offline]]\ncgroup = 'batch/dear'\npriority = 7";
+    let survey = survey(config, &["batch"], &["batch/dear", "batch/plain", "other/job"]).unwrap();
+    assert_eq!(
+        classes(&survey),
+        [("batch/dear", Some(7)), ("batch/plain", Some(0)), ("other", None)]
+    );
+}
+
+#[test]
+fn a_pattern_never_takes_in_the_agent_or_the_systems_slice() {
+    for config in ["[[host.offline]]\nchildren_of = '*'", "[[host.offline]]\nunit = 'l*'"] {
+        let survey = survey(config, &[], &["system.slice/levee.service"]).unwrap();
+        assert_eq!(classes(&survey), [("system.slice/levee.service", None)]);
+        assert!(survey.refusals[0].contains("holds Levee itself"));
+    }
+}
+
+#[test]
+fn a10_a_selector_that_matches_nothing_is_a_warning() {
+    let survey = survey("[[host.offline]]\nchildren_of = 'bacth'", &[], &["batch/job"]).unwrap();
+    assert_eq!(
+        survey.warnings,
+        ["the selector for each child of bacth matches nothing at present"]
+    );
+}

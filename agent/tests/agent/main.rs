@@ -1,0 +1,23 @@
+//! Tests of the agent that need no guest. They signal nothing and change no cgroup.
+
+mod cli;
+mod config;
+mod host;
+mod node;
+mod stored;
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use levee::config::Config;
+
+fn sample(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/samples").join(name)
+}
+
+fn read_config(contents: impl AsRef<[u8]>) -> Result<Config> {
+    let dir = tempfile::tempdir()?;
+    let file = dir.path().join("levee.toml");
+    std::fs::write(&file, contents)?;
+    Config::read(&file)
+}

@@ -1,0 +1,59 @@
+//! The stored formats. The samples were written by the agent, and must never be edited.
+
+use std::fs;
+
+use anyhow::Result;
+use levee::audit::{self, Action, AuditLog, Record};
+use levee::checkpoint::Checkpoint;
+use levee_policies::taints::Taint;
+use levee_policies::units::Bytes;
+use serde_json::Value;
+
+use crate::sample;
+
+#[test]
+fn an_audit_log_of_format_1_opens_whole() {
+    let file = sample("format-1/audit.jsonl");
+    let (text, records) = (fs::read_to_string(&file).unwrap(), audit::read(&file).unwrap());
+    assert_eq!(records.len(), text.lines().count());
+    for (line, record) in text.lines().zip(records) {
+        let (stored, read): (Value, _) =
+            (serde_json::from_str(line).unwrap(), serde_json::to_value(record.unwrap()).unwrap());
+        for (key, value) in stored.as_object().unwrap().iter().filter(|(key, _)| *key != "format") {
+            assert_eq!(&read[key], value);
+        }
+    }
+}
+
+#[test]
+fn a_checkpoint_of_format_1_opens_and_a_newer_one_is_refused() {
+    let checkpoint = Checkpoint::load(&sample("format-1/checkpoint.json")).unwrap();
+    assert_eq!(checkpoint.taints[0].taint, Taint::Oom);
+
+    let newer = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&newer, r#"{"format": 99}"#).unwrap();
+    assert!(format!("{:#}", Checkpoint::load(newer.path()).unwrap_err()).contains("newer Levee"));
+}
+
+#[test]
+fn rotation_keeps_the_newest_records_in_order() -> Result<()> {
+    let dir = tempfile::tempdir()?;
+    let file = dir.path().join("audit.jsonl");
+    let log = AuditLog::new(file.clone()).rotating_at(Bytes(1));
+    (0..9).try_for_each(|number| log.append(&Record::new(Action::Hold, number.to_string())))?;
+
+    let kept: Vec<_> = audit::read(&file)?.into_iter().flatten().map(|it| it.summary).collect();
+    assert_eq!(kept, ["5", "6", "7", "8"]);
+    Ok(())
+}
+
+#[test]
+fn a_torn_line_spoils_no_other() -> Result<()> {
+    let file = tempfile::NamedTempFile::new()?;
+    fs::write(&file, r#"{"format":1,"id":"#)?;
+    AuditLog::new(file.path().into()).append(&Record::new(Action::Hold, "whole".into()))?;
+
+    let records = audit::read(file.path())?;
+    assert!(matches!(&records[..], [Err(_), Ok(record)] if record.summary == "whole"));
+    Ok(())
+}

@@ -1,0 +1,115 @@
+//! Small builders. Sizes are mebibytes, and times are seconds.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::Arc;
+
+use levee_policies::decision::Eviction;
+use levee_policies::ledger::Pending;
+use levee_policies::memory::{self, Brake, Input, Outcome};
+use levee_policies::settings::{Memory, Protect};
+use levee_policies::snapshot::{Candidate, Pool, Sample, Signals, Traits, Usage, Workload};
+use levee_policies::units::{Bytes, CgroupId, Moment, Name, Percent};
+use proptest::test_runner::{Config, RngSeed};
+
+pub fn seeded() -> Config {
+    let rng_seed = RngSeed::Fixed(0x1e7ee);
+    Config { cases: 1000, rng_seed, failure_persistence: None, ..Config::default() }
+}
+
+pub fn at(seconds: f64) -> Moment {
+    Moment(((100.0 + seconds) * 1e9).round() as u64)
+}
+
+pub fn id(name: &str) -> CgroupId {
+    let mut hasher = DefaultHasher::new();
+    name.hash(&mut hasher);
+    CgroupId(hasher.finish())
+}
+
+pub fn workload(name: &str, traits: Option<Traits>) -> Workload {
+    Workload { id: id(name), name: Name::new(name), offline: traits.map(Arc::new) }
+}
+
+pub fn private(size: u64) -> Option<Usage> {
+    Some(Usage { private_bytes: Bytes::mib(size), ..Usage::default() })
+}
+
+pub fn job(name: &str, size: u64) -> Candidate {
+    job_with(name, size, Traits::default())
+}
+
+pub fn job_with(name: &str, size: u64, traits: Traits) -> Candidate {
+    Candidate { usage: private(size), ..Candidate::unmeasured(workload(name, Some(traits))) }
+}
+
+pub fn priority(priority: i32) -> Traits {
+    Traits { priority, ..Traits::default() }
+}
+
+pub fn protected() -> Traits {
+    Traits { protected: true, ..Traits::default() }
+}
+
+pub fn sample(name: &str, traits: Option<Traits>) -> Sample {
+    Sample {
+        workload: workload(name, traits),
+        memory: private(0),
+        swap_bytes: None,
+        limit_hits: Some(0),
+        signals: Signals::default(),
+    }
+}
+
+/// A 2 GiB node with a 300 MiB reserve.
+pub fn node(available: u64) -> Pool {
+    Pool {
+        name: Name::new("node"),
+        total_bytes: Bytes::mib(2048),
+        available_bytes: Bytes::mib(available),
+        reserve_bytes: Bytes::mib(300),
+    }
+}
+
+pub fn victims(evictions: &[Eviction]) -> Vec<&str> {
+    evictions.iter().map(|eviction| eviction.victim.workload.name.as_str()).collect()
+}
+
+/// The memory rule with all that it is told, so that a test changes only what it is about.
+pub struct Line {
+    pub state: memory::State,
+    pub settings: Memory,
+    pub protect: Protect,
+    pub pending: Pending,
+    pub brake: Brake,
+    pub overrun_limit: Option<Bytes>,
+    pub stranded: bool,
+    pub jobs: Vec<Candidate>,
+}
+
+impl Line {
+    pub fn over(jobs: impl Into<Vec<Candidate>>) -> Self {
+        Self {
+            state: memory::State::default(),
+            settings: Memory::default(),
+            protect: Protect::default(),
+            pending: Pending::default(),
+            brake: Brake::Hold { unholdable: Percent(0.0) },
+            overrun_limit: None,
+            stranded: false,
+            jobs: jobs.into(),
+        }
+    }
+
+    pub fn step(&mut self, available: u64, seconds: f64) -> Outcome {
+        let input = Input {
+            settings: &self.settings,
+            protect: &self.protect,
+            pool: &node(available),
+            pending: self.pending,
+            brake: self.brake,
+            overrun_limit: self.overrun_limit,
+            stranded: self.stranded,
+        };
+        memory::step(&mut self.state, &input, || self.jobs.clone(), at(seconds))
+    }
+}

@@ -1,0 +1,63 @@
+use std::sync::Arc;
+use std::time::Duration;
+
+use levee_policies::decision::{Eviction, Rule};
+use levee_policies::ledger::{Fate, Ledger, Sighting};
+use levee_policies::settings::Mode;
+use levee_policies::units::{Bytes, Name};
+
+use crate::fixtures::{at, id, job};
+
+fn eviction(mode: Mode) -> Eviction {
+    Eviction { victim: job("victim", 500), rule: Rule::Reserve, mode, case: Arc::default() }
+}
+
+fn see(ledger: &mut Ledger, size: Option<u64>, seconds: f64) -> Vec<Fate> {
+    let sighting = size.map_or(Sighting::Empty, |it| Sighting::Populated(Some(Bytes::mib(it))));
+    let fates = ledger.step(|_| sighting, Duration::from_secs(10), at(seconds));
+    fates.into_iter().map(|(_, fate)| fate).collect()
+}
+
+#[test]
+fn counts_what_a_victim_still_holds_until_the_deadline() {
+    let mut ledger = Ledger::default();
+    assert!(ledger.admit(&eviction(Mode::Enforce), at(0.0)));
+    assert!(!ledger.admit(&eviction(Mode::Enforce), at(0.0)));
+
+    see(&mut ledger, Some(200), 1.0);
+    assert_eq!(ledger.pending(|_| true).returning, Bytes::mib(500), "the fall has yet to settle");
+    see(&mut ledger, Some(200), 2.0);
+    assert_eq!(ledger.pending(|_| true).returning, Bytes::mib(200));
+
+    assert_eq!(see(&mut ledger, Some(200), 10.0), [Fate::Stuck]);
+    assert_eq!((ledger.pending(|_| true).returning, ledger.stuck()), (Bytes::ZERO, 1));
+    assert_eq!(see(&mut ledger, None, 11.0), [Fate::Gone { may_strand: false }]);
+}
+
+#[test]
+fn a_job_started_again_in_the_victims_cgroup_can_be_evicted_again() {
+    let mut ledger = Ledger::default();
+    ledger.admit(&eviction(Mode::Enforce), at(0.0));
+    see(&mut ledger, Some(5), 0.1);
+    see(&mut ledger, Some(60), 0.2);
+
+    assert!(!ledger.excludes(id("victim"), Mode::Enforce));
+}
+
+#[test]
+fn a_would_be_victim_stays_within_reach_of_rules_that_enforce() {
+    let mut ledger = Ledger::default();
+    assert!(ledger.admit(&eviction(Mode::Observe), at(0.0)));
+    assert!(!ledger.admit(&eviction(Mode::Observe), at(1.0)));
+    assert!(ledger.admit(&eviction(Mode::Enforce), at(2.0)));
+}
+
+#[test]
+fn two_evictions_within_an_hour_are_often() {
+    let (mut ledger, name) = (Ledger::default(), Name::new("victim"));
+    for (seconds, often) in [(0.0, false), (60.0, true), (7200.0, false)] {
+        ledger.admit(&eviction(Mode::Enforce), at(seconds));
+        see(&mut ledger, None, seconds);
+        assert_eq!(ledger.evicted_often(&name, at(seconds)), often);
+    }
+}

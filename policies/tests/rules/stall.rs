@@ -1,0 +1,55 @@
+use std::sync::Arc;
+
+use levee_policies::settings::{Memory, Protect};
+use levee_policies::snapshot::{Sample, Signals, Snapshot, Traits};
+use levee_policies::stall::{State, step};
+
+use crate::fixtures::{at, private, sample};
+
+/// How much each figure rises in a second.
+#[derive(Clone, Copy)]
+struct Rates {
+    stalled: f64,
+    limit_hits: u64,
+    reclaim: u64,
+    growth: u64,
+}
+
+const SHORTAGE: Rates = Rates { stalled: 0.5, limit_hits: 0, reclaim: 1000, growth: 20 };
+
+/// The first victim within ten seconds, and when it was chosen.
+fn first_victim(rates: Rates) -> Option<(String, u64)> {
+    let mut state = State::default();
+    (0..10).find_map(|time| {
+        let stalled_seconds = Some(rates.stalled * time as f64);
+        let offline =
+            |name, size| Sample { memory: private(size), ..sample(name, Some(Traits::default())) };
+        let service = Sample {
+            memory: private(100 * time),
+            limit_hits: Some(rates.limit_hits * time),
+            signals: Signals { stalled_seconds, ..Signals::default() },
+            ..sample("service", None)
+        };
+        let snapshot = Snapshot {
+            at: at(time as f64),
+            node_reclaim: Some(rates.reclaim * time),
+            workloads: vec![service, offline("idler", 900), offline("grower", rates.growth * time)],
+        };
+        let eviction =
+            step(&mut state, &Memory::default(), &Protect::default(), &Arc::new(snapshot))?;
+        Some((eviction.victim.workload.name.to_string(), time))
+    })
+}
+
+#[test]
+fn lasting_stalls_evict_the_workload_that_grew() {
+    assert_eq!(first_victim(SHORTAGE), Some(("grower".into(), 3)));
+}
+
+#[test]
+fn pressure_alone_justifies_nothing() {
+    assert_eq!(first_victim(Rates { stalled: 0.05, ..SHORTAGE }), None);
+    assert_eq!(first_victim(Rates { limit_hits: 9, ..SHORTAGE }), None);
+    assert_eq!(first_victim(Rates { reclaim: 0, ..SHORTAGE }), None);
+    assert_eq!(first_victim(Rates { growth: 0, ..SHORTAGE }), None);
+}

@@ -1,0 +1,61 @@
+use std::time::Duration;
+
+use levee_policies::settings::{Memory, Mode};
+use levee_policies::units::{Amount, Bytes, Name, Percent, Span};
+use proptest::prelude::*;
+
+use crate::fixtures::seeded;
+
+#[test]
+fn usual_spellings_of_a_size_agree() {
+    for text in ["512Mi", "512 MiB", "512mib", "512M", "512m", " 512 MIB ", "0.5GiB", "524288Ki"] {
+        assert_eq!(text.parse(), Ok(Bytes::mib(512)), "{text}");
+    }
+    assert_eq!("512 MB".parse(), Ok(Bytes(512_000_000)));
+}
+
+#[test]
+fn a_size_needs_a_unit_and_must_make_sense() {
+    assert!("512".parse::<Bytes>().unwrap_err().contains("has no unit"));
+    for text in ["", "-1MiB", "MiB", "1,5 GiB", "5 apples", "99999999999 EiB"] {
+        assert!(text.parse::<Bytes>().is_err(), "{text}");
+    }
+}
+
+#[test]
+fn shares_durations_and_modes_are_read_in_any_case() {
+    assert_eq!("12.5 %".parse(), Ok(Amount::Share(Percent(12.5))));
+    for text in ["101%", "-1%", "NaN%", "5"] {
+        assert!(text.parse::<Percent>().is_err(), "{text}");
+    }
+    for text in ["90s", "1m 30s", "1M30S", "90 seconds", "1.5m"] {
+        assert_eq!(text.parse(), Ok(Span(Duration::from_secs(90))), "{text}");
+    }
+    assert!("90".parse::<Span>().is_err());
+    assert_eq!("Observe".parse(), Ok(Mode::Observe));
+}
+
+#[test]
+fn the_default_reserve_is_five_percent_with_a_floor() {
+    let memory = Memory::default();
+    assert_eq!(memory.node_reserve(Bytes::mib(2048)), Bytes::mib(256));
+    assert_eq!(memory.node_reserve(Bytes::mib(20_000)), Bytes::mib(1000));
+    assert_eq!(memory.shared_reserve(Bytes::mib(300)), Bytes::mib(100));
+}
+
+proptest! {
+    #![proptest_config(seeded())]
+
+    #[test]
+    fn a_printed_size_reads_back_to_within_its_rounding(count in 1..1_u64 << 50) {
+        let Bytes(read) = Bytes(count).to_string().parse().unwrap();
+        prop_assert!(read.abs_diff(count) <= count / 19);
+    }
+
+    #[test]
+    fn a_name_is_safe_to_print_and_stays_the_same(text in any::<Vec<char>>()) {
+        let name = Name::new(&String::from_iter(text));
+        prop_assert!(!name.as_str().contains(char::is_control));
+        prop_assert_eq!(Name::new(name.as_str()), name);
+    }
+}
