@@ -24,6 +24,7 @@ pub fn add(total: *mut u64, amount: u64) {
 
 /// The value for `key`, created as zeroes if it is new.
 #[inline(always)]
+#[expect(clippy::mut_from_ref, reason = "the value lives in the kernel, not in the handle")]
 pub fn entry<K, V: Default>(map: &'static HashMap<K, V>, key: &K) -> Option<&'static mut V> {
     let value = map.get_ptr_mut(key).or_else(|| {
         // Another CPU may win this race, which does as well.

@@ -133,6 +133,8 @@ pub struct Transfers {
 pub struct Sample {
     #[serde(flatten)]
     pub workload: Workload,
+    /// It has processes.
+    pub populated: bool,
     pub memory: Option<Usage>,
     pub swap_bytes: Option<Bytes>,
     /// How often it has run into a memory limit of its own.

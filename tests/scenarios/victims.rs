@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use levee_tests::{Load, Node, Workload, kernel, mib, wait_until};
+use nix::sys::signal::Signal;
 
 use crate::line::{ends_at_the_reserve, is_still_guarded};
 
@@ -179,5 +180,25 @@ fn not_even_extreme_kill_ends_a_workload_that_may_not_be_killed() -> Result<()> 
     let report = node.agent()?.wait_for_record("no-relief")?;
     assert_eq!(report["candidates"][0]["verdict"], "never-kill");
     assert!(node.agent()?.victims()?.is_empty() && vital.is_running());
+    Ok(())
+}
+
+#[test]
+fn a_workload_that_has_just_freed_its_memory_is_not_blamed_for_it() -> Result<()> {
+    let node = Node::new()?.with_headroom(mib(400))?;
+    let node = node.guard("[[host.offline]]\ncgroup = 'batch/shrunk'\npriority = -1")?;
+    let (shrunk, offender) =
+        (node.after("batch/shrunk", Load::bulk(mib(300)))?, node.idle("batch/offender")?);
+    let agent = node.agent()?;
+    agent.settle()?;
+    agent.signal(Signal::SIGSTOP)?;
+    shrunk.signal(Signal::SIGKILL)?;
+    offender.start(Load::bulk(mib(4096)))?;
+    offender.wait_until_held()?;
+
+    agent.signal(Signal::SIGCONT)?;
+
+    offender.wait_until_evicted()?;
+    assert_eq!(agent.victims()?, ["batch/offender"]);
     Ok(())
 }

@@ -27,7 +27,7 @@ use self::store::Store;
 use self::taints::Taints;
 use crate::config::Config;
 use crate::probes::{KernelLog, Probe, Probes};
-use crate::reflex::{Reflex, Report, Request};
+use crate::reflex::{Reflex, Report, Request, Weights};
 use crate::sense::{self, oom::OomCounters};
 use crate::serve::socket::Reset;
 use crate::status::Status;
@@ -127,6 +127,7 @@ impl Control {
         let vmstat = std::fs::read_to_string("/proc/vmstat").unwrap_or_default();
         let Discovery { root, roster, .. } = &self.discovery;
         self.snapshot = Arc::new(sense::snapshot::take(roster, &mut self.probes, &vmstat));
+        self.reflex.link.send_weights(Weights::of(&self.snapshot));
         let Config { memory, protect, .. } = &self.config;
         if let Some(eviction) = stall::step(&mut self.stall, memory, protect, &self.snapshot) {
             self.reflex.link.request(Request::Evict(Box::new(eviction)));

@@ -14,6 +14,7 @@ use levee_policies::units::{CgroupId, Name};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use serde::{Deserialize, Serialize};
 
+use super::Weights;
 use crate::roster::Roster;
 
 pub enum Request {
@@ -63,8 +64,9 @@ pub struct Report {
 }
 
 pub struct Link {
-    /// Only the newest roster and report matter.
+    /// Only the newest of each of these matters.
     pub(super) roster: ArrayQueue<Arc<Roster>>,
+    pub(super) weights: ArrayQueue<Weights>,
     pub(super) report: ArrayQueue<Report>,
     pub(super) requests: ArrayQueue<Request>,
     pub(super) stop: AtomicBool,
@@ -80,6 +82,7 @@ impl Link {
         let bell = || EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK);
         Ok(Self {
             roster: ArrayQueue::new(1),
+            weights: ArrayQueue::new(1),
             report: ArrayQueue::new(1),
             requests: ArrayQueue::new(64),
             stop: AtomicBool::new(false),
@@ -93,6 +96,10 @@ impl Link {
     pub fn send_roster(&self, roster: Arc<Roster>) {
         self.roster.force_push(roster);
         ring(&self.to_reflex);
+    }
+
+    pub fn send_weights(&self, weights: Weights) {
+        self.weights.force_push(weights);
     }
 
     pub fn request(&self, request: Request) {

@@ -9,6 +9,7 @@ mod holds;
 mod link;
 mod pass;
 mod pool;
+mod weights;
 
 use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::Relaxed;
@@ -33,6 +34,7 @@ use crate::sense::node::NodeSensor;
 use crate::sys;
 
 pub use link::{Event, Link, PoolStatus, Report, Request};
+pub use weights::Weights;
 
 /// The timer assumes that memory can go this fast each second without the probe seeing it.
 const FASTEST_GROWTH: Bytes = Bytes::mib(4096);
@@ -66,6 +68,7 @@ impl Reflex {
             holds: Holds::default(),
             evictor: Evictor::default(),
             roster: Arc::default(),
+            weights: Weights::default(),
             pools: vec![Guarded::new(None)],
         };
         let alarms = probes.reflex_maps.take().map(|maps| {
@@ -128,6 +131,9 @@ impl Thread {
         let link = self.guard.link.clone();
         if let Some(roster) = link.roster.pop() {
             self.guard.set_roster(roster);
+        }
+        if let Some(weights) = link.weights.pop() {
+            self.guard.weights = weights;
         }
         let alarm = self.take_alarms();
         while let Some(request) = link.requests.pop() {

@@ -8,7 +8,7 @@ use levee_common::{Alarm, Counters, Hold, Line, MAX_LINES, OVERRUN_DEFICIT};
 use levee_policies::decision::{Case, Eviction, Figures, Rule};
 use levee_policies::memory::{self, Brake};
 use levee_policies::settings::{self, Mode, Protect};
-use levee_policies::snapshot::{Candidate, Workload};
+use levee_policies::snapshot::{Candidate, Usage, Workload};
 use levee_policies::units::{Bytes, CgroupId, Headroom, Moment};
 use levee_policies::{drop_off, victims};
 
@@ -17,12 +17,16 @@ use super::evictor::Evictor;
 use super::holds::Holds;
 use super::link::{Event, Link, PoolStatus, Report};
 use super::pool::Guarded;
+use super::weights::Weights;
+use crate::cgroup::Cgroup;
 use crate::roster::{Member, Roster};
 use crate::sense::node::{NodeMemory, NodeSensor};
 use crate::sys::{self, MappedLines};
 
 /// A workload that has charged within this time counts as growing.
 const GROWING: Duration = Duration::from_secs(1);
+/// A victim that is this much smaller than was recalled sends the choice back.
+const SHRINKAGE: Bytes = Bytes::mib(1);
 
 /// The memory probe's side of the line.
 pub struct Kernel {
@@ -41,6 +45,7 @@ pub struct Guard {
     pub holds: Holds,
     pub evictor: Evictor,
     pub roster: Arc<Roster>,
+    pub weights: Weights,
     pub pools: Vec<Guarded>,
 }
 
@@ -135,17 +140,31 @@ impl Guard {
             overrun_limit: overrun.then_some(Bytes(OVERRUN_DEFICIT)),
             stranded: round.stranding.iter().any(|member| member.cgroup.path().starts_with(&path)),
         };
-        let mut members = Vec::new();
-        let candidates = || {
-            members = self.roster.offline_now();
-            members.retain(|member| {
-                member.cgroup.path().starts_with(&path)
-                    && !self.evictor.ledger.excludes(member.workload.id, self.settings.mode)
-                    && member.cgroup.is_populated()
-            });
-            members.iter().map(|member| self.candidate(member, line, round.now)).collect()
+        let (mut members, mut recalled) = (Vec::new(), Vec::<Arc<Cgroup>>::new());
+        let outcome = loop {
+            let candidates = || {
+                members = self.roster.offline_now();
+                members.retain(|member| {
+                    member.cgroup.path().starts_with(&path)
+                        && !self.evictor.ledger.excludes(member.workload.id, self.settings.mode)
+                });
+                let weigh = |member| self.candidate(member, line, round.now, &mut recalled);
+                members.iter().filter_map(weigh).collect()
+            };
+            let outcome = memory::step(&mut guarded.memory, &input, candidates, round.now);
+            let has_shrunk = |Eviction { victim, .. }: &Eviction| {
+                let cgroup = recalled.iter().find(|it| it.id() == victim.workload.id);
+                let size = |usage: Option<Usage>| usage.map(|it| it.total());
+                cgroup.is_some_and(|it| {
+                    !it.is_populated()
+                        || size(it.usage()).map(|now| now + SHRINKAGE) < size(victim.usage)
+                })
+            };
+            if !outcome.evictions.iter().any(has_shrunk) {
+                break outcome;
+            }
+            (self.weights, recalled) = Default::default();
         };
-        let outcome = memory::step(&mut guarded.memory, &input, candidates, round.now);
         for eviction in outcome.evictions {
             let member = members.iter().find(|it| it.workload.id == eviction.victim.workload.id);
             self.evictor.evict(eviction, member, round.alarm, &self.link);
@@ -166,21 +185,32 @@ impl Guard {
         Some(status)
     }
 
-    fn candidate(&self, member: &Member, line: u32, now: Moment) -> Candidate {
+    /// `None` if it has no processes. One that was not read afresh is added to `recalled`.
+    fn candidate(
+        &self,
+        member: &Member,
+        line: u32,
+        now: Moment,
+        recalled: &mut Vec<Arc<Cgroup>>,
+    ) -> Option<Candidate> {
         let id = member.workload.id;
-        let usage = member.cgroup.usage();
-        let charged_lately = |kernel: &Kernel| {
-            kernel.counters.get(&id.0, 0).is_ok_and(|it| now.since(Moment(it.charged_at)) < GROWING)
+        let counters = self.kernel.as_ref().map(|it| it.counters.get(&id.0, 0).unwrap_or_default());
+        let usage = match counters.and_then(|it| self.weights.recall(id, Bytes(it.charged))) {
+            Some(usage) => {
+                recalled.push(member.cgroup.clone());
+                Some(usage)
+            }
+            None => member.cgroup.is_populated().then(|| member.cgroup.usage())?,
         };
         let held = self.holds.holds(id);
-        Candidate {
+        Some(Candidate {
             workload: member.workload.clone(),
             usage,
-            growing: held || self.kernel.as_ref().is_none_or(charged_lately),
+            growing: held || counters.is_none_or(|it| now.since(Moment(it.charged_at)) < GROWING),
             held,
             overrunning: self.holds.overrunning(line).any(|it| it == id),
             evicted_often: self.evictor.ledger.evicted_often(member.workload.job(), now),
-        }
+        })
     }
 
     /// The probe has killed one process. A workload ends as a unit, so the rest follows.
@@ -188,7 +218,11 @@ impl Guard {
         let id = CgroupId(alarm.workload);
         let member = self.roster.offline_now().into_iter().find(|member| member.workload.id == id);
         let victim = match &member {
-            Some(member) => self.candidate(member, levee_common::NODE_LINE, sys::now()),
+            Some(Member { workload, cgroup }) => Candidate {
+                usage: cgroup.usage(),
+                growing: true,
+                ..Candidate::unmeasured(workload.clone())
+            },
             None => Candidate::unmeasured(Workload {
                 id,
                 name: format!("cgroup {}", id.0).into(),

@@ -47,6 +47,7 @@ fn sample(member: &Member, probes: &Probes, totals: &mut Totals) -> Sample {
     };
     Sample {
         workload: workload.clone(),
+        populated: cgroup.is_populated(),
         memory: cgroup.usage(),
         swap_bytes: cgroup.swap(),
         limit_hits: cgroup.limit_hits(),

@@ -53,6 +53,7 @@ pub fn protected() -> Traits {
 pub fn sample(name: &str, traits: Option<Traits>) -> Sample {
     Sample {
         workload: workload(name, traits),
+        populated: true,
         memory: private(0),
         swap_bytes: None,
         limit_hits: Some(0),
