@@ -197,6 +197,7 @@ impl Guard {
         let counters = self.kernel.as_ref().map(|it| it.counters.get(&id.0, 0).unwrap_or_default());
         let usage = match counters.and_then(|it| self.weights.recall(id, Bytes(it.charged))) {
             Some(usage) => {
+                let usage = usage?;
                 recalled.push(member.cgroup.clone());
                 Some(usage)
             }

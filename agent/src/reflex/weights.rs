@@ -10,19 +10,20 @@ use levee_policies::snapshot::{Sample, Snapshot, Usage};
 use levee_policies::units::{Bytes, CgroupId};
 
 #[derive(Default)]
-pub struct Weights(HashMap<CgroupId, (Bytes, Usage)>);
+pub struct Weights(HashMap<CgroupId, (Bytes, Option<Usage>)>);
 
 impl Weights {
     pub fn of(snapshot: &Snapshot) -> Self {
         let weight = |it: &Sample| {
-            it.workload.offline.as_ref().filter(|_| it.populated)?;
-            Some((it.workload.id, (it.signals.charged_bytes?, it.memory?)))
+            it.workload.offline.as_ref()?;
+            let usage = if it.populated { Some(it.memory?) } else { None };
+            Some((it.workload.id, (it.signals.charged_bytes?, usage)))
         };
         Self(snapshot.workloads.iter().filter_map(weight).collect())
     }
 
-    /// `charged` is the workload's running total now.
-    pub fn recall(&self, id: CgroupId, charged: Bytes) -> Option<Usage> {
+    /// `charged` is the workload's running total now. `Some(None)` if it had no processes.
+    pub fn recall(&self, id: CgroupId, charged: Bytes) -> Option<Option<Usage>> {
         self.0.get(&id).filter(|(then, _)| *then == charged).map(|(_, usage)| *usage)
     }
 }
