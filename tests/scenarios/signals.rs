@@ -37,6 +37,10 @@ fn growth(node: &Node) -> Result<()> {
 /// One thread that the kernel puts to sleep for growing past its `memory.high`.
 pub fn thrash(node: &Node) -> Result<(Workload, f64)> {
     let service = known(node, "thrasher")?;
+    // On one CPU, since PSI takes a weighted mean over those that the cgroup has run on.
+    service.run(Load::Spin(1, 0))?;
+    // Reading ends the period of that mean. It fails where PSI is off.
+    let _ = service.figure("memory.pressure", "total=");
     service.set("memory.high", service.figure("memory.current", "")? + mib(30))?;
     service.run(Load::resident(mib(32)))?;
     node.agent()?.settle()?;
