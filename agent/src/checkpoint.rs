@@ -3,9 +3,12 @@
 use std::path::Path;
 
 use anyhow::Result;
+use levee_policies::capacity::Resources;
 use levee_policies::taints::{Cause, Taint};
 use serde::{Deserialize, Serialize};
 
+use crate::audit::{Action, Record};
+use crate::serve::socket::Command;
 use crate::state_dir;
 
 const FORMAT: u32 = 1;
@@ -13,6 +16,14 @@ const FORMAT: u32 = 1;
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Checkpoint {
     pub taints: Vec<ActiveTaint>,
+    #[serde(default)]
+    pub paused: bool,
+    /// What has been earned, before plans and taints.
+    #[serde(default)]
+    pub capacity: Option<Resources>,
+    /// For the present NeedToStop.
+    #[serde(default)]
+    pub stop_command_ran: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -30,5 +41,48 @@ impl Checkpoint {
 
     pub fn store(&self, file: &Path) -> Result<()> {
         state_dir::store(file, FORMAT, self)
+    }
+
+    pub fn taint(&self, taint: Taint) -> Option<&ActiveTaint> {
+        self.taints.iter().find(|active| active.taint == taint)
+    }
+
+    pub fn set(&mut self, taint: Taint, cause: Cause) -> Record {
+        let record = Record::of_taint(taint, Action::Taint, &cause.to_string(), false);
+        self.taints.retain(|active| active.taint != taint);
+        self.taints.push(ActiveTaint { taint, cause, since: record.time.clone() });
+        record
+    }
+
+    pub fn clear(&mut self, taint: Taint, why: &str) -> Option<Record> {
+        self.taint(taint)?;
+        self.taints.retain(|active| active.taint != taint);
+        self.stop_command_ran &= taint != Taint::NeedToStop;
+        Some(Record::of_taint(taint, Action::Untaint, why, false))
+    }
+
+    /// Makes an operator's change, and returns a record of each thing that it altered.
+    pub fn obey(&mut self, command: Command) -> Vec<Record> {
+        let operator = Cause::Operator;
+        match command {
+            Command::Status | Command::Reset { all: false } => Vec::new(),
+            Command::Reset { all: true } => {
+                self.capacity = None;
+                let clear = |taint| self.clear(taint, "an operator ran `levee reset --all`");
+                Taint::ALL.into_iter().filter_map(clear).collect()
+            }
+            Command::Taint { taint, clear: true } => {
+                Vec::from_iter(self.clear(taint, &operator.to_string()))
+            }
+            Command::Taint { taint, clear: false } => {
+                let is_new = self.taint(taint).is_none_or(|active| active.cause != operator);
+                Vec::from_iter(is_new.then(|| self.set(taint, operator)))
+            }
+            Command::Pause | Command::Resume => {
+                let paused = command == Command::Pause;
+                let changed = std::mem::replace(&mut self.paused, paused) != paused;
+                Vec::from_iter(changed.then(|| Record::of_pause(paused)))
+            }
+        }
     }
 }

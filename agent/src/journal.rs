@@ -6,17 +6,20 @@
 
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
+use std::fmt::{self, Display};
+use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use levee_policies::units::CgroupId;
+use levee_policies::units::{CgroupId, Name};
 use nix::sys::signal::Signal;
 use procfs::process::Process;
 use serde::{Deserialize, Serialize};
 
 use crate::cgroup::{Cgroup, is_gone};
-use crate::state_dir;
+use crate::state_dir::{self, StateDir};
+use crate::throttler;
 
 const FORMAT: u32 = 1;
 
@@ -24,14 +27,35 @@ const FORMAT: u32 = 1;
 struct Contents {
     /// Cgroup ids mean nothing after a reboot.
     boot_id: String,
-    armed: BTreeSet<Armed>,
+    armed: BTreeSet<Address>,
 }
 
-#[derive(PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-struct Armed {
+/// How a later process finds a cgroup again.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Address {
     id: CgroupId,
     /// As bytes, since a cgroup's name need not be text.
     path: Vec<u8>,
+}
+
+impl Address {
+    pub fn of(cgroup: &Cgroup) -> Self {
+        Self { id: cgroup.id(), path: cgroup.path().as_os_str().as_bytes().into() }
+    }
+
+    /// `None` if it has gone, even if its name has passed to another cgroup, which may be online.
+    pub fn find(&self, root: &Cgroup) -> io::Result<Option<Cgroup>> {
+        match root.open(OsStr::from_bytes(&self.path)) {
+            Err(error) if is_gone(&error) => Ok(None),
+            cgroup => Ok(Some(cgroup?).filter(|cgroup| cgroup.id() == self.id)),
+        }
+    }
+}
+
+impl Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        Name::new(&String::from_utf8_lossy(&self.path)).fmt(f)
+    }
 }
 
 pub struct Journal {
@@ -50,8 +74,7 @@ impl Journal {
         if cgroups.iter().all(|cgroup| self.covers(cgroup.id())) {
             return Ok(());
         }
-        let entry =
-            |it: &&Cgroup| Armed { id: it.id(), path: it.path().as_os_str().as_bytes().into() };
+        let entry = |cgroup: &&Cgroup| Address::of(cgroup);
         let contents =
             Contents { boot_id: self.boot_id.clone(), armed: cgroups.iter().map(entry).collect() };
         state_dir::store(&self.file, FORMAT, &contents)?;
@@ -64,21 +87,28 @@ impl Journal {
     }
 }
 
-/// Undoes what a dead agent's journal lists, removes it, and returns how many processes resumed.
-pub fn undo(file: &Path, root: &Cgroup) -> Result<usize> {
+/// What a dead agent had left in force.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct Undone {
+    pub processes: usize,
+    pub throttles: usize,
+}
+
+/// Undoes what this journal and the throttler's list. A failure of one does not stop the other.
+pub fn undo(dir: &StateDir, root: &Cgroup) -> Result<Undone> {
+    let throttles = throttler::undo(&dir.throttle_journal(), root);
+    Ok(Undone { processes: resume(&dir.journal(), root)?, throttles: throttles? })
+}
+
+/// Removes the journal, and returns how many processes resumed.
+fn resume(file: &Path, root: &Cgroup) -> Result<usize> {
     let Some(contents) = state_dir::load::<Contents>(file, FORMAT)? else { return Ok(0) };
     let mut resumed = 0;
     if contents.boot_id == boot_id()? {
         for armed in &contents.armed {
-            let path = Path::new(OsStr::from_bytes(&armed.path));
-            resumed += match root.open(path) {
-                Ok(cgroup) if cgroup.id() == armed.id => cgroup.signal(Signal::SIGCONT, is_stopped),
-                // The name has passed to another cgroup, which may be online.
-                Ok(_) => Ok(0),
-                Err(error) if is_gone(&error) => Ok(0),
-                Err(error) => Err(error),
-            }
-            .with_context(|| format!("resuming the processes of {path:?}"))?;
+            let resume = |cgroup: Cgroup| cgroup.signal(Signal::SIGCONT, is_stopped);
+            resumed += (armed.find(root).and_then(|cgroup| cgroup.map_or(Ok(0), resume)))
+                .with_context(|| format!("resuming the processes of {armed}"))?;
         }
     }
     state_dir::remove(file)?;
@@ -97,6 +127,6 @@ fn is_stopped(pid: i32) -> bool {
     })
 }
 
-fn boot_id() -> Result<String> {
+pub fn boot_id() -> Result<String> {
     Ok(procfs::sys::kernel::random::boot_id().context("reading the boot id")?.trim().to_owned())
 }

@@ -1,7 +1,8 @@
 //! The Levee agent.
 //!
 //! Data goes one way: the kernel and the [`platform`] are read by [`sense`] and [`probes`], the
-//! `levee_policies` crate decides, the [`reflex`] acts, and [`control`] records what happened.
+//! `levee_policies` crate decides, the [`reflex`] and the [`throttler`] act, and [`control`]
+//! records what happened.
 
 pub mod audit;
 pub mod cgroup;
@@ -20,3 +21,4 @@ pub mod serve;
 pub mod state_dir;
 pub mod status;
 pub mod sys;
+pub mod throttler;

@@ -36,6 +36,8 @@ pub struct SharedLimit {
 pub struct Roster {
     pub members: Vec<Member>,
     pub roots: Vec<OfflineRoot>,
+    /// The cgroups above the workloads, other than the roots.
+    pub branches: Vec<Arc<Cgroup>>,
     pub limits: Vec<SharedLimit>,
 }
 
@@ -44,7 +46,8 @@ impl Roster {
     pub fn new(survey: &mut Survey, previous: &Self) -> Self {
         let (members, roots) =
             (std::mem::take(&mut survey.members), std::mem::take(&mut survey.roots));
-        let mut roster = Self { members, roots, limits: Vec::new() };
+        let mut roster =
+            Self { members, roots, branches: survey.branches.clone(), limits: Vec::new() };
         let shared =
             survey.branches.iter().filter(|it| roster.is_shared(it) && it.limit().is_some());
         let shared: Vec<_> = shared.cloned().collect();
@@ -95,6 +98,12 @@ impl Roster {
 
     pub fn offline(&self) -> impl Iterator<Item = &Member> {
         self.members.iter().filter(|member| member.workload.offline.is_some())
+    }
+
+    /// The offline roots, and the offline workloads that are below none.
+    pub fn offline_tops(&self) -> impl Iterator<Item = &Arc<Cgroup>> {
+        let lone = self.offline().filter(|member| self.root_of(member).is_none());
+        self.roots.iter().map(|root| &root.cgroup).chain(lone.map(|member| &member.cgroup))
     }
 
     /// The offline workloads, with those born below a root since the roster was made. The reflex

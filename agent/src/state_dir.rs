@@ -15,7 +15,7 @@ const HOST_LOCK: &str = "/run/levee.lock";
 
 #[derive(Clone, Debug)]
 pub struct StateDir {
-    /// On tmpfs by default: the lock, the socket and the journal.
+    /// On tmpfs by default: the lock, the socket and the journals.
     pub runtime: PathBuf,
     /// Lasts through reboots: the checkpoint and the audit log.
     pub durable: PathBuf,
@@ -27,8 +27,17 @@ impl StateDir {
         Self { runtime: or("/run/levee"), durable: or("/var/lib/levee") }
     }
 
+    /// Whether it was named, and is not the default.
+    pub fn is_chosen(&self) -> bool {
+        self.runtime == self.durable
+    }
+
     pub fn journal(&self) -> PathBuf {
         self.runtime.join("journal.json")
+    }
+
+    pub fn throttle_journal(&self) -> PathBuf {
+        self.runtime.join("throttles.json")
     }
 
     pub fn checkpoint(&self) -> PathBuf {

@@ -2,14 +2,19 @@
 
 use std::collections::BTreeMap;
 
+use levee_policies::capacity::{Capacity, Resources};
 use levee_policies::decision::Rule;
+use levee_policies::scratch::Volume;
 use levee_policies::settings::Mode;
 use levee_policies::snapshot::Sample;
+use levee_policies::units::Name;
 use serde::{Deserialize, Serialize};
 
 use crate::checkpoint::ActiveTaint;
 use crate::probes::ProbeState;
 use crate::reflex::Report;
+use crate::sense::machine::Attributes;
+use crate::throttler::InForce;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Status {
@@ -18,11 +23,25 @@ pub struct Status {
     pub dry_run: bool,
     /// Of the memory rule.
     pub mode: Mode,
+    pub paused: bool,
     /// Why the node is not protected. `None` when it is.
     pub not_ready: Option<String>,
     pub warnings: Vec<String>,
+    /// False from a reload that was refused until one that is not.
+    pub config_ok: bool,
     pub taints: Vec<ActiveTaint>,
     pub memory: Report,
+    pub capacity: Option<Capacity>,
+    pub gain: Option<Resources>,
+    pub load_per_core: f64,
+    pub scratch: Vec<Volume>,
+    pub disk_heavy_jobs: Vec<Name>,
+    pub throttles: Vec<InForce>,
+    /// What is left of it.
+    pub eviction_budget: usize,
+    pub attributes: Attributes,
+    /// Where `levee exec` may start work.
+    pub offline_roots: Vec<String>,
     pub probes: Vec<ProbeState>,
     pub totals: Totals,
     pub workloads: Vec<Sample>,
@@ -34,6 +53,12 @@ pub struct Totals {
     pub evictions: BTreeMap<Rule, u64>,
     /// Those that a dry run or an observing rule only reported.
     pub observed_evictions: BTreeMap<Rule, u64>,
+    /// Those that the budget did not allow.
+    pub refused_evictions: u64,
+    /// Offline workloads that have been seen running.
+    pub offline_workloads: u64,
+    /// Throttles that began, by kind.
+    pub throttles: BTreeMap<String, u64>,
     /// Rounds of the control loop, each of which reads every workload.
     pub ticks: u64,
     pub drop_offs: u64,

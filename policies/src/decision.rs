@@ -2,11 +2,14 @@
 
 use std::fmt::{self, Display};
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::scratch::Volume;
 use crate::settings::Mode;
 use crate::snapshot::{Candidate, Pool};
+use crate::throttle::Limit;
 use crate::units::{Bytes, Name, Percent};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -23,21 +26,41 @@ pub enum Rule {
     ExtremeKill,
     /// The probe killed an overrunning process before the reflex could act.
     LastResort,
+    /// Online work went on waiting behind the victim, although its quota was at the floor.
+    Cpu,
+    /// The same for a disk.
+    Disk,
+    /// The victim used most of a scratch disk that was nearly full.
+    Scratch,
+    /// Evictions brought no relief, and the operator allows stopping all offline work.
+    StopAll,
+    /// An operator asked, and the drain period is over.
+    NeedToStop,
 }
 
 impl Rule {
-    pub const ALL: [Self; 6] = [
+    pub const ALL: [Self; 11] = [
         Self::Reserve,
         Self::Slope,
         Self::Stall,
         Self::Overrun,
         Self::ExtremeKill,
         Self::LastResort,
+        Self::Cpu,
+        Self::Disk,
+        Self::Scratch,
+        Self::StopAll,
+        Self::NeedToStop,
     ];
 
-    /// Whether it may end a protected workload, which makes it a risky action.
+    /// Whether it is an ExtremeKill.
     pub fn is_extreme(self) -> bool {
         matches!(self, Self::ExtremeKill | Self::LastResort)
+    }
+
+    /// Whether it may end a protected workload.
+    pub fn is_risky(self) -> bool {
+        self.is_extreme() || matches!(self, Self::StopAll | Self::NeedToStop)
     }
 }
 
@@ -53,6 +76,8 @@ pub struct Eviction {
     pub rule: Rule,
     /// `Observe` or `Enforce`.
     pub mode: Mode,
+    /// How long the victim has to leave by itself. Zero for a kill at once.
+    pub grace: Duration,
     pub case: Arc<Case>,
 }
 
@@ -81,6 +106,26 @@ pub struct Figures {
     pub stalled_workload: Option<Name>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub stalled_percent: Option<Percent>,
+    /// The online workload that waited, refaulted or saw the latency.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub harmed_workload: Option<Name>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub waited_percent: Option<Percent>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub refaulted_bytes_per_second: Option<Bytes>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub device: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub latency_seconds: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub baseline_seconds: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub volume: Option<Volume>,
+    /// The victim's job's use of it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub scratch_bytes: Option<Bytes>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub limit: Option<Limit>,
 }
 
 /// One offline workload that a rule weighed.
@@ -89,6 +134,9 @@ pub struct Considered {
     pub name: Name,
     pub priority: i32,
     pub relief_bytes: Option<Bytes>,
+    /// Its part in a shortage of anything but memory.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub share_percent: Option<Percent>,
     pub verdict: Verdict,
 }
 

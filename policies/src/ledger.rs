@@ -1,7 +1,8 @@
 //! The ledger of evictions: who is dying, and how much memory is on its way back.
 //!
 //! A victim takes time to exit. Until it has, or until a deadline, what it still holds counts as
-//! returned; otherwise one shortage would claim victim after victim.
+//! returned; otherwise one shortage would claim victim after victim. A victim that has only been
+//! asked to leave counts for nothing, and the memory rules may still kill it.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
@@ -20,6 +21,25 @@ const REVIVAL: Bytes = Bytes::mib(16);
 const OFTEN: usize = 2;
 const LATELY: Duration = Duration::from_secs(3600);
 const MAX_HISTORY: usize = 256;
+/// A whole tier may be leaving at once, and looking at each must not slow every pass.
+const LOOK_AT_LEAVERS: Duration = Duration::from_millis(250);
+
+/// Which jobs have been evicted lately.
+#[derive(Debug, Default)]
+pub struct History(VecDeque<(Name, Moment)>);
+
+impl History {
+    pub fn note(&mut self, job: &Name, now: Moment) {
+        if self.0.len() == MAX_HISTORY {
+            self.0.pop_front();
+        }
+        self.0.push_back((job.clone(), now));
+    }
+
+    pub fn evicted_often(&self, job: &Name, now: Moment) -> bool {
+        self.0.iter().filter(|(it, at)| it == job && now.since(*at) < LATELY).count() >= OFTEN
+    }
+}
 
 /// What has become of a victim's cgroup.
 #[derive(Clone, Copy, Debug)]
@@ -35,6 +55,16 @@ pub enum Fate {
     Gone { may_strand: bool },
     /// It has outlived the deadline. It stays in the ledger, but counts for nothing.
     Stuck,
+    /// Its grace is over, and it must now be killed.
+    Overdue,
+}
+
+/// What entering a victim led to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Admission {
+    New,
+    /// It had been asked to leave, and must now be killed.
+    Hastened,
 }
 
 /// Memory that the rules should count as available although it is not.
@@ -50,6 +80,7 @@ pub struct Pending {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Stage {
     Imagined,
+    Leaving(Duration),
     Dying,
     Stuck,
 }
@@ -58,6 +89,7 @@ enum Stage {
 struct Entry {
     stage: Stage,
     since: Moment,
+    looked: Moment,
     counted: Bytes,
     settling: Option<(Bytes, Moment)>,
     lowest: Option<Bytes>,
@@ -67,32 +99,62 @@ struct Entry {
 #[derive(Debug, Default)]
 pub struct Ledger {
     entries: BTreeMap<CgroupId, Entry>,
-    history: VecDeque<(Name, Moment)>,
+    pub history: History,
 }
 
 impl Ledger {
-    /// Enters a victim. Returns false, and changes nothing, if it has been dealt with already.
-    pub fn admit(&mut self, eviction: &Eviction, now: Moment) -> bool {
-        let victim = &eviction.victim;
-        let stage = if eviction.mode == Mode::Enforce { Stage::Dying } else { Stage::Imagined };
-        if self.excludes(victim.workload.id, eviction.mode) {
-            return false;
+    /// Enters a victim. Returns `None`, and changes nothing, if it has been dealt with already.
+    pub fn admit(&mut self, eviction: &Eviction, now: Moment) -> Option<Admission> {
+        let Eviction { victim, mode, grace, .. } = eviction;
+        let stage = match mode {
+            Mode::Enforce if grace.is_zero() => Stage::Dying,
+            Mode::Enforce => Stage::Leaving(*grace),
+            Mode::Off | Mode::Observe => Stage::Imagined,
+        };
+        let was_leaving = self.entries.get(&victim.workload.id).is_some_and(Entry::is_leaving);
+        if self.excludes(victim.workload.id, *mode) || (was_leaving && stage != Stage::Dying) {
+            return None;
         }
         let counted = victim.relief().unwrap_or_default();
         let may_strand = victim.usage.is_some_and(|usage| usage.shared_bytes > usage.private_bytes);
-        let entry = Entry { stage, since: now, counted, settling: None, lowest: None, may_strand };
+        let (since, looked, settling, lowest) = (now, now, None, None);
+        let entry = Entry { stage, since, looked, counted, settling, lowest, may_strand };
         self.entries.insert(victim.workload.id, entry);
-        if self.history.len() == MAX_HISTORY {
-            self.history.pop_front();
+        if was_leaving {
+            return Some(Admission::Hastened);
         }
-        self.history.push_back((victim.workload.job().clone(), now));
-        true
+        self.history.note(victim.workload.job(), now);
+        Some(Admission::New)
     }
 
-    /// Whether a rule in `mode` has no reason to consider the workload again. A would-be victim of
-    /// an observing rule stays within reach of the rules that enforce.
+    /// Whether a memory rule in `mode` has no reason to consider the workload again. One that is
+    /// leaving, or would be were its rule enforced, stays within reach of the rules that enforce.
     pub fn excludes(&self, id: CgroupId, mode: Mode) -> bool {
-        self.entries.get(&id).is_some_and(|it| it.stage != Stage::Imagined || mode != Mode::Enforce)
+        self.entries.get(&id).is_some_and(|it| it.is_killed() || mode != Mode::Enforce)
+    }
+
+    pub fn was_killed(&self, id: CgroupId) -> bool {
+        self.entries.get(&id).is_some_and(Entry::is_killed)
+    }
+
+    /// The real victims that have yet to go.
+    pub fn victims(&self) -> Vec<CgroupId> {
+        self.those(|stage| stage != Stage::Imagined)
+    }
+
+    /// Those of them that have been killed, and are not stuck.
+    pub fn dying(&self) -> Vec<CgroupId> {
+        self.those(|stage| stage == Stage::Dying)
+    }
+
+    fn those(&self, picks: impl Fn(Stage) -> bool) -> Vec<CgroupId> {
+        self.entries.iter().filter(|(_, entry)| picks(entry.stage)).map(|(id, _)| *id).collect()
+    }
+
+    /// Takes back these victims' deadlines. They are then only followed, like would-be ones.
+    pub fn reprieve(&mut self, picks: impl Fn(CgroupId) -> bool) {
+        let leaving = self.entries.iter_mut().filter(|(id, it)| it.is_leaving() && picks(**id));
+        leaving.for_each(|(_, entry)| entry.stage = Stage::Imagined);
     }
 
     /// Brings each entry up to date, and returns what has changed.
@@ -104,6 +166,10 @@ impl Ledger {
     ) -> Vec<(CgroupId, Fate)> {
         let mut fates = Vec::new();
         self.entries.retain(|&id, entry| {
+            if entry.is_leaving() && now.since(entry.looked) < LOOK_AT_LEAVERS {
+                return true;
+            }
+            entry.looked = now;
             let fate = entry.step(look(id), deadline, now);
             fates.extend(fate.map(|fate| (id, fate)));
             !matches!(fate, Some(Fate::Gone { .. }))
@@ -121,7 +187,7 @@ impl Ledger {
                     pending.returning = pending.returning + entry.counted;
                     pending.dying += 1;
                 }
-                Stage::Stuck => {}
+                Stage::Leaving(_) | Stage::Stuck => {}
             }
         }
         pending
@@ -130,21 +196,28 @@ impl Ledger {
     pub fn stuck(&self) -> usize {
         self.entries.values().filter(|entry| entry.stage == Stage::Stuck).count()
     }
-
-    pub fn evicted_often(&self, job: &Name, now: Moment) -> bool {
-        let recent = self.history.iter().filter(|(it, at)| it == job && now.since(*at) < LATELY);
-        recent.count() >= OFTEN
-    }
 }
 
 impl Entry {
+    fn is_leaving(&self) -> bool {
+        matches!(self.stage, Stage::Leaving(_))
+    }
+
+    fn is_killed(&self) -> bool {
+        matches!(self.stage, Stage::Dying | Stage::Stuck)
+    }
+
     fn step(&mut self, sighting: Sighting, deadline: Duration, now: Moment) -> Option<Fate> {
         let Sighting::Populated(usage) = sighting else {
             return Some(Fate::Gone { may_strand: self.may_strand });
         };
-        if self.stage == Stage::Imagined {
+        if !self.is_killed() {
             self.counted = usage.unwrap_or(self.counted);
-            return None;
+            let Stage::Leaving(grace) = self.stage else { return None };
+            return (now.since(self.since) >= grace).then(|| {
+                (self.stage, self.since) = (Stage::Dying, now);
+                Fate::Overdue
+            });
         }
         if let Some(usage) = usage {
             let lowest = self.lowest.map_or(usage, |lowest| lowest.min(usage));

@@ -3,14 +3,23 @@
 //! Nothing here does IO or reads a clock. Each rule keeps its own state and has one caller, which
 //! passes it measurements and the time, and carries out what it returns.
 
+pub mod cache;
+pub mod capacity;
+pub mod cpu;
 pub mod decision;
+pub mod disk;
+pub mod drain;
 pub mod drop_off;
+pub mod eviction;
+pub mod interval;
 pub mod ledger;
 pub mod memory;
+pub mod scratch;
 pub mod settings;
 pub mod slope;
 pub mod snapshot;
 pub mod stall;
 pub mod taints;
+pub mod throttle;
 pub mod units;
 pub mod victims;

@@ -194,6 +194,7 @@ impl Court<'_> {
             victim: victim.clone(),
             rule,
             mode,
+            grace: Duration::ZERO,
             case: case.clone(),
         };
         chosen.into_iter().map(evict).collect()

@@ -1,4 +1,6 @@
-//! The rules' settings. Every field has a default, so a file states only what it changes.
+//! How settings are read, and those of the memory rules. Each other rule has its own beside it.
+//!
+//! Every field has a default, so a file states only what it changes.
 
 use std::fmt::{self, Display};
 use std::marker::PhantomData;
@@ -10,7 +12,7 @@ use serde::{Deserialize, Deserializer, Serialize};
 use crate::snapshot::Traits;
 use crate::units::{Amount, Bytes, Percent, Span};
 
-/// Deserializes a setting from a string, through its `FromStr`.
+/// Deserializes a setting from a string or a number, through its `FromStr`.
 pub fn parsed<'de, D, T>(deserializer: D) -> Result<T, D::Error>
 where
     D: Deserializer<'de>,
@@ -28,9 +30,17 @@ where
         fn visit_str<E: Error>(self, text: &str) -> Result<T, E> {
             text.parse().map_err(E::custom)
         }
+
+        fn visit_i64<E: Error>(self, number: i64) -> Result<T, E> {
+            self.visit_str(&number.to_string())
+        }
+
+        fn visit_f64<E: Error>(self, number: f64) -> Result<T, E> {
+            self.visit_str(&number.to_string())
+        }
     }
 
-    deserializer.deserialize_str(Text(PhantomData))
+    deserializer.deserialize_any(Text(PhantomData))
 }
 
 /// [`parsed`], for a setting that may be left out.
@@ -41,6 +51,9 @@ where
 {
     parsed(deserializer).map(Some)
 }
+
+/// A setting that is wrong only beside another: its key within its table, and why.
+pub type Conflict = (&'static str, String);
 
 /// How far a rule may go. The order is that of increasing power.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -179,29 +192,6 @@ impl Default for Stall {
             lasting: Span::secs(3),
             min_growth: Bytes::mib(16),
         }
-    }
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Taints {
-    pub oom: OomTaint,
-}
-
-#[derive(Clone, Debug, PartialEq, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct OomTaint {
-    #[serde(deserialize_with = "parsed")]
-    pub mode: Mode,
-    #[serde(deserialize_with = "parsed")]
-    pub clear_below: Percent,
-    #[serde(deserialize_with = "parsed")]
-    pub clear_after: Span,
-}
-
-impl Default for OomTaint {
-    fn default() -> Self {
-        Self { mode: Mode::Enforce, clear_below: Percent(80.0), clear_after: Span::secs(60) }
     }
 }
 

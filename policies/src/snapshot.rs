@@ -1,10 +1,12 @@
 //! What the rules are told about the node. A figure that could not be read is `None`, never zero.
 
+use std::collections::BTreeMap;
+use std::fmt::{self, Display};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::units::{Bytes, CgroupId, Headroom, Moment, Name, Percent};
+use crate::units::{Bytes, CgroupId, Headroom, Millicores, Moment, Name, Percent};
 
 /// Memory that online and offline work share: the node's, or a limited cgroup's.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -120,12 +122,74 @@ pub struct Disk {
     pub write: Transfers,
 }
 
+impl Disk {
+    pub fn transfers(&self, direction: Direction) -> Transfers {
+        match direction {
+            Direction::Read => self.read,
+            Direction::Write => self.write,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Direction {
+    Read,
+    Write,
+}
+
+impl Direction {
+    pub const ALL: [Self; 2] = [Self::Read, Self::Write];
+}
+
+impl Display for Direction {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Transfers {
     pub bytes: Bytes,
     pub operations: u64,
     /// Summed over the operations.
     pub latency_seconds: Option<f64>,
+}
+
+impl Transfers {
+    pub const NONE: Self = Self { bytes: Bytes::ZERO, operations: 0, latency_seconds: Some(0.0) };
+
+    pub fn since(self, earlier: Self) -> Self {
+        Self {
+            bytes: self.bytes - earlier.bytes,
+            operations: self.operations.saturating_sub(earlier.operations),
+            latency_seconds: (self.latency_seconds.zip(earlier.latency_seconds))
+                .map(|(now, then)| (now - then).max(0.0)),
+        }
+    }
+
+    pub fn mean_latency(self) -> Option<f64> {
+        Some(self.latency_seconds.filter(|_| self.operations > 0)? / self.operations as f64)
+    }
+}
+
+/// A workload's running totals for CPU.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Cpu {
+    pub used_seconds: f64,
+    /// In which a quota ran out: its own, or one above or below it.
+    pub throttled_periods: u64,
+    /// Cores that nothing else may use.
+    pub dedicated_millicores: Millicores,
+}
+
+/// A workload's page cache now, and running totals.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Cache {
+    pub cached_bytes: Bytes,
+    pub reclaimed_bytes: Bytes,
+    /// Read again soon after being reclaimed.
+    pub refaulted_bytes: Bytes,
 }
 
 /// One workload at one moment.
@@ -137,6 +201,8 @@ pub struct Sample {
     pub populated: bool,
     pub memory: Option<Usage>,
     pub swap_bytes: Option<Bytes>,
+    pub cache: Option<Cache>,
+    pub cpu: Option<Cpu>,
     /// How often it has run into a memory limit of its own.
     pub limit_hits: Option<u64>,
     pub signals: Signals,
@@ -148,5 +214,25 @@ pub struct Snapshot {
     pub at: Moment,
     /// Pages that the kernel has scanned because the node, not one cgroup, was short.
     pub node_reclaim: Option<u64>,
+    pub cpu: Option<NodeCpu>,
+    /// Disks, partitions and mapped devices, by `MAJOR:MINOR`.
+    pub devices: BTreeMap<String, Device>,
     pub workloads: Vec<Sample>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct NodeCpu {
+    pub cores: u32,
+    /// A running total, over all cores.
+    pub busy_seconds: f64,
+    /// Threads that wait for IO now, other than behind a limit.
+    pub blocked: u32,
+}
+
+/// A block device's running totals.
+#[derive(Clone, Copy, Debug)]
+pub struct Device {
+    /// For which it had requests.
+    pub busy_seconds: f64,
+    pub transfers: Transfers,
 }

@@ -7,11 +7,13 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use crate::decision::{Case, Eviction, Figures, Rule};
+use crate::interval::Interval;
 use crate::settings::{self, Mode, Protect};
 use crate::snapshot::{Candidate, Sample, Snapshot};
-use crate::units::{Bytes, CgroupId, Percent};
+use crate::units::{Bytes, Percent};
 use crate::victims::{self, Need};
 
 #[derive(Debug, Default)]
@@ -34,7 +36,7 @@ pub fn step(
         state.before_stalls = None;
         return None;
     };
-    let before = state.before_stalls.get_or_insert(previous);
+    let before = state.before_stalls.get_or_insert_with(|| previous.clone());
     if snapshot.at.since(before.at) < settings.stall.lasting.0
         || snapshot.node_reclaim? <= before.node_reclaim?
     {
@@ -52,29 +54,22 @@ pub fn step(
         ..Figures::default()
     };
     let case = Case { figures, candidates: victims::explain(&growers, protect, &chosen) };
-    Some(Eviction { victim, rule: Rule::Stall, mode, case: Arc::new(case) })
+    Some(Eviction { victim, rule: Rule::Stall, mode, grace: Duration::ZERO, case: Arc::new(case) })
 }
 
-fn worst_stall<'a>(before: &Snapshot, after: &'a Snapshot) -> Option<(&'a Sample, Percent)> {
-    let seconds = after.at.since(before.at).as_secs_f64();
-    let earlier = by_id(before);
-    after
-        .workloads
-        .iter()
-        .filter(|sample| sample.workload.offline.is_none())
-        .filter_map(|sample| {
-            let earlier = earlier.get(&sample.workload.id)?;
-            let stalled = sample.signals.stalled_seconds? - earlier.signals.stalled_seconds?;
-            (sample.limit_hits == earlier.limit_hits)
-                .then(|| (sample, Percent::ratio(stalled, seconds)))
-        })
+fn worst_stall<'a>(before: &'a Snapshot, after: &'a Snapshot) -> Option<(&'a Sample, Percent)> {
+    Interval::between(before, after)?
+        .online()
+        .filter(|pair| !pair.hit_memory_limit())
+        .filter_map(|pair| Some((pair.after, pair.rate(|it| it.signals.stalled_seconds)?)))
+        .map(|(sample, stalled)| (sample, Percent::ratio(stalled, 1.0)))
         .max_by(|(_, a), (_, b)| a.0.total_cmp(&b.0))
 }
 
 /// The offline workloads whose memory and swap together rose by `least` or more.
 fn growers(before: &Snapshot, after: &Snapshot, least: Bytes) -> Vec<Candidate> {
     let footprint = |it: &Sample| Some(it.memory?.total() + it.swap_bytes.unwrap_or_default());
-    let earlier = by_id(before);
+    let earlier: HashMap<_, _> = before.workloads.iter().map(|it| (it.workload.id, it)).collect();
     let growth = |sample: &Sample| {
         let then =
             earlier.get(&sample.workload.id).map_or(Some(Bytes::ZERO), |it| footprint(it))?;
@@ -90,8 +85,4 @@ fn growers(before: &Snapshot, after: &Snapshot, least: Bytes) -> Vec<Candidate> 
             ..Candidate::unmeasured(sample.workload.clone())
         })
         .collect()
-}
-
-fn by_id(snapshot: &Snapshot) -> HashMap<CgroupId, &Sample> {
-    snapshot.workloads.iter().map(|sample| (sample.workload.id, sample)).collect()
 }

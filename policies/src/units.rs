@@ -146,23 +146,106 @@ impl FromStr for Percent {
     }
 }
 
+/// CPU, in thousandths of a core.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Millicores(pub u64);
+
+impl Millicores {
+    pub fn of_cores(cores: f64) -> Self {
+        Self((cores * 1000.0).round() as u64)
+    }
+
+    pub fn cores(self) -> f64 {
+        self.0 as f64 / 1000.0
+    }
+
+    pub fn times(self, factor: f64) -> Self {
+        Self::of_cores(self.cores() * factor)
+    }
+}
+
+impl Display for Millicores {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", self.cores(), if self.0 == 1000 { "core" } else { "cores" })
+    }
+}
+
+impl FromStr for Millicores {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let lower = text.trim().to_ascii_lowercase();
+        let (number, unit) = lower.split_at(lower.find(char::is_alphabetic).unwrap_or(lower.len()));
+        let scale = match unit.trim_end_matches('s') {
+            "" | "core" | "vcore" | "cpu" => Some(1.0),
+            "m" | "millicore" => Some(0.001),
+            _ => None,
+        };
+        let cores = number.trim_end().parse::<f64>().ok().zip(scale).map(|(it, scale)| it * scale);
+        (cores.filter(|cores| *cores >= 0.0).map(Self::of_cores)).ok_or_else(|| {
+            format!("{text:?} is not an amount of CPU such as \"2 cores\" or \"500m\"")
+        })
+    }
+}
+
+/// A multiplier.
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
+pub struct Factor(pub f64);
+
+impl FromStr for Factor {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let scale = if text.trim().ends_with('%') { 100.0 } else { 1.0 };
+        let number = text.trim().trim_end_matches(['x', 'X', '%']).trim_end().parse::<f64>().ok();
+        (number.filter(|it| it.is_finite() && *it > 0.0).map(|it| Self(it / scale)))
+            .ok_or_else(|| format!("{text:?} is not a factor above zero, such as 1.5"))
+    }
+}
+
+/// What the arithmetic that is the same for CPU and memory needs of either.
+pub trait Quantity: Copy + Ord + Default + Display + FromStr<Err = String> {
+    fn value(self) -> f64;
+    fn of_value(value: f64) -> Self;
+}
+
+impl Quantity for Bytes {
+    fn value(self) -> f64 {
+        self.0 as f64
+    }
+
+    fn of_value(value: f64) -> Self {
+        Self(value as u64)
+    }
+}
+
+impl Quantity for Millicores {
+    fn value(self) -> f64 {
+        self.cores()
+    }
+
+    fn of_value(value: f64) -> Self {
+        Self::of_cores(value)
+    }
+}
+
 /// A size, or a share of something that the setting names.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Amount {
-    Size(Bytes),
+pub enum Amount<T = Bytes> {
+    Size(T),
     Share(Percent),
 }
 
-impl Amount {
-    pub fn of(self, whole: Bytes) -> Bytes {
+impl<T: Quantity> Amount<T> {
+    pub fn of(self, whole: T) -> T {
         match self {
             Self::Size(size) => size,
-            Self::Share(share) => share.of(whole),
+            Self::Share(share) => T::of_value(whole.value() * (share.0 / 100.0)),
         }
     }
 }
 
-impl Display for Amount {
+impl<T: Quantity> Display for Amount<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Size(size) => size.fmt(f),
@@ -171,7 +254,7 @@ impl Display for Amount {
     }
 }
 
-impl FromStr for Amount {
+impl<T: Quantity> FromStr for Amount<T> {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -194,6 +277,12 @@ impl Span {
 
     pub const fn secs(count: u64) -> Self {
         Self(Duration::from_secs(count))
+    }
+}
+
+impl Display for Span {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        humantime::format_duration(self.0).fmt(f)
     }
 }
 

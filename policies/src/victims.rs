@@ -12,7 +12,7 @@ use crate::snapshot::{Candidate, Traits};
 use crate::units::Bytes;
 
 /// A decision lists no more candidates than this, which bounds an audit record.
-const MAX_LISTED: usize = 32;
+pub(crate) const MAX_LISTED: usize = 32;
 
 /// How much memory is wanted.
 #[derive(Clone, Copy, Debug)]
@@ -96,6 +96,7 @@ pub fn explain(all: &[Candidate], protect: &Protect, chosen: &[&Candidate]) -> V
             name: candidate.workload.name.clone(),
             priority: traits.priority,
             relief_bytes: candidate.relief(),
+            share_percent: None,
             verdict: verdict(candidate, traits),
         })
         .collect();

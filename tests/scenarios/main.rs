@@ -3,12 +3,18 @@
 //! The guest has 2 GiB and two CPUs. Those in `systemd` boot with systemd, those in `psi_off`
 //! with `psi=0`, and the rest with no service manager.
 
+mod cache;
+mod capacity;
+mod control;
+mod cpu;
+mod disk;
 mod lifecycle;
 mod line;
 mod operating;
 mod pressure;
 mod psi_off;
 mod refusals;
+mod scratch;
 mod signals;
 mod systemd;
 mod victims;

@@ -1,7 +1,10 @@
 //! Under real systemd, with `stress-ng` as the batch work.
 
+use std::process::Command;
+
 use anyhow::Result;
-use levee_tests::{Node, mib, run, wait_until};
+use levee_tests::{Node, PROGRAMS, kernel, levee, mib, run, wait_until};
+use nix::sys::signal::Signal;
 
 /// Starts a unit that takes `size` and keeps it.
 fn start(unit: &str, slice: &str, size: &str) -> Result<()> {
@@ -78,4 +81,29 @@ fn finds_units_by_pattern_with_their_priority_and_protection() -> Result<()> {
         ["active"; 2]
     );
     Ok(())
+}
+
+#[test]
+fn exec_starts_a_scope_in_the_slice_and_a3_idle_priority_outlasts_a_daemon_reload() -> Result<()> {
+    let node = Node::new()?.guard_with("", "", "")?;
+    node.change("busybox true", "systemctl stop job.scope")?;
+    let is_idle =
+        || Ok(kernel::read(kernel::cgroup("offline.slice/cpu.idle")).is_ok_and(|it| it == "1"));
+    assert_eq!(levee("exec -- busybox echo ${HOME}")?, "${HOME}\n");
+
+    let exec = "exec --name job -- busybox sleep 600".split(' ');
+    let mut job = Command::new(format!("{PROGRAMS}/levee")).args(exec).spawn()?;
+    wait_until("the scope", || {
+        Ok(property("job.scope", "ControlGroup")? == "/offline.slice/job.scope")
+    })?;
+    wait_until("idle priority", is_idle)?;
+
+    run("systemctl set-property --runtime offline.slice CPUWeight=40")?;
+    run("systemctl daemon-reload")?;
+    node.agent()?.settle()?;
+    wait_until("idle priority again", is_idle)?;
+    node.agent()?.end(Signal::SIGTERM)?;
+    assert_eq!(kernel::read(kernel::cgroup("offline.slice/cpu.weight"))?, "40");
+    job.kill()?;
+    Ok(job.wait().map(drop)?)
 }

@@ -1,6 +1,7 @@
 //! The real `levee` binary, seen only as an operator sees it.
 
 use std::cell::RefCell;
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::{Read, Write};
 use std::net::TcpStream;
@@ -15,12 +16,23 @@ use crate::{PROGRAMS, UNGUARDED, patience, wait_for, wait_until};
 
 pub(crate) const LOG: &str = "/run/agent.log";
 const CONFIG: &str = "/run/agent.toml";
-const ALL_OFF: &str = "memory.mode = 'off'\ntaints.oom.mode = 'off'\n\
-                       probes = { memory = 'off', stall = 'off', load = 'off', disk = 'off', oom = 'off' }";
+const RULES: &str = "memory cpu disk cache scratch capacity taints.oom taints.high_load \
+                     taints.high_disk taints.low_resource taints.need_to_stop";
+const PROBES_OFF: &str =
+    "probes = { memory = 'off', stall = 'off', load = 'off', disk = 'off', oom = 'off' }";
+/// What `levee status` exits with while the node is tainted.
+pub const TAINTED: i32 = 3;
+
+fn write_config(config: &str) -> Result<()> {
+    let all_off: String = RULES.split(' ').map(|rule| format!("{rule}.mode = 'off'\n")).collect();
+    let unguarded = std::env::var_os(UNGUARDED).is_some();
+    Ok(fs::write(CONFIG, if unguarded { all_off + PROBES_OFF } else { config.into() })?)
+}
 
 /// How a command that is expected to end did.
 pub struct Outcome {
     pub success: bool,
+    pub code: Option<i32>,
     pub output: String,
     pub errors: String,
 }
@@ -29,13 +41,19 @@ impl Outcome {
     pub fn of(command: &mut Command) -> Result<Self> {
         let done = command.output()?;
         let (output, errors) = (String::from_utf8(done.stdout)?, String::from_utf8(done.stderr)?);
-        Ok(Self { success: done.status.success(), output, errors })
+        Ok(Self { success: done.status.success(), code: done.status.code(), output, errors })
     }
 }
 
 /// Runs `levee` with these words, and returns what it printed.
 pub fn levee(words: &str) -> Result<String> {
-    crate::run(&format!("{PROGRAMS}/levee {words}"))
+    let Outcome { success, code, output, errors } = try_levee(words)?;
+    ensure!(success || code == Some(TAINTED), "`levee {words}` failed: {errors}");
+    Ok(output)
+}
+
+pub fn try_levee(words: &str) -> Result<Outcome> {
+    Outcome::of(Command::new(format!("{PROGRAMS}/levee")).args(words.split_whitespace()))
 }
 
 pub struct Agent {
@@ -45,7 +63,7 @@ pub struct Agent {
 impl Agent {
     /// `levee run` with this configuration and these flags, behind the words of `wrapper`.
     pub fn command(wrapper: &str, config: &str, flags: &str) -> Result<Command> {
-        fs::write(CONFIG, if std::env::var_os(UNGUARDED).is_some() { ALL_OFF } else { config })?;
+        write_config(config)?;
         let line = format!("{wrapper} {PROGRAMS}/levee run --config {CONFIG} {flags}");
         let mut words = line.split_whitespace();
         let mut command = Command::new(words.next().context("no program")?);
@@ -114,13 +132,43 @@ impl Agent {
 
     /// Waits until the status reflects all that has happened so far.
     pub fn settle(&self) -> Result<()> {
-        let ticks = || self.metric("levee_ticks_total", &[]);
-        let before = ticks()?;
-        wait_until("the agent's next tick", || Ok(ticks()? > before))
+        self.watch_for(1)
     }
 
     pub fn is_tainted(&self) -> Result<bool> {
-        Ok(self.metric("levee_taint", &["oom"])? == 1.0)
+        self.has_taint("oom")
+    }
+
+    pub fn has_taint(&self, taint: &str) -> Result<bool> {
+        Ok(self.metric("levee_taint", &[taint])? == 1.0)
+    }
+
+    pub fn wait_for_taint(&self, taint: &str, set: bool) -> Result<()> {
+        wait_until(&format!("{taint} to be {set}"), || Ok(self.has_taint(taint)? == set))
+    }
+
+    /// Gives the rules this many ticks in which to do what they should not.
+    pub fn watch_for(&self, ticks: u32) -> Result<()> {
+        let count = || self.metric("levee_ticks_total", &[]);
+        let end = count()? + f64::from(ticks);
+        wait_until("the agent's ticks", || Ok(count()? >= end))
+    }
+
+    /// Returns the audit log's summary of it.
+    pub fn reload(&self, config: &str) -> Result<String> {
+        let earlier = self.records(&["reload"])?.len();
+        write_config(config)?;
+        self.signal(Signal::SIGHUP)?;
+        let summary = |record: &Value| record["summary"].as_str().map(Into::into);
+        wait_for("the reload", || Ok(self.records(&["reload"])?.get(earlier).and_then(summary)))
+    }
+
+    /// Every workload that has been throttled, once each.
+    pub fn throttled(&self) -> Result<Vec<String>> {
+        let records = self.records(&["throttle"])?;
+        let real = records.iter().filter(|record| record["dry_run"] == false);
+        let names: BTreeSet<_> = real.filter_map(|record| record["workload"].as_str()).collect();
+        Ok(names.into_iter().map(Into::into).collect())
     }
 
     pub fn status(&self) -> Result<Value> {
@@ -155,10 +203,12 @@ impl Agent {
         })
     }
 
-    /// Fails if anything has been held or evicted.
+    /// Fails if anything has been held, throttled or evicted.
     pub fn ensure_no_action(&self) -> Result<()> {
         let (victims, holds) = (self.victims()?, self.metric("levee_holds_total", &[])?);
         ensure!(victims.is_empty() && holds == 0.0, "{holds} holds, and evicted {victims:?}");
+        let throttled = self.throttled()?;
+        ensure!(throttled.is_empty(), "throttled {throttled:?}");
         Ok(())
     }
 }

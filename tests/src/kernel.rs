@@ -9,6 +9,12 @@ pub fn cgroup(path: &str) -> PathBuf {
     Path::new("/sys/fs/cgroup").join(path)
 }
 
+pub fn read(file: impl AsRef<Path>) -> Result<String> {
+    let file = file.as_ref();
+    let text = fs::read_to_string(file).with_context(|| format!("reading {}", file.display()))?;
+    Ok(text.trim().into())
+}
+
 pub fn write(file: impl AsRef<Path>, value: impl ToString) -> Result<()> {
     let file = file.as_ref();
     fs::write(file, value.to_string()).with_context(|| format!("writing {}", file.display()))
@@ -25,7 +31,7 @@ pub fn sum(text: &str, key: &str) -> Option<i64> {
 /// The number after `key` in a file.
 pub fn figure(file: impl AsRef<Path>, key: &str) -> Result<i64> {
     let file = file.as_ref();
-    let text = fs::read_to_string(file).with_context(|| format!("reading {}", file.display()))?;
+    let text = read(file)?;
     let (_, after) =
         text.split_once(key).with_context(|| format!("no {key:?} in {}", file.display()))?;
     Ok(after.split_whitespace().next().context("no figure")?.parse()?)
@@ -49,6 +55,6 @@ pub fn oom_kills() -> Result<i64> {
 
 /// By its path among the kernel's modules. The guest has no index of them.
 pub fn load_module(path: &str) -> Result<()> {
-    let release = fs::read_to_string("/proc/sys/kernel/osrelease")?;
-    crate::run(&format!("insmod /usr/lib/modules/{}/kernel/{path}.ko.xz", release.trim())).map(drop)
+    let release = read("/proc/sys/kernel/osrelease")?;
+    crate::run(&format!("insmod /usr/lib/modules/{release}/kernel/{path}.ko.xz")).map(drop)
 }

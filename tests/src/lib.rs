@@ -3,6 +3,7 @@
 //! It creates cgroups, exhausts memory and kills, so it refuses to work anywhere else.
 
 mod agent;
+mod disk;
 pub mod kernel;
 mod load;
 mod node;
@@ -15,8 +16,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 
-pub use agent::{Agent, Outcome, levee};
-pub use load::{Load, Pages};
+pub use agent::{Agent, Outcome, TAINTED, levee, try_levee};
+pub use disk::{SLOW_DISK, SLOW_IOPS};
+pub use load::{Load, Pages, Task};
 pub use node::{Node, RESERVE};
 pub use report::{Samples, Scorecard, table};
 pub use workload::Workload;

@@ -46,6 +46,32 @@ pub enum Load {
     /// Answers, and then becomes this program, which keeps its input and output.
     Exec(Vec<String>),
     Exit,
+    /// Starts this many threads that repeat a task, each resting this many milliseconds in between.
+    Repeat(Task, u32, u64),
+    /// Ends those threads.
+    Rest,
+    /// Forgets the rounds that they have finished so far.
+    Forget,
+    /// Reports the rounds since then.
+    Rounds,
+    /// Reports this quantile of the time that those took, in microseconds.
+    Latency(f64),
+    IgnoreSigterm,
+}
+
+/// One round of a background thread's work.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Task {
+    /// A fixed amount of arithmetic.
+    Compute,
+    /// Reads 4 KiB from somewhere in a file, bypassing the cache.
+    Seek(PathBuf),
+    /// Reads the next mebibyte of a file through the cache, starting again at its end.
+    Scan(PathBuf),
+    /// Appends this much to a file through the cache.
+    Append(PathBuf, i64),
+    /// Appends 4 KiB to a file, and syncs it.
+    Commit(PathBuf),
 }
 
 impl Load {
@@ -61,6 +87,10 @@ impl Load {
     /// A command of plain words.
     pub fn exec(command: &str) -> Self {
         Self::Exec(command.split_whitespace().map(Into::into).collect())
+    }
+
+    pub fn spinners(count: u32) -> Self {
+        Self::Repeat(Task::Compute, count, 0)
     }
 
     /// More than the guest has.

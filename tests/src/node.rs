@@ -121,7 +121,11 @@ impl Node {
 
     /// A file of zeroes on the scratch disk, all holes, so that it fills the cache at full speed.
     pub fn sparse_file(&self, size: i64) -> Result<PathBuf> {
-        let path = PathBuf::from("/scratch/sparse");
+        self.sparse_file_named("sparse", size)
+    }
+
+    pub fn sparse_file_named(&self, name: &str, size: i64) -> Result<PathBuf> {
+        let path = Path::new("/scratch").join(name);
         fs::File::create(&path)?.set_len(size as u64)?;
         Ok(path)
     }
@@ -149,10 +153,14 @@ impl Node {
         let mut cgroups = self.cgroups.take();
         cgroups.retain(|dir| kernel::write(dir.join("cgroup.kill"), 1).is_ok());
         // A scenario may have undone its change already.
-        self.undo.take().iter().rev().for_each(|command| drop(run(command)));
+        let mut undo = self.undo.take();
+        undo.reverse();
+        undo.retain(|command| run(command).is_err());
         for dir in cgroups.iter().rev() {
             wait_until("a cgroup to empty", || Ok(!dir.exists() || fs::remove_dir(dir).is_ok()))?;
         }
+        // A mount is busy until its users have gone.
+        undo.iter().for_each(|command| drop(run(command)));
         for dir in ["/scratch", "/tmp"] {
             for file in fs::read_dir(dir)?.flatten().filter(|entry| entry.path().is_file()) {
                 fs::remove_file(file.path())?;

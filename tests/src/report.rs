@@ -46,6 +46,10 @@ impl Scorecard {
         self.judge(what, value, unit, format!("at most {target} {unit}"), value <= target);
     }
 
+    pub fn at_least(&mut self, what: &str, value: f64, target: f64, unit: &str) {
+        self.judge(what, value, unit, format!("at least {target} {unit}"), value >= target);
+    }
+
     /// A figure that has no target.
     pub fn note(&mut self, what: &str, value: f64, unit: &str) {
         let value = format!("{} {unit}", (value * 100.0).round() / 100.0);

@@ -6,6 +6,8 @@ use std::os::fd::AsFd;
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, ChildStdin, ChildStdout, Command, Stdio};
+use std::thread::sleep;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -127,6 +129,18 @@ impl Workload {
         wait_until(&what, || Ok(self.figure("cgroup.events", "populated ")? == 0))
     }
 
+    /// Waits until SIGTERM has ended it.
+    pub fn wait_until_asked_to_leave(&self) -> Result<()> {
+        let what = format!("{} to be asked to leave", self.name);
+        let status = wait_for(&what, || Ok(self.process.borrow_mut().try_wait()?))?;
+        ensure!(
+            status.signal() == Some(Signal::SIGTERM as i32),
+            "{} ended with {status}",
+            self.name
+        );
+        Ok(())
+    }
+
     pub fn wait_until_exited(&self) -> Result<()> {
         wait_for(&format!("{} to exit", self.name), || Ok(self.process.borrow_mut().try_wait()?))
             .map(drop)
@@ -135,6 +149,22 @@ impl Workload {
     /// The number after `key` in one of its cgroup's files.
     pub fn figure(&self, file: &str, key: &str) -> Result<i64> {
         kernel::figure(self.cgroup.join(file), key)
+    }
+
+    pub fn get(&self, file: &str) -> Result<String> {
+        kernel::read(self.cgroup.join(file))
+    }
+
+    /// How much a figure rises in each second, measured over this many.
+    pub fn rate(&self, file: &str, key: &str, seconds: u64) -> Result<f64> {
+        let (before, began) = (self.figure(file, key)?, Instant::now());
+        sleep(Duration::from_secs(seconds));
+        Ok((self.figure(file, key)? - before) as f64 / began.elapsed().as_secs_f64())
+    }
+
+    /// The cores that it uses over the next two seconds.
+    pub fn cores(&self) -> Result<f64> {
+        Ok(self.rate("cpu.stat", "usage_usec ", 2)? / 1e6)
     }
 
     pub fn set(&self, file: &str, value: impl ToString) -> Result<()> {

@@ -1,28 +1,37 @@
-//! Putting decisions into words.
+//! The record of each kind of decision.
 
 use std::time::Duration;
 
+use levee_policies::capacity::Capacity;
 use levee_policies::decision::{Case, Eviction, Figures, Rule};
 use levee_policies::drop_off::Cause;
+use levee_policies::eviction;
 use levee_policies::settings::Mode;
-use levee_policies::snapshot::Pool;
-use levee_policies::units::Bytes;
+use levee_policies::taints::Taint;
+use levee_policies::throttle::{Lift, Notice, Throttle};
 
+use super::grounds::{describe, harm, reason, standing};
 use super::{Action, Record};
+use crate::journal::Undone;
 use crate::reflex::PoolStatus;
 
 impl Record {
     pub fn of_eviction(eviction: &Eviction, reaction: Option<Duration>) -> Self {
-        let Eviction { victim, rule, mode, case } = eviction;
+        let Eviction { victim, rule, mode, grace, case } = eviction;
         let dry_run = *mode != Mode::Enforce;
         let verb = if dry_run { "would have ended" } else { "ended" };
         let size = victim.relief().map_or("size unknown".into(), |bytes| bytes.to_string());
-        let summary =
-            format!("{verb} {} ({size}): {}", victim.workload.name, reason(*rule, &case.figures));
+        let grace = if grace.is_zero() {
+            String::new()
+        } else {
+            format!(", {} of grace", humantime::format_duration(*grace))
+        };
+        let why = reason(*rule, &case.figures);
+        let summary = format!("{verb} {} ({size}{grace}): {why}", victim.workload.name);
         let action = if rule.is_extreme() { Action::ExtremeKill } else { Action::Evict };
         Self {
             dry_run,
-            risky: rule.is_extreme(),
+            risky: rule.is_risky(),
             rule: Some(rule.to_string()),
             workload: Some(victim.workload.name.clone()),
             job: Some(victim.workload.job().clone()),
@@ -65,49 +74,95 @@ impl Record {
         }
     }
 
-    pub fn of_undo(resumed: usize) -> Self {
-        Self::new(
-            Action::Undo,
-            format!("resumed {resumed} process(es) that an agent had left stopped"),
-        )
+    pub fn of_refusal(eviction: &Eviction, settings: &eviction::Settings) -> Self {
+        let summary = format!(
+            "spared {}, as the budget of {} eviction(s) in {} is spent: {}",
+            eviction.victim.workload.name,
+            settings.budget,
+            settings.budget_period,
+            reason(eviction.rule, &eviction.case.figures)
+        );
+        Self { action: Action::OverBudget, summary, ..Self::of_eviction(eviction, None) }
+    }
+
+    pub fn of_notice(notice: &Notice, mode: Mode) -> Self {
+        let dry_run = mode != Mode::Enforce;
+        let mood = if dry_run { "would have " } else { "" };
+        let about = |Throttle { workload, limit }: &Throttle, record: Self| Self {
+            dry_run,
+            rule: Some(limit.kind().into()),
+            workload: Some(workload.name.clone()),
+            job: Some(workload.job().clone()),
+            figures: Figures { limit: Some(limit.clone()), ..record.figures },
+            ..record
+        };
+        match notice {
+            Notice::Throttled(it, case) => {
+                let why = harm(&case.figures);
+                let summary = format!("{mood}limited {} to {}: {why}", it.workload.name, it.limit);
+                about(it, Self::new(Action::Throttle, summary).on(case))
+            }
+            Notice::Lifted(it, lift) => {
+                let why = match lift {
+                    Lift::NeedEnded => "the need has ended",
+                    Lift::Expired => "it has expired",
+                    Lift::NoHelp => "online work did no better under it",
+                    Lift::MadeItWorse => "it made things worse, as online writes fell by half",
+                };
+                let summary = format!(
+                    "{mood}lifted the limit of {} on {}: {why}",
+                    it.limit, it.workload.name
+                );
+                about(it, Self::new(Action::Unthrottle, summary))
+            }
+            Notice::NoRelief(rule, figures) => {
+                let record = Self::new(Action::NoRelief, reason(Rule::StopAll, figures));
+                Self { rule: Some(rule.to_string()), figures: figures.clone(), ..record }
+            }
+        }
+    }
+
+    pub fn of_capacity(old: &Capacity, new: &Capacity, tainted: bool, mode: Mode) -> Self {
+        let plans: String = new.plans.iter().map(|name| format!(", plan {name}")).collect();
+        let summary = format!(
+            "from {} to {}: CPU {}, memory {}{plans}{}",
+            old.offered,
+            new.offered,
+            new.cpu_verdict,
+            new.memory_verdict,
+            if tainted { ", tainted" } else { "" }
+        );
+        let (dry_run, rule) = (mode != Mode::Enforce, Some(new.model.to_string()));
+        Self { dry_run, rule, ..Self::new(Action::Capacity, summary) }
+    }
+
+    pub fn of_taint(taint: Taint, action: Action, why: &str, dry_run: bool) -> Self {
+        let mood = if dry_run { "would be " } else { "" };
+        let verb = if action == Action::Taint { "set" } else { "cleared" };
+        let summary = format!("the {taint} taint {mood}{verb}: {why}");
+        Self { dry_run, rule: Some(taint.to_string()), ..Self::new(action, summary) }
+    }
+
+    pub fn of_pause(paused: bool) -> Self {
+        match paused {
+            true => Self::new(
+                Action::Pause,
+                "an operator paused every hold, throttle and eviction".into(),
+            ),
+            false => Self::new(Action::Resume, "an operator ended the pause".into()),
+        }
+    }
+
+    /// `None` if there was nothing to undo.
+    pub fn of_undo(undone: Undone) -> Option<Self> {
+        let Undone { processes, throttles } = undone;
+        let summary = format!(
+            "resumed {processes} process(es) and lifted {throttles} throttle(s) that an agent had left"
+        );
+        (undone != Undone::default()).then(|| Self::new(Action::Undo, summary))
     }
 
     fn on(self, case: &Case) -> Self {
         Self { figures: case.figures.clone(), candidates: case.candidates.clone(), ..self }
     }
-}
-
-fn reason(rule: Rule, figures: &Figures) -> String {
-    let standing = standing(figures);
-    match rule {
-        Rule::Reserve => standing,
-        Rule::Slope => format!(
-            "{standing}, falling by {} a second with nothing to hold it",
-            figures.falling_bytes_per_second.unwrap_or_default()
-        ),
-        Rule::Stall => format!(
-            "it grew while {} spent {} of its time stalled on memory",
-            figures.stalled_workload.as_ref().map_or("online work", |name| name.as_str()),
-            figures.stalled_percent.unwrap_or_default()
-        ),
-        Rule::Overrun => format!("it went on allocating while held, and {standing}"),
-        Rule::ExtremeKill => format!("{standing}, and ending unprotected work would not help"),
-        Rule::LastResort => format!(
-            "it went on allocating while held, so the probe killed it {} past the line",
-            figures.needed_bytes.unwrap_or_default()
-        ),
-    }
-}
-
-fn standing(figures: &Figures) -> String {
-    let mut text = figures.pool.as_ref().map(describe).unwrap_or_default();
-    if let Some(returning) = figures.returning_bytes.filter(|bytes| *bytes > Bytes::ZERO) {
-        text += &format!(", with {returning} to come from earlier victims");
-    }
-    text
-}
-
-fn describe(pool: &Pool) -> String {
-    let Pool { name, available_bytes, reserve_bytes, .. } = pool;
-    format!("{name} has {available_bytes} available against a reserve of {reserve_bytes}")
 }

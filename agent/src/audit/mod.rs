@@ -1,6 +1,7 @@
 //! The audit log: every action, with its grounds.
 
 mod explain;
+mod grounds;
 mod log;
 
 use std::fmt::{self, Display};
@@ -27,6 +28,24 @@ pub enum Action {
     Taint,
     Untaint,
     Undo,
+    /// The end of a graceful eviction that the victim did not heed in time.
+    Kill,
+    OverBudget,
+    Throttle,
+    Unthrottle,
+    Capacity,
+    StopCommand,
+    Pause,
+    Resume,
+    Reload,
+}
+
+impl Action {
+    /// Whether it is logged as information, and not as a warning.
+    pub fn is_routine(self) -> bool {
+        use Action::{Capacity, DropOff, DropOffEnded, Hold, Resume, Untaint, Unthrottle};
+        matches!(self, Hold | DropOff | DropOffEnded | Untaint | Unthrottle | Capacity | Resume)
+    }
 }
 
 impl Display for Action {
@@ -73,6 +92,14 @@ impl Record {
             candidates: Vec::new(),
         }
     }
+
+    /// Says so if the action failed.
+    pub fn unless(mut self, failure: Option<std::io::Error>) -> Self {
+        if let Some(error) = failure {
+            self.summary = format!("FAILED ({error}): {}", self.summary);
+        }
+        self
+    }
 }
 
 /// The time in microseconds, made to rise even when the clock does not.
@@ -87,9 +114,12 @@ impl Display for Record {
         let pretend = if self.dry_run { " (dry run)" } else { "" };
         let [time, id, summary] = [&self.time, &self.id, &self.summary].map(|text| Name::new(text));
         writeln!(f, "{time}  {id}  {}{pretend}\n    {summary}", self.action)?;
-        for Considered { name, priority, relief_bytes, verdict } in &self.candidates {
+        for Considered { name, priority, relief_bytes, share_percent, verdict } in &self.candidates
+        {
             let relief = relief_bytes.map_or("unknown".into(), |bytes| bytes.to_string());
-            writeln!(f, "    - {name}: priority {priority}, {relief} to give back: {verdict}")?;
+            let part = share_percent
+                .map_or(format!("{relief} to give back"), |share| format!("{share} of the cause"));
+            writeln!(f, "    - {name}: priority {priority}, {part}: {verdict}")?;
         }
         Ok(())
     }

@@ -1,6 +1,6 @@
 //! A cgroup's memory.
 
-use levee_policies::snapshot::Usage;
+use levee_policies::snapshot::{Cache, Usage};
 use levee_policies::units::Bytes;
 use procfs::process::Process;
 
@@ -12,10 +12,15 @@ const MAX_PROCESSES_WEIGHED: usize = 256;
 impl Cgroup {
     /// By the memory controller or, where the cgroup has none, by its processes.
     pub fn usage(&self) -> Option<Usage> {
+        self.memory().0
+    }
+
+    /// That, and its page cache.
+    pub fn memory(&self) -> (Option<Usage>, Option<Cache>) {
         match self.read("memory.stat") {
-            Ok(stat) => self.usage_from(&stat),
-            Err(error) if is_gone(&error) => self.usage_of_processes(),
-            Err(_) => None,
+            Ok(stat) => (self.usage_from(&stat), cache_from(&stat)),
+            Err(error) if is_gone(&error) => (self.usage_of_processes(), None),
+            Err(_) => (None, None),
         }
     }
 
@@ -65,4 +70,13 @@ impl Cgroup {
     fn size(&self, file: &str) -> Option<Bytes> {
         self.read(file).ok()?.trim_end().parse().ok().map(Bytes)
     }
+}
+
+fn cache_from(stat: &str) -> Option<Cache> {
+    let pages = |key| Some(Bytes(keyed(stat, key)? * procfs::page_size()));
+    Some(Cache {
+        cached_bytes: Bytes(keyed(stat, "active_file")? + keyed(stat, "inactive_file")?),
+        reclaimed_bytes: pages("pgsteal")?,
+        refaulted_bytes: pages("workingset_refault_file")?,
+    })
 }

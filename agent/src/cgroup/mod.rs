@@ -3,6 +3,7 @@
 //! Everything goes through an open directory, so a cgroup that is removed and made again under the
 //! same name is never mistaken for the old one.
 
+mod cpu;
 mod memory;
 mod processes;
 mod stats;
@@ -97,7 +98,21 @@ impl Cgroup {
         Ok(text)
     }
 
-    fn write(&self, file: &str, value: &str) -> io::Result<()> {
+    /// Gives its children a controller, if it has that controller itself and they lack it.
+    pub fn enable(&self, controller: &str) -> io::Result<()> {
+        let lists =
+            |file| self.read(file).is_ok_and(|it| it.split_whitespace().any(|it| it == controller));
+        // Below the root, a cgroup with processes of its own would refuse, or turn threaded.
+        if lists("cgroup.subtree_control")
+            || !lists("cgroup.controllers")
+            || (self.path.parent().is_some() && self.has_own_processes())
+        {
+            return Ok(());
+        }
+        self.write("cgroup.subtree_control", &format!("+{controller}"))
+    }
+
+    pub fn write(&self, file: &str, value: &str) -> io::Result<()> {
         self.file(file, OFlag::O_WRONLY)?.write_all(value.as_bytes())
     }
 

@@ -1,5 +1,6 @@
 //! `levee check`
 
+use std::collections::BTreeMap;
 use std::io::Write;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -23,10 +24,7 @@ pub struct Arguments {
 }
 
 pub fn run(Arguments { file, json }: Arguments, out: &mut impl Write) -> Result<()> {
-    let mut config = Config::read(&file)?;
-    if config.dry_run {
-        config.make_dry();
-    }
+    let config = Config::read(&file)?.in_effect(false);
     let rules = Rules::new(&config.host, &[]);
     let selectors: Vec<_> = rules.declared().iter().map(ToString::to_string).collect();
     let reserve =
@@ -49,13 +47,26 @@ pub fn run(Arguments { file, json }: Arguments, out: &mut impl Write) -> Result<
     };
 
     let mode = config.memory.mode;
+    let Config { cpu, disk, cache, scratch, capacity, .. } = &config;
+    let others = [
+        ("cpu", cpu.mode),
+        ("disk", disk.mode),
+        ("cache", cache.mode),
+        ("scratch", scratch.mode),
+        ("capacity", capacity.mode),
+    ];
+    let plans: Vec<_> = capacity.plan.iter().map(ToString::to_string).collect();
     if json {
         let report = json!({
+            "rules": BTreeMap::from(others), "model": capacity.model, "plans": plans,
             "mode": mode, "reserve": reserve, "selectors": selectors, "offline": offline, "warnings": warnings,
         });
         return Ok(writeln!(out, "{report}")?);
     }
     writeln!(out, "The configuration is valid.\nMemory rule: {mode}\nReserve: {reserve}")?;
+    let others = others.map(|(rule, mode)| format!("{rule} {mode}")).join(", ");
+    writeln!(out, "Other rules: {others}\nCapacity model: {}", capacity.model)?;
+    plans.iter().try_for_each(|plan| writeln!(out, "Plan {plan}"))?;
     writeln!(out, "Offline: {}", selectors.join("; "))?;
     offline.iter().try_for_each(|name| writeln!(out, "  on this host now: {name}"))?;
     Ok(warnings.iter().try_for_each(|warning| writeln!(out, "warning: {warning}"))?)

@@ -1,8 +1,9 @@
 //! The command line.
 
 mod audit;
+mod change;
 mod check;
-mod reset;
+mod exec;
 mod run;
 mod status;
 
@@ -32,12 +33,20 @@ enum Command {
     Run(run::Arguments),
     /// Check a configuration file, and show what it would do on this host
     Check(check::Arguments),
-    /// Show what the running agent sees
+    /// Show what the running agent sees. Exits with 3 while the node is tainted
     Status(status::Arguments),
     /// Show what agents have done, and why
     Audit(audit::Arguments),
-    /// Resume whatever an agent has left held
-    Reset(reset::Arguments),
+    /// Run a command as offline work. Exits with 75 while the node is tainted
+    Exec(exec::Arguments),
+    /// Set or clear a taint, which keeps new offline work off the node
+    Taint(change::TaintArguments),
+    /// Stop holding, throttling and evicting, through restarts too
+    Pause(Location),
+    /// End a pause
+    Resume(Location),
+    /// Undo whatever an agent has left held or throttled
+    Reset(change::ResetArguments),
 }
 
 #[derive(Args)]
@@ -58,7 +67,7 @@ impl Location {
 
 pub fn main() -> ExitCode {
     match dispatch(Cli::parse()) {
-        Ok(()) => ExitCode::SUCCESS,
+        Ok(code) => code,
         // As in `levee audit | head`.
         Err(error)
             if error
@@ -74,13 +83,18 @@ pub fn main() -> ExitCode {
     }
 }
 
-fn dispatch(cli: Cli) -> Result<()> {
+fn dispatch(cli: Cli) -> Result<ExitCode> {
     let out = &mut io::stdout().lock();
     match cli.command.unwrap_or(Command::Run(run::Arguments::default())) {
+        Command::Status(arguments) => return status::run(arguments, out),
+        Command::Exec(arguments) => return exec::run(arguments),
         Command::Run(arguments) => run::run(arguments),
         Command::Check(arguments) => check::run(arguments, out),
-        Command::Status(arguments) => status::run(arguments, out),
         Command::Audit(arguments) => audit::run(arguments, out),
-        Command::Reset(arguments) => reset::run(arguments, out),
+        Command::Taint(arguments) => change::taint(arguments, out),
+        Command::Pause(location) => change::pause(location, true, out),
+        Command::Resume(location) => change::pause(location, false, out),
+        Command::Reset(arguments) => change::reset(arguments, out),
     }
+    .map(|()| ExitCode::SUCCESS)
 }

@@ -29,7 +29,7 @@ pub struct Arguments {
     /// One directory for the agent's files [default: /run/levee and /var/lib/levee]
     #[arg(long, value_name = "DIR")]
     state_dir: Option<PathBuf>,
-    /// Decide and report, but signal nothing
+    /// Decide and report, but signal and throttle nothing
     #[arg(long)]
     dry_run: bool,
     /// error, warn, info or debug, which adds the probes' diagnostics [default: info]
@@ -38,13 +38,17 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
-    let config = arguments.config()?;
-    let host = Host::new(Rules::new(&config.host, &arguments.offline));
+    // Before any warning, so that a bad file is the first thing that its author reads.
+    arguments.config()?;
     let weaknesses = privileges::harden();
     let _log = start_logging(arguments.log_level.unwrap_or(Level::INFO));
     weaknesses.iter().for_each(|warning| tracing::warn!("{warning}"));
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    runtime.block_on(control::run(config, Box::new(host)))
+    runtime.block_on(control::run(Box::new(move || {
+        let config = arguments.config()?;
+        let host = Host::new(Rules::new(&config.host, &arguments.offline));
+        Ok((config, Box::new(host)))
+    })))
 }
 
 impl Arguments {
@@ -56,9 +60,7 @@ impl Arguments {
         config.memory.reserve = self.memory_reserve.or(config.memory.reserve);
         config.listen = self.listen.unwrap_or(config.listen);
         config.state_dir = self.state_dir.clone().or(config.state_dir);
-        if self.dry_run || config.dry_run {
-            config.make_dry();
-        }
+        config.dry_run |= self.dry_run;
         Ok(config)
     }
 }

@@ -1,7 +1,8 @@
 //! `levee status`
 
 use std::cmp::Reverse;
-use std::io::Write;
+use std::io::{self, Write};
+use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Args;
@@ -12,6 +13,9 @@ use super::Location;
 use crate::reflex::PoolStatus;
 use crate::serve::socket::{self, Command};
 use crate::status::Status;
+use crate::throttler::InForce;
+
+const TAINTED: u8 = 3;
 
 #[derive(Args)]
 pub struct Arguments {
@@ -22,14 +26,26 @@ pub struct Arguments {
     json: bool,
 }
 
-pub fn run(Arguments { location, json }: Arguments, out: &mut impl Write) -> Result<()> {
+pub fn run(Arguments { location, json }: Arguments, out: &mut impl Write) -> Result<ExitCode> {
     let status = socket::ask(&location.resolve(), &Command::Status)?;
-    if json {
-        return Ok(writeln!(out, "{}", serde_json::to_string(&status)?)?);
+    let code = if status.taints.is_empty() { ExitCode::SUCCESS } else { TAINTED.into() };
+    let written = if json {
+        writeln!(out, "{}", serde_json::to_string(&status)?)
+    } else {
+        write(status, out)
+    };
+    match written {
+        // As in `levee status | head`, which must not hide a taint.
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(code),
     }
+}
+
+fn write(status: Status, out: &mut impl Write) -> io::Result<()> {
     let Status { version, pid, memory, totals, .. } = &status;
     let state = match &status.not_ready {
         Some(reason) => format!("not ready: {reason}"),
+        None if status.paused => "paused until `levee resume`".into(),
         None if status.dry_run => "dry run".into(),
         None => format!("ready, mode {}", status.mode),
     };
@@ -39,6 +55,17 @@ pub fn run(Arguments { location, json }: Arguments, out: &mut impl Write) -> Res
         .unreadable_pools
         .iter()
         .try_for_each(|name| writeln!(out, "Memory:  {name} cannot be read"))?;
+    if let Some(it) = &status.capacity {
+        let plans: String = it.plans.iter().map(|name| format!(", plan {name}")).collect();
+        let verdicts = format!("CPU {}, memory {}", it.cpu_verdict, it.memory_verdict);
+        writeln!(out, "Offers:  {} ({} model; {verdicts}{plans})", it.offered, it.model)?;
+    }
+    for volume in &status.scratch {
+        writeln!(out, "Scratch: {} is {} full", volume.name, volume.used())?;
+    }
+    for InForce { cgroup, limit } in &status.throttles {
+        writeln!(out, "Limit:   {cgroup} has {limit}")?;
+    }
     let taints: Vec<_> = status
         .taints
         .iter()
@@ -62,7 +89,7 @@ pub fn run(Arguments { location, json }: Arguments, out: &mut impl Write) -> Res
         memory.held_processes
     )?;
     status.warnings.iter().try_for_each(|warning| writeln!(out, "Warning: {warning}"))?;
-    Ok(writeln!(out, "\n{}", workloads(status.workloads))?)
+    writeln!(out, "\n{}", workloads(status.workloads))
 }
 
 fn describe(PoolStatus { pool, outlook, unrelieved }: &PoolStatus) -> String {

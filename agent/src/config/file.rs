@@ -43,8 +43,12 @@ fn parse(text: &str) -> Result<Config, Fault> {
     };
     let mut table = DeTable::parse(text).map_err(|error| fault(&error, ""))?;
     fold_keys(table.get_mut())?;
-    serde_path_to_error::deserialize(Deserializer::from(table))
-        .map_err(|error| fault(error.inner(), &format!("{}: ", error.path())))
+    let config: Config = serde_path_to_error::deserialize(Deserializer::from(table.clone()))
+        .map_err(|error| fault(error.inner(), &format!("{}: ", error.path())))?;
+    let Some((key, why)) = config.conflict() else { return Ok(config) };
+    let root = Spanned::new(table.span(), DeValue::Table(table.into_inner()));
+    let value = key.split('.').try_fold(&root, |value, part| value.get_ref().get(part));
+    Err(Fault { span: value.unwrap_or(&root).span(), message: format!("{key}: {why}") })
 }
 
 /// Lets keys be written in any letter case, and with `-` for `_`.
@@ -64,6 +68,11 @@ fn fold_keys_within(value: &mut DeValue<'_>) -> Result<(), Fault> {
     match value {
         DeValue::Table(table) => fold_keys(table),
         DeValue::Array(items) => items.iter_mut().try_for_each(|it| fold_keys_within(it.get_mut())),
+        // So that a date or a time may be written with or without quotes.
+        DeValue::Datetime(time) => {
+            *value = DeValue::String(time.to_string().into());
+            Ok(())
+        }
         _ => Ok(()),
     }
 }

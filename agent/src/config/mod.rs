@@ -7,6 +7,8 @@ use std::path::PathBuf;
 use std::str::FromStr;
 
 use levee_policies::settings::{self, Mode, parsed};
+use levee_policies::units::Name;
+use levee_policies::{cache, capacity, cpu, disk, eviction, scratch, taints};
 use serde::Deserialize;
 
 use crate::platform::host;
@@ -20,9 +22,18 @@ pub struct Config {
     pub listen: Listen,
     pub state_dir: Option<PathBuf>,
     pub dry_run: bool,
+    /// Whether the agent may give cgroups the `cpu` and `io` controllers.
+    pub enable_controllers: bool,
     pub memory: settings::Memory,
+    pub cpu: cpu::Settings,
+    pub disk: disk::Settings,
+    pub cache: cache::Settings,
+    pub scratch: scratch::Settings,
+    pub eviction: eviction::Settings,
     pub protect: settings::Protect,
-    pub taints: settings::Taints,
+    pub capacity: capacity::Settings,
+    pub taints: taints::Settings,
+    pub node: NodeSettings,
     pub host: host::Settings,
     pub probes: ProbeSettings,
 }
@@ -34,8 +45,16 @@ impl Default for Config {
             state_dir: None,
             dry_run: false,
             memory: settings::Memory::default(),
-            protect: settings::Protect::default(),
-            taints: settings::Taints::default(),
+            enable_controllers: true,
+            cpu: Default::default(),
+            disk: Default::default(),
+            cache: Default::default(),
+            scratch: Default::default(),
+            eviction: Default::default(),
+            protect: Default::default(),
+            capacity: Default::default(),
+            taints: Default::default(),
+            node: Default::default(),
             host: host::Settings::default(),
             probes: ProbeSettings::default(),
         }
@@ -43,18 +62,68 @@ impl Default for Config {
 }
 
 impl Config {
-    /// Turns every rule that would enforce into one that observes.
-    pub fn make_dry(&mut self) {
-        self.dry_run = true;
-        // The other memory rules never go further than this one.
-        self.memory.mode = self.memory.mode.min(Mode::Observe);
-        self.taints.oom.mode = self.taints.oom.mode.min(Mode::Observe);
+    /// A pause lets the rules that hold, throttle or evict only observe. A dry run does so to all.
+    pub fn in_effect(&self, paused: bool) -> Self {
+        let mut config = self.clone();
+        let Self { memory, cpu, disk, cache, scratch, capacity, taints, dry_run, .. } = &mut config;
+        let taints::Settings { oom, high_load, high_disk, low_resource, need_to_stop } = taints;
+        let restrain = |mode: &mut Mode| *mode = Mode::Observe.min(*mode);
+        if paused || *dry_run {
+            // The other memory rules never go further than this one.
+            restrain(&mut memory.mode);
+            [
+                &mut cpu.mode,
+                &mut disk.mode,
+                &mut cache.mode,
+                &mut scratch.mode,
+                &mut need_to_stop.mode,
+            ]
+            .into_iter()
+            .for_each(restrain);
+        }
+        if *dry_run {
+            [
+                &mut capacity.mode,
+                &mut oom.mode,
+                &mut high_load.mode,
+                &mut high_disk.mode,
+                &mut low_resource.mode,
+            ]
+            .into_iter()
+            .for_each(restrain);
+        }
+        config
     }
 
-    /// Whether this agent may signal processes.
-    pub fn enforces(&self) -> bool {
-        self.memory.mode == Mode::Enforce
+    /// Puts back what a running agent cannot change, and returns the keys that differed.
+    pub fn keep_what_needs_a_restart(&mut self, running: &Self) -> Vec<&'static str> {
+        fn keep<T: Clone + PartialEq>(new: &mut T, old: &T) -> bool {
+            std::mem::replace(new, old.clone()) != *old
+        }
+        let keys = [
+            ("listen", keep(&mut self.listen, &running.listen)),
+            ("state_dir", keep(&mut self.state_dir, &running.state_dir)),
+            ("dry_run", keep(&mut self.dry_run, &running.dry_run)),
+            ("probes", keep(&mut self.probes, &running.probes)),
+        ];
+        keys.into_iter().filter_map(|(key, differed)| differed.then_some(key)).collect()
     }
+
+    /// A setting that is wrong only beside another, by its whole key.
+    fn conflict(&self) -> Option<(String, String)> {
+        let relative = self.scratch.dirs.iter().find(|dir| dir.is_relative());
+        let relative =
+            relative.map(|dir| ("scratch.dirs".into(), format!("{dir:?} must begin with /")));
+        self.taints.conflict().map(|(key, why)| (format!("taints.{key}"), why)).or(relative)
+    }
+}
+
+/// The attributes that the node cannot find out by itself.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct NodeSettings {
+    pub lifecycle: Option<Name>,
+    pub cpuperf: Option<Name>,
 }
 
 /// The address of the HTTP server.

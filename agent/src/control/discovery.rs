@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use levee_policies::settings::Mode;
+use levee_policies::settings::{self, Mode};
 use levee_policies::units::CgroupId;
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify, WatchDescriptor};
 use tracing::warn;
@@ -19,7 +19,7 @@ use crate::roster::Roster;
 pub struct Arming {
     /// `None` where no signal is armed, and so there is nothing to undo.
     pub journal: Option<Journal>,
-    pub extreme_kill: Mode,
+    pub memory: settings::Memory,
 }
 
 pub struct Discovery {
@@ -30,16 +30,18 @@ pub struct Discovery {
     /// Readable when a cgroup has appeared where workloads do.
     pub births: Arc<Inotify>,
     watches: HashMap<CgroupId, WatchDescriptor>,
-    platform: Box<dyn Platform>,
-    arming: Arming,
+    pub entrances: Vec<String>,
+    pub platform: Box<dyn Platform>,
+    pub arming: Arming,
 }
 
 impl Discovery {
     pub fn new(root: Arc<Cgroup>, platform: Box<dyn Platform>, arming: Arming) -> Result<Self> {
         let births = Inotify::init(InitFlags::IN_CLOEXEC | InitFlags::IN_NONBLOCK)
             .context("cannot watch for new cgroups: raise fs.inotify.max_user_instances")?;
-        let (roster, warnings, watches) = Default::default();
-        Ok(Self { root, roster, warnings, births: Arc::new(births), watches, platform, arming })
+        let (births, (roster, warnings, watches, entrances)) =
+            (Arc::new(births), Default::default());
+        Ok(Self { root, roster, warnings, births, watches, entrances, platform, arming })
     }
 
     pub fn scan(&mut self, marks: Option<&mut Marks>) {
@@ -57,20 +59,19 @@ impl Discovery {
         for warning in warnings.difference(&self.warnings) {
             warn!("{warning}");
         }
-        (self.roster, self.warnings) = (Arc::new(roster), warnings);
+        (self.roster, self.warnings, self.entrances) =
+            (Arc::new(roster), warnings, survey.entrances);
     }
 
     fn arm(&mut self, roster: &Roster, marks: &mut Marks) -> Vec<anyhow::Error> {
-        let lone = roster.offline().filter(|member| roster.root_of(member).is_none());
-        let roots = roster.roots.iter().map(|root| &*root.cgroup);
-        let cgroups: Vec<_> = roots.chain(lone.map(|member| &*member.cgroup)).collect();
-        let recorded =
-            self.arming.journal.as_mut().map_or(Ok(()), |journal| journal.record(&cgroups));
-        let may_hold = |id| self.arming.journal.as_ref().is_none_or(|journal| journal.covers(id));
-        let marked = marks.apply(
-            roster,
-            &Permits { may_hold: &may_hold, extreme_kill: self.arming.extreme_kill },
-        );
+        let Arming { journal, memory } = &mut self.arming;
+        let enforces = memory.mode == Mode::Enforce;
+        let cgroups: Vec<_> = roster.offline_tops().filter(|_| enforces).map(|it| &**it).collect();
+        let recorded = journal.as_mut().map_or(Ok(()), |journal| journal.record(&cgroups));
+        // With no journal the probe cannot signal, and the marks only say what it would hold.
+        let may_hold = |id| journal.as_ref().is_none_or(|journal| enforces && journal.covers(id));
+        let extreme_kill = memory.extreme_kill.mode;
+        let marked = marks.apply(roster, &Permits { may_hold: &may_hold, extreme_kill });
         let recorded = recorded.context("new offline work can be evicted but not held");
         [recorded, marked].into_iter().filter_map(Result::err).collect()
     }

@@ -1,10 +1,12 @@
 //! Turning the reflex's events into audit records, counts and causes for a taint.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
 use levee_common::Alarm;
+use levee_policies::ledger::History;
 use levee_policies::settings::Mode;
+use levee_policies::snapshot::Snapshot;
 use levee_policies::taints::Cause;
 use levee_policies::units::{CgroupId, Moment, Name};
 
@@ -21,29 +23,60 @@ const HOLD_RECORD_GAP: Duration = Duration::from_secs(10);
 #[derive(Default)]
 pub struct Recorder {
     pub totals: Totals,
+    pub history: History,
     holds_recorded: HashMap<CgroupId, Moment>,
+    /// The offline workloads that were running at the last tick, or have been evicted since.
+    counted: HashSet<CgroupId>,
 }
 
 /// A record, and whether it calls for the OOM taint.
 pub type Noted = (Record, Option<Cause>);
 
 impl Recorder {
+    /// Counts the offline workloads that have begun, which the eviction rate is a share of.
+    pub fn count_arrivals(&mut self, snapshot: &Snapshot) {
+        let running = snapshot.workloads.iter().filter(|it| it.populated).map(|it| &it.workload);
+        let running: HashSet<_> =
+            running.filter(|it| it.offline.is_some()).map(|it| it.id).collect();
+        self.totals.offline_workloads += running.difference(&self.counted).count() as u64;
+        self.counted = running;
+    }
+
     pub fn note(&mut self, event: Event, roster: &Roster, mode: Mode) -> Option<Noted> {
         let name_of = |id: u64| roster.member(CgroupId(id)).map(|it| it.workload.name.clone());
         let dry_run = mode != Mode::Enforce;
         Some(match event {
             Event::Evicted { eviction, reaction, failure } => {
-                let mut record = Record::of_eviction(&eviction, reaction);
+                let record = Record::of_eviction(&eviction, reaction);
                 let Totals { evictions, observed_evictions, .. } = &mut self.totals;
                 match failure {
-                    Some(error) => record.summary = format!("FAILED ({error}): {}", record.summary),
+                    Some(_) => {}
                     None if record.dry_run => {
                         *observed_evictions.entry(eviction.rule).or_default() += 1
                     }
-                    None => *evictions.entry(eviction.rule).or_default() += 1,
+                    None => {
+                        *evictions.entry(eviction.rule).or_default() += 1;
+                        let workload = &eviction.victim.workload;
+                        self.totals.offline_workloads +=
+                            u64::from(self.counted.insert(workload.id));
+                        self.history.note(workload.job(), sys::now());
+                    }
                 }
                 let happened = eviction.mode == mode;
-                (record, (eviction.rule.is_extreme() && happened).then_some(Cause::ExtremeKill))
+                let cause = (eviction.rule.is_extreme() && happened).then_some(Cause::ExtremeKill);
+                (record.unless(failure), cause)
+            }
+            Event::Hastened { eviction, failure } => {
+                let mut record =
+                    Record { action: Action::Kill, ..Record::of_eviction(&eviction, None) };
+                record.summary = format!("its grace was cut short: {}", record.summary);
+                (record.unless(failure), eviction.rule.is_extreme().then_some(Cause::ExtremeKill))
+            }
+            Event::Overdue { workload, failure } => {
+                let summary = format!("{workload} did not leave within its grace, and was killed");
+                let record =
+                    Record { workload: Some(workload), ..Record::new(Action::Kill, summary) };
+                (record.unless(failure), None)
             }
             Event::Stuck(name) => {
                 let summary = format!(

@@ -1,60 +1,93 @@
-//! The control loop: discovery, the slow rules, taints, the audit log and the servers.
+//! The control loop: discovery, the slower rules, taints, capacity, the audit log and the servers.
 
+mod capacity;
+mod commands;
 mod discovery;
+mod drain;
 mod events;
+mod evictions;
+mod interference;
+mod report;
 mod start;
 mod store;
 mod taints;
+mod tick;
 
+use std::collections::BTreeSet;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Result, bail};
-use levee_common::Loss;
+use anyhow::Result;
 use levee_policies::settings::Mode;
 use levee_policies::snapshot::Snapshot;
-use levee_policies::stall;
+use levee_policies::{scratch, stall};
 use tokio::io::unix::AsyncFd;
-use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::{mpsc, watch};
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::{Instant, MissedTickBehavior, interval, sleep_until};
 use tracing::{info, warn};
 
+use self::capacity::Offer;
 use self::discovery::Discovery;
+use self::drain::Drain;
 use self::events::{Noted, Recorder};
+use self::evictions::Evictions;
+use self::interference::Interference;
 use self::store::Store;
 use self::taints::Taints;
 use crate::config::Config;
-use crate::probes::{KernelLog, Probe, Probes};
-use crate::reflex::{Reflex, Report, Request, Weights};
-use crate::sense::{self, oom::OomCounters};
-use crate::serve::socket::Reset;
+use crate::platform::Platform;
+use crate::probes::{KernelLog, Probes};
+use crate::reflex::{Event, Reflex, Report};
+use crate::sense::machine::Attributes;
+use crate::sense::oom::OomCounters;
+use crate::sense::scratch::{Reading, Scanner};
+use crate::serve::socket::Order;
 use crate::status::Status;
 use crate::sys;
+use crate::throttler::Throttler;
 
 pub use start::run;
 
 const TICK: Duration = Duration::from_secs(1);
 /// A storm of new cgroups gets at most one part in this many of the loop's time.
 const SCAN_DUTY: u32 = 5;
-/// Ticks without a pass of the reflex after which the agent gives up. Counted rather than timed,
-/// so that a pause of the whole process is not mistaken for it.
-const MAX_SILENT_TICKS: u32 = 15;
+
+/// Reads the configuration, at the start and at each reload.
+pub type Source = Box<dyn Fn() -> Result<(Config, Box<dyn Platform>)>>;
 
 struct Control {
+    source: Source,
+    /// As it was read, and as a dry run or a pause leaves it.
+    configured: Config,
     config: Config,
+    reload_error: Option<String>,
+    attributes: Attributes,
+
     probes: Probes,
     discovery: Discovery,
-    reflex: Reflex,
-    store: Store,
-    taints: Taints,
-    recorder: Recorder,
-    stall: stall::State,
+    scanner: Scanner,
     oom_counters: OomCounters,
     snapshot: Arc<Snapshot>,
+    disks: Reading,
     report: Report,
     silent_ticks: u32,
+
+    stall: stall::State,
+    scratch: scratch::State,
+    rules: Interference,
+    offer: Offer,
+    taints: Taints,
+    drain: Drain,
+
+    reflex: Reflex,
+    throttler: Throttler,
+    /// The throttler's, which have been logged.
+    warnings: BTreeSet<String>,
+    evictions: Evictions,
+    recorder: Recorder,
+    store: Store,
 }
 
 impl Control {
@@ -62,7 +95,8 @@ impl Control {
     async fn serve(
         &mut self,
         status: &watch::Sender<Arc<Status>>,
-        mut resets: mpsc::Receiver<Reset>,
+        mut orders: mpsc::Receiver<Order>,
+        mut hangup: Signal,
     ) -> Result<()> {
         let events = sys::watch(&self.reflex.link.to_control)?;
         let births = sys::watch(&*self.discovery.births)?;
@@ -71,7 +105,6 @@ impl Control {
         }
         let mut terminate = signal(SignalKind::terminate())?;
         let mut interrupt = signal(SignalKind::interrupt())?;
-        let mut hangup = signal(SignalKind::hangup())?;
         let mut ticks = interval(TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut next_scan = Instant::now();
@@ -92,15 +125,8 @@ impl Control {
                     next_scan = began + began.elapsed() * SCAN_DUTY;
                     continue;
                 }
-                Some(reset) = resets.recv() => {
-                    self.reflex.link.request(Request::ReleaseHolds);
-                    if reset.all {
-                        self.taints.clear(&self.store);
-                    }
-                    status.send_replace(self.status());
-                    let _ = reset.done.send(());
-                }
-                _ = hangup.recv() => warn!("SIGHUP is ignored: restart the agent to change its configuration"),
+                Some(order) = orders.recv() => self.obey(order),
+                _ = hangup.recv() => self.reload(),
                 _ = terminate.recv() => break,
                 _ = interrupt.recv() => break,
             }
@@ -115,41 +141,25 @@ impl Control {
         self.reflex.link.send_roster(self.discovery.roster.clone());
     }
 
-    fn tick(&mut self) -> Result<()> {
-        self.silent_ticks += 1;
-        self.recorder.totals.ticks += 1;
-        self.take_events();
-        if self.silent_ticks > MAX_SILENT_TICKS || self.reflex.has_ended() {
-            bail!("the reflex has stopped working, so the node is not protected");
-        }
-        self.scan();
-
-        let vmstat = std::fs::read_to_string("/proc/vmstat").unwrap_or_default();
-        let Discovery { root, roster, .. } = &self.discovery;
-        self.snapshot = Arc::new(sense::snapshot::take(roster, &mut self.probes, &vmstat));
-        self.reflex.link.send_weights(Weights::of(&self.snapshot));
-        let Config { memory, protect, .. } = &self.config;
-        if let Some(eviction) = stall::step(&mut self.stall, memory, protect, &self.snapshot) {
-            self.reflex.link.request(Request::Evict(Box::new(eviction)));
-        }
-        if !self.probes.runs(Probe::Oom)
-            && let Some(kills) = self.oom_counters.look(&vmstat, root, roster)
-        {
-            let noted = self.recorder.note_kills(kills);
-            self.file(noted);
-        }
-        self.taints.step(None, &self.report, &self.store);
-        Ok(())
-    }
-
     fn take_events(&mut self) {
         if let Some(report) = self.reflex.link.new_report() {
+            let deaths = report.dying != self.report.dying;
             (self.report, self.silent_ticks) = (report, 0);
+            if deaths {
+                self.order_throttles();
+            }
         }
-        while let Some(event) = self.reflex.link.next_event() {
-            if let Some(noted) =
-                self.recorder.note(event, &self.discovery.roster, self.config.memory.mode)
+        while let Some(mut event) = self.reflex.link.next_event() {
+            let roster = &self.discovery.roster;
+            if let Event::Evicted { eviction, failure, .. } = &mut event
+                && eviction.mode == Mode::Enforce
+                && !eviction.grace.is_zero()
+                && let Some(member) =
+                    roster.offline().find(|it| it.workload.id == eviction.victim.workload.id)
             {
+                *failure = self.discovery.platform.ask_to_leave(member).err();
+            }
+            if let Some(noted) = self.recorder.note(event, roster, self.config.memory.mode) {
                 self.file(noted);
             }
         }
@@ -161,42 +171,16 @@ impl Control {
             cause.filter(|_| !record.dry_run || self.config.taints.oom.mode != Mode::Enforce);
         self.store.audit(record);
         if cause.is_some() {
-            self.taints.step(cause, &self.report, &self.store);
+            self.taints.step_oom(&self.config.taints, cause, &self.report, &mut self.store);
         }
     }
 
-    fn status(&self) -> Arc<Status> {
-        let mut totals = self.recorder.totals.clone();
-        totals.lost.insert("event".into(), self.reflex.link.dropped_events());
-        totals.lost.insert("record".into(), self.store.lost());
-        for (loss, kind) in Loss::ALL.into_iter().zip(["alarm", "counter", "hold"]) {
-            let count = self.probes.loaded.as_ref().and_then(|loaded| loaded.counters.lost(loss));
-            totals.lost.extend(count.map(|count| (kind.into(), count)));
-        }
-        let not_ready = if self.config.memory.mode == Mode::Off {
-            Some("memory.mode is \"off\"".to_owned())
-        } else {
-            self.report.pools.is_empty().then(|| "the node's memory cannot be read".to_owned())
-        };
-        Arc::new(Status {
-            version: env!("CARGO_PKG_VERSION").into(),
-            pid: std::process::id(),
-            dry_run: self.config.dry_run,
-            mode: self.config.memory.mode,
-            not_ready,
-            warnings: self
-                .probes
-                .warnings
-                .iter()
-                .chain(&self.discovery.warnings)
-                .cloned()
-                .collect(),
-            taints: self.taints.active().to_vec(),
-            memory: self.report.clone(),
-            probes: self.probes.states.clone(),
-            totals,
-            workloads: self.snapshot.workloads.clone(),
-        })
+    fn order_throttles(&mut self) -> oneshot::Receiver<()> {
+        let warnings = BTreeSet::from_iter(self.throttler.report().warnings);
+        warnings.difference(&self.warnings).for_each(|warning| warn!("{warning}"));
+        self.warnings = warnings;
+        let orders = self.rules.orders(&self.config, &self.discovery.roster, &self.report.dying);
+        self.throttler.order(orders)
     }
 }
 

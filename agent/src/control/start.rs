@@ -5,13 +5,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use levee_policies::settings::Mode;
+use levee_policies::units::Bytes;
+use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{mpsc, watch};
 use tracing::{info, warn};
 
-use super::Control;
+use super::capacity::Offer;
 use super::discovery::{Arming, Discovery};
 use super::store::Store;
 use super::taints::Taints;
+use super::{Control, Source};
 use crate::audit::Record;
 use crate::cgroup::Cgroup;
 use crate::config::Config;
@@ -19,18 +23,55 @@ use crate::journal::{self, Journal};
 use crate::platform::Platform;
 use crate::probes::Probes;
 use crate::reflex::Reflex;
+use crate::sense::machine::Attributes;
 use crate::sense::node::NodeSensor;
+use crate::sense::scratch::Scanner;
 use crate::state_dir::{self, Lock, StateDir};
+use crate::throttler::Throttler;
 use crate::{privileges, serve, sys};
 
 const PATIENCE: Duration = Duration::from_secs(5);
 
-pub async fn run(config: Config, mut platform: Box<dyn Platform>) -> Result<()> {
-    if config.enforces() {
+pub async fn run(source: Source) -> Result<()> {
+    // At once, since its default action would end the agent.
+    let hangup = signal(SignalKind::hangup())?;
+    let (config, mut platform) = source()?;
+    if !config.dry_run {
         privileges::require_for_enforcing()?;
     }
     let root = Arc::new(Cgroup::root()?);
-    if let Some(refusal) = platform.survey(&root).refusals.first() {
+    let reserve = vet(&config, &mut *platform, &root)?;
+
+    let dir = StateDir::new(config.state_dir.as_deref());
+    let _locks = lock(&config, &dir)?;
+    let store = Store::start(&dir, config.dry_run)?;
+    // A dry run changes nothing, so it leaves an earlier agent's journals to `levee reset`.
+    if !config.dry_run {
+        undo(&dir, &root, &store);
+    }
+    let http = serve::http::bind(config.listen.0).await?;
+    let socket = serve::socket::bind(&dir)?;
+
+    let mut control = arm((source, config, platform), root, &dir, store)?;
+    let (status, watcher) = watch::channel(control.status());
+    let (orders, pending_orders) = mpsc::channel(4);
+    let purpose = match control.config.memory.mode {
+        _ if control.store.checkpoint.paused => "paused until `levee resume`, with",
+        Mode::Enforce => "guarding",
+        Mode::Observe | Mode::Off => "only observing, with",
+    };
+    info!("{purpose} a reserve of {reserve}; metrics are on http://{}/metrics", http.local_addr()?);
+    tokio::spawn(serve::http::serve(http, watcher.clone()));
+    tokio::spawn(serve::socket::serve(socket, watcher, orders));
+    let outcome = control.serve(&status, pending_orders, hangup).await;
+
+    serve::socket::unbind(&dir);
+    disarm(control, &dir).and(outcome)
+}
+
+/// Refuses a configuration that is wrong for this host, and otherwise returns its reserve.
+pub fn vet(config: &Config, platform: &mut dyn Platform, root: &Arc<Cgroup>) -> Result<Bytes> {
+    if let Some(refusal) = platform.survey(root).refusals.first() {
         bail!("{refusal}: choose a cgroup that holds only batch work");
     }
     let total = NodeSensor::open()?.read().context("cannot understand /proc/zoneinfo")?.total;
@@ -39,35 +80,7 @@ pub async fn run(config: Config, mut platform: Box<dyn Platform>) -> Result<()> 
         reserve < total,
         "a reserve of {reserve} leaves nothing of the node's {total}: set a lower one"
     );
-
-    let dir = StateDir::new(config.state_dir.as_deref());
-    let _locks = lock(&config, &dir)?;
-    let store = Store::start(&dir)?;
-    // A dry run signals nothing, so it leaves an earlier agent's journal to `levee reset`.
-    if !config.dry_run {
-        undo(&dir, &root, &store);
-    }
-    let http = serve::http::bind(config.listen.0).await?;
-    let socket = serve::socket::bind(&dir)?;
-
-    let mut control = arm(config, platform, root, &dir, store)?;
-    let (status, watcher) = watch::channel(control.status());
-    let (resets, reset_requests) = mpsc::channel(4);
-    info!(
-        "{} a reserve of {reserve}; metrics are on http://{}/metrics",
-        purpose(&control.config),
-        http.local_addr()?
-    );
-    tokio::spawn(serve::http::serve(http, watcher.clone()));
-    tokio::spawn(serve::socket::serve(socket, watcher, resets));
-    let outcome = control.serve(&status, reset_requests).await;
-
-    serve::socket::unbind(&dir);
-    disarm(control, &dir).and(outcome)
-}
-
-fn purpose(config: &Config) -> &'static str {
-    if config.enforces() { "guarding" } else { "only observing, with" }
+    Ok(reserve)
 }
 
 fn lock(config: &Config, dir: &StateDir) -> Result<Vec<File>> {
@@ -79,30 +92,29 @@ fn lock(config: &Config, dir: &StateDir) -> Result<Vec<File>> {
         ),
     };
     let mut locks = vec![ours(dir.try_lock()?, &format!("with {}", dir.runtime.display()))?];
-    if config.enforces() {
+    if !config.dry_run {
         locks.push(ours(state_dir::try_lock_host()?, "on this host")?);
     }
     Ok(locks)
 }
 
 fn undo(dir: &StateDir, root: &Cgroup, store: &Store) {
-    match journal::undo(&dir.journal(), root) {
-        Ok(0) => {}
-        Ok(count) => store.audit(Record::of_undo(count)),
-        Err(error) => warn!("processes may have been left stopped: {error:#}"),
+    match journal::undo(dir, root) {
+        Ok(undone) => Record::of_undo(undone).into_iter().for_each(|record| store.audit(record)),
+        Err(error) => warn!("work may have been left stopped or throttled: {error:#}"),
     }
 }
 
 fn arm(
-    config: Config,
-    platform: Box<dyn Platform>,
+    (source, configured, platform): (Source, Config, Box<dyn Platform>),
     root: Arc<Cgroup>,
     dir: &StateDir,
     store: Store,
 ) -> Result<Control> {
+    let config = configured.in_effect(store.checkpoint.paused);
     // The probe reports process ids of the host's namespace, which mean nothing in another.
     let can_resume = privileges::in_host_pid_namespace();
-    let armed = config.enforces() && can_resume;
+    let armed = !config.dry_run && can_resume;
     let mut probes = Probes::load(&config.probes, armed);
     if !can_resume {
         probes
@@ -113,35 +125,49 @@ fn arm(
     sys::trim_heap();
 
     let journal = armed.then(|| Journal::new(dir.journal())).transpose()?;
-    let arming = Arming { journal, extreme_kill: config.memory.extreme_kill.mode };
+    let arming = Arming { journal, memory: config.memory.clone() };
     let mut discovery = Discovery::new(root, platform, arming)?;
     discovery.scan(probes.loaded.as_mut().map(|loaded| &mut loaded.marks));
     let reflex = Reflex::start(&config, &mut probes, can_resume, discovery.roster.clone())?;
     Ok(Control {
-        taints: Taints::restore(config.taints.oom.clone(), &dir.checkpoint()),
+        source,
+        attributes: Attributes::of_this_node(&config.node),
+        scanner: Scanner::start()?,
+        throttler: Throttler::start(dir.throttle_journal())?,
+        taints: Taints::restore(&config.taints, &store.checkpoint),
+        offer: Offer::restore(&store.checkpoint),
         report: reflex.link.new_report().unwrap_or_default(),
+        configured,
         config,
         probes,
         discovery,
         reflex,
         store,
-        recorder: Default::default(),
-        stall: Default::default(),
+        reload_error: None,
         oom_counters: Default::default(),
         snapshot: Arc::default(),
+        disks: Default::default(),
         silent_ticks: 0,
+        stall: Default::default(),
+        scratch: Default::default(),
+        rules: Default::default(),
+        drain: Default::default(),
+        warnings: Default::default(),
+        evictions: Default::default(),
+        recorder: Default::default(),
     })
 }
 
 fn disarm(mut control: Control, dir: &StateDir) -> Result<()> {
     control.take_events();
-    let Control { config, probes, discovery, reflex, store, .. } = control;
+    let Control { config, probes, discovery, reflex, throttler, store, .. } = control;
     let released = reflex.stop(PATIENCE);
     drop(probes);
+    throttler.finish(PATIENCE);
     let mut outcome = Ok(());
-    if config.enforces() && released {
-        outcome = state_dir::remove(&dir.journal());
-    } else if config.enforces() {
+    if !config.dry_run {
+        // With nothing held, resuming could only wake what somebody else has stopped.
+        outcome = if released { state_dir::remove(&dir.journal()) } else { Ok(()) };
         undo(dir, &discovery.root, &store);
     }
     store.finish(PATIENCE);

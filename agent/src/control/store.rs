@@ -1,16 +1,18 @@
 //! Writing the audit log and the checkpoint on a thread of their own, so that a full or hung disk
 //! delays nothing else.
 
+use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::thread;
 use std::time::Duration;
 
 use anyhow::Result;
+use tokio::sync::oneshot;
 use tracing::{info, warn};
 
-use crate::audit::{Action, AuditLog, Record};
+use crate::audit::{AuditLog, Record};
 use crate::checkpoint::Checkpoint;
 use crate::state_dir::StateDir;
 
@@ -19,9 +21,16 @@ const BACKLOG: usize = 1024;
 enum Job {
     Audit(Box<Record>),
     Checkpoint(Checkpoint),
+    Flush(oneshot::Sender<()>),
 }
 
 pub struct Store {
+    /// Changes are written by [`Self::save`].
+    pub checkpoint: Checkpoint,
+    /// `None` in a dry run, which neither reads nor writes the file.
+    saved: Option<Checkpoint>,
+    /// The last attempt failed, so the next `save` tries again.
+    unsaved: Arc<AtomicBool>,
     jobs: SyncSender<Job>,
     /// Disconnects when the thread has finished.
     finished: Receiver<()>,
@@ -29,57 +38,92 @@ pub struct Store {
 }
 
 impl Store {
-    pub fn start(dir: &StateDir) -> Result<Self> {
+    pub fn start(dir: &StateDir, dry_run: bool) -> Result<Self> {
         let (jobs, backlog) = mpsc::sync_channel(BACKLOG);
         let (running, finished) = mpsc::channel();
-        let lost = Arc::new(AtomicU64::new(0));
-        let (log, checkpoint_file, failures) =
-            (AuditLog::new(dir.audit_log()), dir.checkpoint(), lost.clone());
+        let (lost, unsaved) = (Arc::new(AtomicU64::new(0)), Arc::new(AtomicBool::new(false)));
+        let (log, file) = (AuditLog::new(dir.audit_log()), dir.checkpoint());
+        let saved = (!dry_run).then(|| restore(&file));
+        let (failures, failed) = (lost.clone(), unsaved.clone());
         thread::Builder::new().name("store".into()).spawn(move || {
             let _running = running;
             for job in backlog {
-                let written = match job {
-                    Job::Audit(record) => log.append(&record),
-                    Job::Checkpoint(checkpoint) => checkpoint.store(&checkpoint_file),
+                let error = match job {
+                    Job::Audit(record) => log.append(&record).err(),
+                    Job::Checkpoint(checkpoint) => {
+                        let error = checkpoint.store(&file).err();
+                        let is_news = !failed.swap(error.is_some(), Relaxed);
+                        error.filter(|_| is_news)
+                    }
+                    Job::Flush(_done) => None,
                 };
-                if let Err(error) = written {
+                if let Some(error) = error {
                     failures.fetch_add(1, Relaxed);
                     warn!("{error:#}");
                 }
             }
         })?;
-        Ok(Self { jobs, finished, lost })
+        let checkpoint = saved.clone().unwrap_or_default();
+        Ok(Self { checkpoint, saved, unsaved, jobs, finished, lost })
     }
 
     /// Logs the record, and adds it to the audit log.
     pub fn audit(&self, record: Record) {
         let Record { id, action, summary, .. } = &record;
-        match action {
-            Action::Hold | Action::DropOff | Action::DropOffEnded | Action::Untaint => {
-                info!(%id, "{action}: {summary}");
-            }
-            _ => warn!(%id, "{action}: {summary}"),
+        if action.is_routine() {
+            info!(%id, "{action}: {summary}");
+        } else {
+            warn!(%id, "{action}: {summary}");
         }
         self.send(Job::Audit(Box::new(record)));
     }
 
-    pub fn checkpoint(&self, checkpoint: Checkpoint) {
-        self.send(Job::Checkpoint(checkpoint));
+    pub fn save(&mut self) {
+        let is_due = |saved: &Checkpoint| *saved != self.checkpoint || self.unsaved.load(Relaxed);
+        if self.saved.as_ref().is_some_and(is_due)
+            && self.send(Job::Checkpoint(self.checkpoint.clone()))
+        {
+            self.saved = Some(self.checkpoint.clone());
+        }
+    }
+
+    /// The result closes once all that was sent before has been written.
+    pub fn flush(&self) -> oneshot::Receiver<()> {
+        let (done, is_done) = oneshot::channel();
+        let _ = self.jobs.try_send(Job::Flush(done));
+        is_done
     }
 
     pub fn lost(&self) -> u64 {
         self.lost.load(Relaxed)
     }
 
+    pub fn is_unsaved(&self) -> bool {
+        self.unsaved.load(Relaxed)
+    }
+
     /// Waits for the backlog to be written, but not for a hung disk.
-    pub fn finish(self, patience: Duration) {
+    pub fn finish(mut self, patience: Duration) {
+        self.save();
         drop(self.jobs);
         let _ = self.finished.recv_timeout(patience);
     }
 
-    fn send(&self, job: Job) {
-        if self.jobs.try_send(job).is_err() {
-            self.lost.fetch_add(1, Relaxed);
-        }
+    fn send(&self, job: Job) -> bool {
+        let sent = self.jobs.try_send(job).is_ok();
+        self.lost.fetch_add(u64::from(!sent), Relaxed);
+        sent
     }
+}
+
+fn restore(file: &Path) -> Checkpoint {
+    Checkpoint::load(file).unwrap_or_else(|error| {
+        let aside = file.with_added_extension("unreadable");
+        let kept = std::fs::rename(file, &aside).map_or(file, |()| &aside);
+        warn!(
+            "{error:#}. Starting without taints or a pause; the file is kept as {}",
+            kept.display()
+        );
+        Checkpoint::default()
+    })
 }

@@ -1,86 +1,119 @@
-//! Running the taint rule, and keeping its result through restarts.
+//! Running the taints' rules, and keeping the checkpoint in step with them.
 
-use std::path::Path;
+use std::collections::BTreeMap;
 
-use levee_policies::settings::{Mode, OomTaint};
-use levee_policies::taints::{Cause, Change, Oom, Taint};
-use tracing::warn;
+use levee_policies::capacity::Capacity;
+use levee_policies::interval::Interval;
+use levee_policies::scratch::Volume;
+use levee_policies::settings::Mode;
+use levee_policies::taints::{
+    Cause, Change, Latch, Reading, Settings, Taint, high_disk, high_load, low_resource, oom,
+};
 
 use super::store::Store;
 use crate::audit::{Action, Record};
-use crate::checkpoint::{ActiveTaint, Checkpoint};
+use crate::checkpoint::Checkpoint;
+use crate::config::Config;
 use crate::reflex::Report;
 use crate::sys;
 
+/// What the other rules have found in this tick.
+pub struct Findings<'a> {
+    pub interval: &'a Interval<'a>,
+    pub volumes: &'a [Option<Volume>],
+    pub capacity: Option<&'a Capacity>,
+    pub cpu_unrelieved: bool,
+    pub disk_unrelieved: bool,
+}
+
+#[derive(Default)]
 pub struct Taints {
-    settings: OomTaint,
-    oom: Oom,
-    /// In force. An observing rule adds nothing here.
-    checkpoint: Checkpoint,
+    /// Each with the mode that it was made for.
+    latches: BTreeMap<Taint, (Mode, Latch)>,
+    pub load: high_load::State,
+    disk: high_disk::State,
+    resource: low_resource::State,
 }
 
 impl Taints {
-    pub fn restore(settings: OomTaint, file: &Path) -> Self {
-        let checkpoint = match settings.mode {
-            Mode::Observe => Checkpoint::default(),
-            Mode::Off | Mode::Enforce => Checkpoint::load(file).unwrap_or_else(|error| {
-                let aside = file.with_added_extension("unreadable");
-                let kept = std::fs::rename(file, &aside).map_or(file, |()| &aside);
-                warn!("{error:#}. Starting without taints; the file is kept as {}", kept.display());
-                Checkpoint::default()
-            }),
-        };
-        let oom = Oom::restored(checkpoint.taints.iter().any(|active| active.taint == Taint::Oom));
-        Self { settings, oom, checkpoint }
+    pub fn restore(settings: &Settings, checkpoint: &Checkpoint) -> Self {
+        let was_loaded =
+            checkpoint.taint(Taint::HighLoad).is_some_and(|it| it.cause == Cause::Load);
+        let load = was_loaded.then(|| high_load::State::tainted(&settings.high_load));
+        Self { load: load.unwrap_or_default(), ..Self::default() }
     }
 
-    pub fn active(&self) -> &[ActiveTaint] {
-        &self.checkpoint.taints
+    /// After an operator's change. A rule sets its taint again if the cause lasts.
+    pub fn reread_checkpoint(&mut self) {
+        self.latches.retain(|_, (mode, _)| *mode != Mode::Enforce);
     }
 
-    pub fn step(&mut self, cause: Option<Cause>, report: &Report, store: &Store) {
-        let cause =
-            cause.or(report.pools.iter().any(|it| it.unrelieved).then_some(Cause::NoRelief));
+    /// `cause` is whatever has just happened.
+    pub fn step_oom(
+        &mut self,
+        settings: &Settings,
+        cause: Option<Cause>,
+        report: &Report,
+        store: &mut Store,
+    ) {
+        let lasting = report.pools.iter().any(|it| it.unrelieved).then_some(Cause::NoRelief);
         let pools: Vec<_> = report.pools.iter().map(|status| status.pool.clone()).collect();
         let pools = report.unreadable_pools.is_empty().then_some(&pools[..]);
-        match self.oom.step(&self.settings, cause, pools, sys::now()) {
-            Some(Change::Set(cause)) => self.change(Some(cause), &cause.to_string(), store),
-            Some(Change::Cleared) if self.settings.mode == Mode::Off => {
-                self.change(None, "its rule is off", store);
-            }
-            Some(Change::Cleared) => {
-                let why = format!("memory use has stayed below {}", self.settings.clear_below);
-                self.change(None, &why, store);
-            }
-            None => {}
-        }
+        self.apply(settings, Taint::Oom, oom::read(&settings.oom, cause.or(lasting), pools), store);
     }
 
-    /// The rule sets it again if its cause lasts.
-    pub fn clear(&mut self, store: &Store) {
-        if !self.checkpoint.taints.is_empty() {
-            self.oom = Oom::default();
-            self.change(None, "an operator ran `levee reset --all`", store);
-        }
+    pub fn step(&mut self, config: &Config, findings: &Findings<'_>, store: &mut Store) {
+        let Findings { interval, volumes, capacity, cpu_unrelieved, disk_unrelieved } = *findings;
+        let settings = &config.taints;
+        let unless = |unrelieved, reading| match unrelieved {
+            true => Reading::Above(Cause::Interference),
+            false => reading,
+        };
+        let load = unless(cpu_unrelieved, self.load.read(&settings.high_load, interval));
+        let disk = unless(disk_unrelieved, self.disk.read(&settings.high_disk, volumes, interval));
+        let resource = match capacity {
+            // What a rule only observes must not lead to a real taint.
+            _ if config.capacity.mode < settings.low_resource.mode => Reading::Calm,
+            Some(it) => {
+                self.resource.read(&settings.low_resource, it.planned, it.physical, interval.now())
+            }
+            None => Reading::Between,
+        };
+        self.apply(settings, Taint::HighLoad, load, store);
+        self.apply(settings, Taint::HighDisk, disk, store);
+        self.apply(settings, Taint::LowResource, resource, store);
     }
 
-    fn change(&mut self, set_by: Option<Cause>, why: &str, store: &Store) {
-        let (taint, dry_run) = (Taint::Oom, self.settings.mode == Mode::Observe);
-        let (action, verb) =
-            if set_by.is_some() { (Action::Taint, "set") } else { (Action::Untaint, "cleared") };
-        let mood = if dry_run { "would be " } else { "" };
-        let summary = format!("the {taint} taint {mood}{verb}: {why}");
-        let record =
-            Record { dry_run, rule: Some(taint.to_string()), ..Record::new(action, summary) };
-        if !dry_run {
-            self.checkpoint.taints.retain(|active| active.taint != taint);
-            self.checkpoint.taints.extend(set_by.map(|cause| ActiveTaint {
-                taint,
-                cause,
-                since: record.time.clone(),
-            }));
-            store.checkpoint(self.checkpoint.clone());
+    fn apply(&mut self, settings: &Settings, taint: Taint, reading: Reading, store: &mut Store) {
+        let (mode, clear_after) = settings.of(taint);
+        let active = store.checkpoint.taint(taint).map(|active| active.cause);
+        if active == Some(Cause::Operator) {
+            return;
         }
-        store.audit(record);
+        let is_set = active.is_some() && mode == Mode::Enforce;
+        let (made_for, latch) =
+            self.latches.entry(taint).or_insert((mode, Latch::restored(is_set)));
+        if std::mem::replace(made_for, mode) != mode {
+            *latch = Latch::restored(is_set);
+        }
+        let calm = "its cause has stayed below the level that clears it";
+        let record = match (latch.step(reading, clear_after, sys::now()), mode) {
+            _ if active.is_some() && !is_set => {
+                store.checkpoint.clear(taint, "its rule no longer enforces")
+            }
+            (None, _) | (_, Mode::Off) => None,
+            (Some(Change::Set(cause)), Mode::Enforce) => Some(store.checkpoint.set(taint, cause)),
+            (Some(Change::Cleared), Mode::Enforce) => store.checkpoint.clear(taint, calm),
+            (Some(Change::Set(cause)), Mode::Observe) => {
+                Some(Record::of_taint(taint, Action::Taint, &cause.to_string(), true))
+            }
+            (Some(Change::Cleared), Mode::Observe) => {
+                Some(Record::of_taint(taint, Action::Untaint, calm, true))
+            }
+        };
+        if let Some(record) = record {
+            store.save();
+            store.audit(record);
+        }
     }
 }

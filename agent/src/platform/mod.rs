@@ -2,6 +2,7 @@
 
 pub mod host;
 
+use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -13,6 +14,9 @@ use crate::roster::Member;
 pub trait Platform {
     /// Lists the workloads as they are now. One that cannot be read affects no other.
     fn survey(&mut self, root: &Arc<Cgroup>) -> Survey;
+
+    /// Begins a graceful eviction. The reflex kills whatever is left at the deadline.
+    fn ask_to_leave(&self, member: &Member) -> io::Result<()>;
 }
 
 #[derive(Default)]
@@ -21,6 +25,8 @@ pub struct Survey {
     pub roots: Vec<OfflineRoot>,
     /// The cgroups in which a workload may appear, other than the offline roots.
     pub branches: Vec<Arc<Cgroup>>,
+    /// The offline roots below which `levee exec` may start work, whether or not they exist yet.
+    pub entrances: Vec<String>,
     /// Cgroups that were declared offline and must not be, with the reason.
     pub refusals: Vec<String>,
     pub warnings: Vec<String>,

@@ -1,16 +1,16 @@
 //! Carrying out evictions, and following each victim until it has gone.
 
 use std::collections::BTreeMap;
+use std::io;
 use std::path::Path;
 use std::time::Duration;
 
 use levee_policies::decision::Eviction;
-use levee_policies::ledger::{Fate, Ledger, Pending, Sighting};
-use levee_policies::settings::Mode;
+use levee_policies::ledger::{Admission, Fate, Ledger, Pending, Sighting};
 use levee_policies::units::{CgroupId, Moment};
 
 use super::link::{Event, Link};
-use crate::roster::Member;
+use crate::roster::{Member, Roster};
 use crate::sys;
 
 struct Victim {
@@ -20,6 +20,14 @@ struct Victim {
     kill_again: bool,
 }
 
+impl Victim {
+    fn kill(&mut self) -> Option<io::Error> {
+        let outcome = self.member.cgroup.kill();
+        (self.killed, self.kill_again) = (true, !matches!(outcome, Ok(true)));
+        outcome.err()
+    }
+}
+
 #[derive(Default)]
 pub struct Evictor {
     pub ledger: Ledger,
@@ -27,8 +35,8 @@ pub struct Evictor {
 }
 
 impl Evictor {
-    /// Ends `member`, or in `observe` mode only reports that it would. `None` stands for a
-    /// workload whose cgroup has gone already. `alarm` is when the probe woke the reflex.
+    /// Ends `member`, now or after its grace, or in `observe` mode only reports that it would.
+    /// `None` stands for a cgroup that has gone already. `alarm` is when the probe woke the reflex.
     pub fn evict(
         &mut self,
         eviction: Eviction,
@@ -38,20 +46,30 @@ impl Evictor {
     ) {
         // The rules name only offline work. This is the last place where that can be made sure of.
         let is_online = member.is_some_and(|member| member.workload.offline.is_none());
-        if is_online || !self.ledger.admit(&eviction, sys::now()) {
+        let Some(admission) =
+            (!is_online).then(|| self.ledger.admit(&eviction, sys::now())).flatten()
+        else {
             return;
-        }
+        };
         let mut failure = None;
         if let Some(member) = member {
-            let killed = eviction.mode == Mode::Enforce;
-            let outcome = if killed { member.cgroup.kill() } else { Ok(true) };
-            let kill_again = !matches!(outcome, Ok(true));
-            failure = outcome.err();
-            self.victims
-                .insert(member.workload.id, Victim { member: member.clone(), killed, kill_again });
+            let mut victim = Victim { member: member.clone(), killed: false, kill_again: false };
+            if self.ledger.was_killed(member.workload.id) {
+                failure = victim.kill();
+            }
+            self.victims.insert(member.workload.id, victim);
         }
-        let reaction = alarm.map(|alarm| sys::now().since(alarm));
-        link.emit(Event::Evicted { eviction: Box::new(eviction), reaction, failure });
+        let (eviction, reaction) = (Box::new(eviction), alarm.map(|alarm| sys::now().since(alarm)));
+        link.emit(match admission {
+            Admission::New => Event::Evicted { eviction, reaction, failure },
+            Admission::Hastened => Event::Hastened { eviction, failure },
+        });
+    }
+
+    /// Spares whatever a new configuration has made online, or never to be killed.
+    pub fn keep_only_offline(&mut self, roster: &Roster) {
+        let traits = |id| roster.member(id)?.workload.offline.as_deref();
+        self.ledger.reprieve(|id| traits(id).is_none_or(|traits| traits.never_kill));
     }
 
     /// Looks at each victim, and returns those that have gone but may have left their memory.
@@ -75,6 +93,13 @@ impl Evictor {
                     let victim =
                         self.victims.remove(&id).filter(|victim| victim.killed && may_strand);
                     stranding.extend(victim.map(|victim| victim.member));
+                }
+                Fate::Overdue => {
+                    if let Some(victim) = self.victims.get_mut(&id) {
+                        let (failure, workload) =
+                            (victim.kill(), victim.member.workload.name.clone());
+                        link.emit(Event::Overdue { workload, failure });
+                    }
                 }
                 Fate::Stuck => {
                     if let Some(victim) = self.victims.get(&id) {

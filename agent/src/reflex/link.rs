@@ -15,18 +15,34 @@ use nix::sys::eventfd::{EfdFlags, EventFd};
 use serde::{Deserialize, Serialize};
 
 use super::Weights;
+use super::pool::NODE;
+use crate::config::Config;
 use crate::roster::Roster;
 
 pub enum Request {
-    Evict(Box<Eviction>),
+    Evict(Vec<Eviction>),
     ReleaseHolds,
+    Configure(Box<Config>),
+    /// Kill none of those that have been asked to leave.
+    Reprieve,
 }
 
 pub enum Event {
+    /// A graceful one is only entered: the control loop asks the victim to leave.
     Evicted {
         eviction: Box<Eviction>,
         /// From the probe's alarm to the kill, where an alarm began it.
         reaction: Option<Duration>,
+        failure: Option<std::io::Error>,
+    },
+    /// A victim that was leaving has been killed by a memory rule.
+    Hastened {
+        eviction: Box<Eviction>,
+        failure: Option<std::io::Error>,
+    },
+    /// One has been killed at the end of its grace.
+    Overdue {
+        workload: Name,
         failure: Option<std::io::Error>,
     },
     /// A victim has outlived its deadline.
@@ -61,6 +77,17 @@ pub struct Report {
     pub stuck_victims: usize,
     pub holds_total: u64,
     pub wakeups_total: u64,
+    /// All that have yet to go, and those of them that have been killed.
+    #[serde(skip)]
+    pub victims: Vec<CgroupId>,
+    #[serde(skip)]
+    pub dying: Vec<CgroupId>,
+}
+
+impl Report {
+    pub fn node(&self) -> Option<&Pool> {
+        self.pools.first().map(|status| &status.pool).filter(|pool| pool.name.as_str() == NODE)
+    }
 }
 
 pub struct Link {
@@ -87,7 +114,7 @@ impl Link {
             requests: ArrayQueue::new(64),
             stop: AtomicBool::new(false),
             to_reflex: bell()?,
-            events: ArrayQueue::new(1024),
+            events: ArrayQueue::new(4096),
             dropped_events: AtomicU64::new(0),
             to_control: bell()?,
         })

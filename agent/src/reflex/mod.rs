@@ -163,17 +163,23 @@ impl Thread {
     }
 
     fn serve(&mut self, request: Request) {
-        let Guard { roster, evictor, holds, link, .. } = &mut self.guard;
+        let Guard { roster, evictor, holds, link, settings, protect, .. } = &mut self.guard;
         match request {
-            Request::Evict(eviction) => {
-                if let Some(member) = roster.member(eviction.victim.workload.id) {
-                    evictor.evict(*eviction, Some(member), None, link);
+            Request::Evict(evictions) => {
+                for eviction in evictions {
+                    if let Some(member) = roster.member(eviction.victim.workload.id) {
+                        evictor.evict(eviction, Some(member), None, link);
+                    }
                 }
             }
             Request::ReleaseHolds => {
                 holds.refresh();
                 holds.release(|_| true, sys::now());
             }
+            Request::Configure(config) => {
+                (*settings, *protect) = (config.memory, config.protect);
+            }
+            Request::Reprieve => evictor.ledger.reprieve(|_| true),
         }
     }
 

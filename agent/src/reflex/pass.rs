@@ -74,6 +74,7 @@ impl Guard {
                 self.pools.push(Guarded::new(Some(limit.clone())));
             }
         }
+        self.evictor.keep_only_offline(&roster);
         self.roster = roster;
     }
 
@@ -116,6 +117,8 @@ impl Guard {
 
         report.held_processes = self.holds.count();
         report.holds_total = self.holds.total();
+        (report.victims, report.dying) =
+            (self.evictor.ledger.victims(), self.evictor.ledger.dying());
         report.stuck_victims = self.evictor.ledger.stuck();
         report
     }
@@ -210,7 +213,7 @@ impl Guard {
             growing: held || counters.is_none_or(|it| now.since(Moment(it.charged_at)) < GROWING),
             held,
             overrunning: self.holds.overrunning(line).any(|it| it == id),
-            evicted_often: self.evictor.ledger.evicted_often(member.workload.job(), now),
+            evicted_often: self.evictor.ledger.history.evicted_often(member.workload.job(), now),
         })
     }
 
@@ -234,8 +237,13 @@ impl Guard {
             figures: Figures { needed_bytes: Some(Bytes(alarm.detail)), ..Figures::default() },
             candidates: victims::explain(std::slice::from_ref(&victim), &self.protect, &[&victim]),
         };
-        let eviction =
-            Eviction { victim, rule: Rule::LastResort, mode: Mode::Enforce, case: Arc::new(case) };
+        let eviction = Eviction {
+            victim,
+            rule: Rule::LastResort,
+            mode: Mode::Enforce,
+            grace: Duration::ZERO,
+            case: Arc::new(case),
+        };
         self.evictor.evict(eviction, member.as_ref(), None, &self.link);
     }
 
@@ -248,7 +256,8 @@ impl Guard {
         };
         let due = |hold: &Hold| {
             let expired = now.since(Moment(hold.held_at)) >= self.settings.max_hold.0;
-            expired || !(is_short(hold.line) || self.evictor.was_killed(CgroupId(hold.workload)))
+            let ended = expired || self.settings.mode != Mode::Enforce;
+            ended || !(is_short(hold.line) || self.evictor.was_killed(CgroupId(hold.workload)))
         };
         for hold in self.holds.release(due, now) {
             let (workload, after) = (CgroupId(hold.workload), now.since(Moment(hold.held_at)));

@@ -12,6 +12,8 @@ use super::credit::SpendingHistory;
 use crate::roster::SharedLimit;
 use crate::sense::node::NodeMemory;
 
+pub const NODE: &str = "node";
+
 pub struct Guarded {
     /// `None` for the node.
     pub limit: Option<SharedLimit>,
@@ -26,7 +28,7 @@ pub struct Guarded {
 
 impl Guarded {
     pub fn new(limit: Option<SharedLimit>) -> Self {
-        let name = limit.as_ref().map_or("node".into(), |it| format!("/{}", it.cgroup.name()));
+        let name = limit.as_ref().map_or(NODE.into(), |it| format!("/{}", it.cgroup.name()));
         Self {
             limit,
             name: name.into(),

@@ -1,5 +1,7 @@
 //! Measuring the node and its workloads.
 
+pub mod machine;
 pub mod node;
 pub mod oom;
+pub mod scratch;
 pub mod snapshot;

@@ -4,6 +4,7 @@ use levee_common::Counters;
 use levee_policies::snapshot::{Sample, Signals, Snapshot};
 use levee_policies::units::Bytes;
 
+use super::machine;
 use crate::cgroup::keyed;
 use crate::probes::{Probe, Probes, Totals};
 use crate::roster::{Member, Roster};
@@ -13,18 +14,28 @@ pub fn take(roster: &Roster, probes: &mut Probes, vmstat: &str) -> Snapshot {
     let read = probes.loaded.as_mut().map(|loaded| loaded.counters.read(roster));
     let mut totals = read.unwrap_or_default();
     let scanned = |by| keyed(vmstat, by);
+    let quotas: Vec<_> = (roster.branches.iter().chain(roster.roots.iter().map(|it| &it.cgroup)))
+        .map(|parent| (parent.path(), parent.throttled_periods()))
+        .filter(|(_, periods)| *periods > 0)
+        .collect();
+    let above = |member: &Member| {
+        let ancestors = quotas.iter().filter(|(path, _)| member.cgroup.path().starts_with(path));
+        ancestors.map(|(_, periods)| periods).sum()
+    };
     Snapshot {
         at: sys::now(),
         node_reclaim: scanned("pgscan_kswapd").zip(scanned("pgscan_direct")).map(|(a, b)| a + b),
+        cpu: machine::cpu(roster),
+        devices: machine::devices(),
         workloads: roster
             .members
             .iter()
-            .map(|member| sample(member, probes, &mut totals))
+            .map(|it| sample(it, probes, &mut totals, above(it)))
             .collect(),
     }
 }
 
-fn sample(member: &Member, probes: &Probes, totals: &mut Totals) -> Sample {
+fn sample(member: &Member, probes: &Probes, totals: &mut Totals, throttled_above: u64) -> Sample {
     let Member { workload, cgroup } = member;
     let counters: Counters = totals.counters.remove(&workload.id).unwrap_or_default();
     let offline = workload.offline.is_some();
@@ -45,10 +56,13 @@ fn sample(member: &Member, probes: &Probes, totals: &mut Totals) -> Sample {
             .then(|| totals.disks.remove(&workload.id).unwrap_or_default()))
         .or_else(|| cgroup.disks()),
     };
+    let (memory, cache) = cgroup.memory();
     Sample {
         workload: workload.clone(),
         populated: cgroup.is_populated(),
-        memory: cgroup.usage(),
+        memory,
+        cache,
+        cpu: cgroup.cpu(throttled_above),
         swap_bytes: cgroup.swap(),
         limit_hits: cgroup.limit_hits(),
         signals,

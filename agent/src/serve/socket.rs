@@ -8,6 +8,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use levee_policies::taints::Taint;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
@@ -22,16 +23,19 @@ const NAME: &str = "control.sock";
 const MAX_REQUEST_BYTES: u64 = 4096;
 const DEADLINE: Duration = Duration::from_secs(10);
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "command", rename_all = "kebab-case")]
 pub enum Command {
     Status,
     Reset { all: bool },
+    Taint { taint: Taint, clear: bool },
+    Pause,
+    Resume,
 }
 
-/// A reset, on its way to the control loop.
-pub struct Reset {
-    pub all: bool,
+/// A command that changes something, on its way to the control loop.
+pub struct Order {
+    pub command: Command,
     pub done: oneshot::Sender<()>,
 }
 
@@ -55,26 +59,27 @@ pub fn unbind(dir: &StateDir) {
     let _ = fs::remove_file(dir.runtime.join(NAME));
 }
 
-pub async fn serve(listener: UnixListener, latest: Latest, resets: mpsc::Sender<Reset>) {
+pub async fn serve(listener: UnixListener, latest: Latest, orders: mpsc::Sender<Order>) {
     loop {
         match listener.accept().await {
             Ok((stream, _)) => drop(tokio::spawn(timeout(
                 DEADLINE,
-                answer(stream, latest.clone(), resets.clone()),
+                answer(stream, latest.clone(), orders.clone()),
             ))),
             Err(_) => sleep(ACCEPT_PAUSE).await,
         }
     }
 }
 
-async fn answer(mut stream: UnixStream, latest: Latest, resets: mpsc::Sender<Reset>) -> Result<()> {
+async fn answer(mut stream: UnixStream, latest: Latest, orders: mpsc::Sender<Order>) -> Result<()> {
     let peer = stream.peer_cred()?.uid();
     ensure!(peer == 0 || peer == nix::unistd::geteuid().as_raw(), "a stranger");
     let mut line = String::new();
     BufReader::new((&mut stream).take(MAX_REQUEST_BYTES)).read_line(&mut line).await?;
-    if let Command::Reset { all } = serde_json::from_str(&line)? {
+    let command = serde_json::from_str(&line)?;
+    if command != Command::Status {
         let (done, is_done) = oneshot::channel();
-        resets.send(Reset { all, done }).await?;
+        orders.send(Order { command, done }).await?;
         is_done.await?;
     }
     let reply = serde_json::to_vec(&**latest.borrow())?;

@@ -10,8 +10,8 @@ use crate::shell::{Run, command, step};
 
 /// Debian 13, whose kernel is 6.12. Its C library is new enough for programs built on it or on 12.
 const SUITE: &str = "trixie";
-const PACKAGES: &str = "linux-image-cloud-amd64,base-files,busybox,dbus,kmod,libelf1t64,libgcc-s1,\
-                        redis-server,stress-ng,systemd,util-linux";
+const PACKAGES: &str = "linux-image-cloud-amd64,base-files,busybox,dbus,dmsetup,e2fsprogs,fdisk,fio,kmod,\
+                        libelf1t64,libgcc-s1,redis-server,stress-ng,systemd,util-linux";
 const PROGRAMS: &str = "opt/levee";
 
 /// No package's scripts are run, so these stand in for what they would have made.
@@ -83,10 +83,11 @@ impl Image {
         Ok(kernel.context("the guest has no 6.12 kernel")?.path())
     }
 
-    /// Makes a new root disk that carries `jobs`, and an empty scratch disk.
-    pub fn disks(&self, jobs: &str) -> Result<[PathBuf; 2]> {
+    /// Makes a new root disk that carries `jobs`, an empty scratch disk, and a blank one.
+    pub fn disks(&self, jobs: &str) -> Result<[PathBuf; 3]> {
         fs::write(self.tree.join(PROGRAMS).join("jobs"), jobs)?;
-        let disks = ["root.img", "scratch.img"].map(|name| self.dir.join(name));
+        let disks = ["root.img", "scratch.img", "slow.img"].map(|name| self.dir.join(name));
+        fs::File::create(&disks[2])?.set_len(4 << 30)?;
         for (disk, tree, size) in
             [(&disks[0], Some(&self.tree), 1 << 30), (&disks[1], None, 8 << 30)]
         {

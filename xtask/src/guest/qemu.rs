@@ -14,10 +14,13 @@ use crate::shell::command;
 /// QEMU emulates `rep movsb` a byte at a time, so the guest must not be told that it is fast.
 const EMULATED_CPU: &str = "max,erms=off,la57=off";
 
+/// Makes a disk that can be contended.
+const SLOW: &str = ",throttling.iops-total=500";
+
 pub struct Machine<'a> {
     pub kernel: PathBuf,
     pub arguments: &'a str,
-    pub disks: [PathBuf; 2],
+    pub disks: [PathBuf; 3],
     pub console_log: &'a Path,
     pub kvm: bool,
 }
@@ -48,11 +51,14 @@ impl Machine<'_> {
             .args(["-append", &format!("{arguments} {}", self.arguments), "-kernel"])
             .arg(&self.kernel);
         // The kernel has NVMe built in, but numbers such disks in no fixed order.
-        let devices = ["nvme,serial=levee", "virtio-blk-pci"];
-        for (index, (disk, device)) in self.disks.iter().zip(devices).enumerate() {
+        let devices = [("nvme,serial=levee", ""), ("virtio-blk-pci", ""), ("virtio-blk-pci", SLOW)];
+        for (index, (disk, (device, limit))) in self.disks.iter().zip(devices).enumerate() {
             qemu.args([
                 "-drive",
-                &format!("id=disk{index},if=none,format=raw,cache=unsafe,file={}", option(disk)),
+                &format!(
+                    "id=disk{index},if=none,format=raw,cache=unsafe,file={}{limit}",
+                    option(disk)
+                ),
             ]);
             qemu.args(["-device", &format!("{device},drive=disk{index}")]);
         }

@@ -12,6 +12,7 @@ use std::sync::Arc;
 
 use levee_policies::snapshot::Traits;
 use levee_policies::units::CgroupId;
+use nix::sys::signal::Signal;
 use procfs::process::Process;
 use serde::Deserialize;
 
@@ -72,6 +73,10 @@ impl Platform for Host {
         let vital: Vec<_> =
             homes.into_iter().filter_map(|(path, who)| Some((path?, who))).collect();
         self.survey_sparing(root, &vital)
+    }
+
+    fn ask_to_leave(&self, member: &Member) -> std::io::Result<()> {
+        member.cgroup.signal(Signal::SIGTERM, |_| true).map(drop)
     }
 }
 
@@ -192,6 +197,14 @@ impl Walk<'_> {
             if !matched && !self.rules.is_default() {
                 let warning = format!("the selector for {target} matches nothing at present");
                 self.survey.warnings.push(warning);
+            }
+        }
+        let named = self.rules.declared().iter().filter_map(Target::literal_root);
+        let found =
+            self.survey.roots.iter().filter_map(|it| it.cgroup.path().to_str().map(Into::into));
+        for entrance in named.chain(found) {
+            if !self.survey.entrances.contains(&entrance) {
+                self.survey.entrances.push(entrance);
             }
         }
         if self.left_out > 0 {

@@ -107,6 +107,13 @@ impl Target {
         matches!(self, Self::ChildrenOf(pattern) if pattern.matches(path))
     }
 
+    /// The path of its offline root, if that is no pattern.
+    pub fn literal_root(&self) -> Option<String> {
+        let Self::ChildrenOf(PathPattern(parts)) = self else { return None };
+        let path = parts.iter().map(Pattern::as_str).collect::<Vec<_>>().join("/");
+        (Pattern::escape(&path) == path).then_some(path)
+    }
+
     /// Whether it could name a cgroup below `path`.
     pub fn could_name_below(&self, path: &Path) -> bool {
         match self {

@@ -1,6 +1,8 @@
 //! A workload. It joins the cgroup that it is given, then reads one [`Load`] from each line of its
 //! input, and answers each with a number when it has finished.
 
+mod background;
+
 use std::fs::File;
 use std::io::{self, BufRead, Read, Write};
 use std::os::unix::fs::OpenOptionsExt;
@@ -13,7 +15,10 @@ use anyhow::{Context, Result};
 use levee_tests::{Load, Pages, ensure_guest, kernel, mib};
 use memmap2::{Advice, MmapMut, MmapOptions};
 use nix::sched::{CpuSet, sched_setaffinity};
+use nix::sys::signal::{SigSet, Signal};
 use nix::unistd::{ForkResult, Pid, fork, setsid};
+
+use self::background::Background;
 
 const PAGE: usize = 4096;
 
@@ -23,14 +28,14 @@ fn main() -> Result<()> {
     kernel::write(Path::new(&cgroup).join("cgroup.procs"), process::id())?;
     // The runner is exempt from the OOM killer, and children inherit that.
     kernel::write("/proc/self/oom_score_adj", 0)?;
-    let mut memory = Vec::new();
+    let (mut memory, mut background) = (Vec::new(), Background::default());
     for line in io::stdin().lock().lines() {
-        println!("{}", perform(serde_json::from_str(&line?)?, &mut memory)?);
+        println!("{}", perform(serde_json::from_str(&line?)?, &mut memory, &mut background)?);
     }
     Ok(())
 }
 
-fn perform(load: Load, memory: &mut Vec<MmapMut>) -> Result<i64> {
+fn perform(load: Load, memory: &mut Vec<MmapMut>, background: &mut Background) -> Result<i64> {
     match load {
         Load::Grow(bytes, pages) => memory.push(allocate(bytes, bytes, pages)?),
         Load::GrowUntilAvailable(floor) => loop {
@@ -108,6 +113,14 @@ fn perform(load: Load, memory: &mut Vec<MmapMut>) -> Result<i64> {
             return Err(process::Command::new(&words[0]).args(&words[1..]).exec().into());
         }
         Load::Exit => process::exit(0),
+        Load::Repeat(task, threads, rest) => {
+            background.start(&task, threads, Duration::from_millis(rest))
+        }
+        Load::Rest => background.stop(),
+        Load::Forget => background.rounds().clear(),
+        Load::Rounds => return Ok(background.rounds().len() as i64),
+        Load::Latency(share) => return background.latency(share),
+        Load::IgnoreSigterm => SigSet::from(Signal::SIGTERM).thread_block()?,
     }
     Ok(0)
 }
@@ -132,6 +145,6 @@ fn touch(region: &mut [u8]) {
 
 #[expect(unsafe_code, reason = "forking is the behaviour under test")]
 fn is_child() -> Result<bool> {
-    // SAFETY: the loads that fork are never combined with the one that starts a thread.
+    // SAFETY: the loads that fork are never combined with those that start threads.
     Ok(matches!(unsafe { fork() }?, ForkResult::Child))
 }

@@ -1,23 +1,26 @@
 //! The metrics, rendered from the latest status. A figure that is unknown has no series.
 
+mod page;
+
 use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
+use levee_policies::capacity::{Resources, Verdict};
 use levee_policies::decision::Rule;
 use levee_policies::snapshot::{Sample, Transfers};
 use levee_policies::taints::Taint;
-use levee_policies::units::Bytes;
+use levee_policies::throttle::Limit;
 use prometheus_client::collector::Collector;
-use prometheus_client::encoding::{DescriptorEncoder, MetricEncoder, NoLabelSet, text};
-use prometheus_client::metrics::MetricType::{self, Counter, Gauge};
+use prometheus_client::encoding::{DescriptorEncoder, text};
+use prometheus_client::metrics::MetricType::{Counter, Gauge};
 use prometheus_client::registry::Registry;
 
+use self::page::{Labels, Page, Value, bytes, whole};
 use crate::probes::Mechanism;
 use crate::reflex::PoolStatus;
+use crate::sense::machine::Attributes;
 use crate::status::Status;
-
-type Labels = Vec<(&'static str, String)>;
 
 pub fn render(status: Arc<Status>) -> Result<String, fmt::Error> {
     let mut registry = Registry::with_prefix("levee");
@@ -34,59 +37,12 @@ impl Collector for Metrics {
         let mut page = Page(encoder);
         agent(&mut page, &self.0)?;
         actions(&mut page, &self.0)?;
+        throttles(&mut page, &self.0)?;
+        node(&mut page, &self.0)?;
+        capacity(&mut page, &self.0)?;
         pools(&mut page, &self.0.memory.pools)?;
         workloads(&mut page, &self.0.workloads)?;
         disks(&mut page, &self.0.workloads)
-    }
-}
-
-/// A value. Whole numbers are written without a decimal point.
-#[derive(Clone, Copy)]
-enum Value {
-    Whole(i64),
-    Real(f64),
-}
-
-impl Value {
-    fn encode(self, kind: MetricType, mut to: MetricEncoder<'_>) -> fmt::Result {
-        match (kind, self) {
-            (Counter, Self::Whole(it)) => {
-                to.encode_counter::<NoLabelSet, _, u64>(&it.unsigned_abs(), None)
-            }
-            (Counter, Self::Real(it)) => to.encode_counter::<NoLabelSet, _, u64>(&it, None),
-            (_, Self::Whole(it)) => to.encode_gauge(&it),
-            (_, Self::Real(it)) => to.encode_gauge(&it),
-        }
-    }
-}
-
-fn whole(count: impl TryInto<i64>) -> Value {
-    Value::Whole(count.try_into().unwrap_or(i64::MAX))
-}
-
-fn bytes(amount: Bytes) -> Value {
-    whole(amount.0)
-}
-
-struct Page<'a>(DescriptorEncoder<'a>);
-
-impl Page<'_> {
-    fn family(
-        &mut self,
-        kind: MetricType,
-        name: &str,
-        help: &str,
-        series: impl IntoIterator<Item = (Labels, Value)>,
-    ) -> fmt::Result {
-        let mut family = self.0.encode_descriptor(name, help, None, kind)?;
-        for (labels, value) in series {
-            value.encode(kind, family.encode_family(&labels)?)?;
-        }
-        Ok(())
-    }
-
-    fn single(&mut self, kind: MetricType, name: &str, help: &str, value: Value) -> fmt::Result {
-        value.encode(kind, self.0.encode_descriptor(name, help, None, kind)?)
     }
 }
 
@@ -96,6 +52,8 @@ fn agent(page: &mut Page<'_>, status: &Status) -> fmt::Result {
     page.family(Gauge, "build_info", "The agent's version.", [(version, whole(1))])?;
     page.single(Gauge, "ready", "1 once protection is armed.", whole(status.not_ready.is_none()))?;
     page.single(Gauge, "dry_run", "1 in a dry run.", whole(status.dry_run))?;
+    page.single(Gauge, "paused", "1 during a pause.", whole(status.paused))?;
+    page.single(Gauge, "config_ok", "0 if the last reload was refused.", whole(status.config_ok))?;
     page.single(Gauge, "warnings", "Warnings that `levee status` lists.", whole(status.warnings.len()))?;
     let probes = status.probes.iter().map(|state| {
         let labels = vec![("probe", state.probe.to_string()), ("mechanism", state.mechanism.to_string())];
@@ -109,11 +67,17 @@ fn agent(page: &mut Page<'_>, status: &Status) -> fmt::Result {
 }
 
 #[rustfmt::skip]
-fn actions(page: &mut Page<'_>, Status { totals, memory, taints, .. }: &Status) -> fmt::Result {
+fn actions(page: &mut Page<'_>, Status { totals, memory, taints, eviction_budget, .. }: &Status) -> fmt::Result {
     let by_rule = |counts: &BTreeMap<Rule, u64>| {
         Rule::ALL.map(|rule| (vec![("rule", rule.to_string())], whole(counts.get(&rule).copied().unwrap_or(0))))
     };
-    page.single(Counter, "evictions", "Workloads ended, by any rule.", whole(totals.evictions.values().sum::<u64>()))?;
+    let evicted = totals.evictions.values().sum::<u64>();
+    page.single(Counter, "evictions", "Workloads ended, by any rule.", whole(evicted))?;
+    page.single(Counter, "offline_workloads", "Offline workloads that have been seen running.", whole(totals.offline_workloads))?;
+    let rate = evicted as f64 / totals.offline_workloads.max(1) as f64;
+    page.single(Gauge, "eviction_ratio", "The share of those that were evicted.", Value::Real(rate))?;
+    page.single(Gauge, "eviction_budget", "Evictions that the budget still allows.", whole(*eviction_budget))?;
+    page.single(Counter, "refused_evictions", "Evictions that the budget did not allow.", whole(totals.refused_evictions))?;
     page.family(Counter, "rule_evictions", "Workloads ended, by rule.", by_rule(&totals.evictions))?;
     page.family(Counter, "observed_evictions", "Workloads that would have been ended.", by_rule(&totals.observed_evictions))?;
     page.single(Counter, "holds", "Times that a process was held.", whole(memory.holds_total))?;
@@ -125,6 +89,48 @@ fn actions(page: &mut Page<'_>, Status { totals, memory, taints, .. }: &Status) 
         (vec![("taint", taint.to_string())], whole(taints.iter().any(|active| active.taint == taint)))
     });
     page.family(Gauge, "taint", "1 while the taint is set.", taints)
+}
+
+#[rustfmt::skip]
+fn throttles(page: &mut Page<'_>, Status { totals, throttles, .. }: &Status) -> fmt::Result {
+    let series = |kind: &str, value| (vec![("kind", kind.to_owned())], value);
+    let in_force = Limit::KINDS.map(|kind| series(kind, whole(throttles.iter().filter(|it| it.limit.kind() == kind).count())));
+    page.family(Gauge, "active_throttles", "Limits that are in force.", in_force)?;
+    let kinds = Limit::KINDS.into_iter().filter(|kind| *kind != Limit::Idle.kind());
+    let begun = kinds.map(|kind| series(kind, whole(totals.throttles.get(kind).copied().unwrap_or(0))));
+    page.family(Counter, "throttles", "Throttles that began.", begun)
+}
+
+#[rustfmt::skip]
+fn node(page: &mut Page<'_>, status: &Status) -> fmt::Result {
+    let Attributes { cpuarch, cpumodel, disktype, lifecycle, cpuperf } = &status.attributes;
+    let names = [("cpumodel", cpumodel), ("lifecycle", lifecycle), ("cpuperf", cpuperf)];
+    let mut labels = vec![("cpuarch", cpuarch.clone()), ("disktype", disktype.clone().unwrap_or_default())];
+    labels.extend(names.map(|(key, name)| (key, name.as_ref().map(ToString::to_string).unwrap_or_default())));
+    page.family(Gauge, "node_info", "The node's attributes.", [(labels, whole(1))])?;
+    page.single(Gauge, "load_per_core", "Average load, without what limits hold back.", Value::Real(status.load_per_core))?;
+    let used = status.scratch.iter().map(|it| (vec![("dir", it.name.to_string())], Value::Real(it.used().0 / 100.0)));
+    page.family(Gauge, "scratch_used_ratio", "How full each scratch disk is.", used)?;
+    let heavy = status.disk_heavy_jobs.iter().map(|job| (vec![("name", job.to_string())], whole(1)));
+    page.family(Gauge, "disk_heavy_job", "The latest jobs that were evicted for filling a scratch disk.", heavy)
+}
+
+#[rustfmt::skip]
+fn capacity(page: &mut Page<'_>, status: &Status) -> fmt::Result {
+    let (Some(capacity), Some(gain)) = (&status.capacity, status.gain) else { return Ok(()) };
+    let mut both = |name: &str, help, amounts: Resources| {
+        page.single(Gauge, &format!("{name}_cores"), help, Value::Real(amounts.cpu_millicores.cores()))?;
+        page.single(Gauge, &format!("{name}_bytes"), help, bytes(amounts.memory_bytes))
+    };
+    both("capacity", "What the node offers for offline work.", capacity.offered)?;
+    both("capacity_earned", "What it would offer without plans and taints.", capacity.earned)?;
+    both("offline_use", "What offline work uses.", capacity.offline_use)?;
+    both("gain", "The part of that use which is owed to overcommit.", gain)?;
+    let verdicts = [("cpu", capacity.cpu_verdict), ("memory", capacity.memory_verdict)].into_iter().flat_map(|(resource, latest)| {
+        Verdict::ALL.map(|it| (vec![("resource", resource.into()), ("verdict", it.to_string())], whole(it == latest)))
+    });
+    page.family(Gauge, "capacity_verdict", "1 for each resource's latest verdict.", verdicts)?;
+    page.single(Gauge, "capacity_plans", "Plans that are in force.", whole(capacity.plans.len()))
 }
 
 #[rustfmt::skip]
@@ -154,6 +160,8 @@ fn workloads(page: &mut Page<'_>, samples: &[Sample]) -> fmt::Result {
     };
     family(Gauge, "workload_memory_bytes", "Memory that cannot be reclaimed.", |it| Some(bytes(it.memory?.total())))?;
     family(Counter, "workload_charged_bytes", "Memory charged, cache included.", |it| it.signals.charged_bytes.map(bytes))?;
+    family(Counter, "workload_refaulted_bytes", "File pages read again soon after being reclaimed.", |it| Some(bytes(it.cache?.refaulted_bytes)))?;
+    family(Counter, "workload_cpu_seconds", "CPU time used.", |it| Some(Value::Real(it.cpu?.used_seconds)))?;
     family(Counter, "workload_stalled_seconds", "Thread time in memory stalls.", |it| it.signals.stalled_seconds.map(Value::Real))?;
     family(Counter, "workload_waited_seconds", "Thread time on a run queue.", |it| it.signals.waited_seconds.map(Value::Real))?;
     family(Counter, "workload_waited_behind_offline_seconds", "The part of that behind offline work.", |it| it.signals.waited_behind_offline_seconds.map(Value::Real))?;

@@ -1,0 +1,72 @@
+//! Putting a decision's figures into words.
+
+use levee_policies::decision::{Figures, Rule};
+use levee_policies::snapshot::Pool;
+use levee_policies::units::Bytes;
+
+pub fn reason(rule: Rule, figures: &Figures) -> String {
+    let standing = standing(figures);
+    match rule {
+        Rule::Reserve => standing,
+        Rule::Slope => format!(
+            "{standing}, falling by {} a second with nothing to hold it",
+            figures.falling_bytes_per_second.unwrap_or_default()
+        ),
+        Rule::Stall => format!(
+            "it grew while {} spent {} of its time stalled on memory",
+            figures.stalled_workload.as_ref().map_or("online work", |name| name.as_str()),
+            figures.stalled_percent.unwrap_or_default()
+        ),
+        Rule::Overrun => format!("it went on allocating while held, and {standing}"),
+        Rule::ExtremeKill => format!("{standing}, and ending unprotected work would not help"),
+        Rule::LastResort => format!(
+            "it went on allocating while held, so the probe killed it {} past the line",
+            figures.needed_bytes.unwrap_or_default()
+        ),
+        Rule::Cpu | Rule::Disk => format!("{}, with the throttle at its floor", harm(figures)),
+        Rule::StopAll => format!("{}, and evictions brought no relief", harm(figures)),
+        Rule::Scratch => figures.volume.as_ref().map_or(String::new(), |volume| {
+            let size = figures.scratch_bytes.unwrap_or_default();
+            format!(
+                "its job is disk-heavy: it has {size} on {}, which is {} full",
+                volume.name,
+                volume.used()
+            )
+        }),
+        Rule::NeedToStop => "the node needs to stop, and the drain period is over".into(),
+    }
+}
+
+/// What online work suffered for want of CPU, a disk or its cache.
+pub fn harm(figures: &Figures) -> String {
+    let who = figures.harmed_workload.as_ref().map_or("online work", |name| name.as_str());
+    let ms = |seconds: f64| format!("{:.1} ms", seconds * 1e3);
+    if let Some(share) = figures.waited_percent {
+        format!("{who} waited behind offline work for {share} of its time")
+    } else if let Some(rate) = figures.refaulted_bytes_per_second {
+        format!("{who} had to read {rate} a second again, as its cache was pushed out")
+    } else {
+        let (device, latency) = (figures.device.as_deref(), figures.latency_seconds);
+        let usual = figures
+            .baseline_seconds
+            .map_or("no baseline yet".into(), |it| format!("usually {}", ms(it)));
+        format!(
+            "{who} saw {} a request on {} ({usual})",
+            ms(latency.unwrap_or_default()),
+            device.unwrap_or("a disk")
+        )
+    }
+}
+
+pub fn standing(figures: &Figures) -> String {
+    let mut text = figures.pool.as_ref().map(describe).unwrap_or_default();
+    if let Some(returning) = figures.returning_bytes.filter(|bytes| *bytes > Bytes::ZERO) {
+        text += &format!(", with {returning} to come from earlier victims");
+    }
+    text
+}
+
+pub fn describe(pool: &Pool) -> String {
+    let Pool { name, available_bytes, reserve_bytes, .. } = pool;
+    format!("{name} has {available_bytes} available against a reserve of {reserve_bytes}")
+}

@@ -1,0 +1,65 @@
+//! A cgroup's CPU.
+
+use levee_policies::snapshot::Cpu;
+use levee_policies::units::Millicores;
+use procfs::process::Process;
+
+use super::{Cgroup, keyed};
+
+/// They bound the time spent on one workload.
+const MAX_DESCENDANTS: usize = 32;
+const MAX_THREADS: usize = 256;
+
+impl Cgroup {
+    /// `throttled_above` is the periods in which an ancestor's quota ran out.
+    pub fn cpu(&self, throttled_above: u64) -> Option<Cpu> {
+        let stat = self.read("cpu.stat").ok()?;
+        let own = keyed(&stat, "nr_throttled");
+        // Without the controller here, nothing below has it either.
+        let below = own.map_or(0, |_| self.descendants().iter().map(Self::throttled_periods).sum());
+        Some(Cpu {
+            used_seconds: keyed(&stat, "usage_usec")? as f64 / 1e6,
+            throttled_periods: throttled_above + own.unwrap_or(0) + below,
+            dedicated_millicores: Millicores(self.dedicated_cores().unwrap_or(0) * 1000),
+        })
+    }
+
+    pub fn throttled_periods(&self) -> u64 {
+        self.counter("cpu.stat", "nr_throttled").unwrap_or(0)
+    }
+
+    /// Its threads in uninterruptible sleep, if it has a limit on IO that may be the cause.
+    pub fn blocked_by_limit(&self) -> usize {
+        if self.read("io.max").unwrap_or_default().is_empty() {
+            return 0;
+        }
+        let processes = self.pids().unwrap_or_default().into_iter().flat_map(Process::new);
+        let threads = processes.flat_map(|process| process.tasks()).flatten().flatten();
+        threads.take(MAX_THREADS).filter(|it| it.stat().is_ok_and(|it| it.state == 'D')).count()
+    }
+
+    /// Those of a cpuset partition, which are taken away from every other cgroup.
+    fn dedicated_cores(&self) -> Option<u64> {
+        let partition = self.read("cpuset.cpus.partition").ok()?;
+        ["root", "isolated"].contains(&partition.trim()).then_some(())?;
+        let count = |range: &str| {
+            let (first, last) = range.split_once('-').unwrap_or((range, range));
+            (last.parse::<u64>().ok()? + 1).checked_sub(first.parse().ok()?)
+        };
+        self.read("cpuset.cpus.effective").ok()?.trim().split(',').map(count).sum()
+    }
+
+    /// The nearest first.
+    fn descendants(&self) -> Vec<Self> {
+        let children = |parent: &Self| -> Vec<Self> {
+            let names = parent.children().unwrap_or_default().into_iter().take(MAX_DESCENDANTS);
+            names.filter_map(|(_, name)| parent.open(name).ok()).collect()
+        };
+        let (mut found, mut visited) = (children(self), 0);
+        while visited < found.len() && found.len() < MAX_DESCENDANTS {
+            found.extend(children(&found[visited]));
+            visited += 1;
+        }
+        found
+    }
+}

@@ -1,0 +1,109 @@
+//! `levee taint`, `pause`, `resume` and `reset`: they go to the agent, or with none to its files.
+
+use std::io::Write;
+
+use anyhow::{Result, ensure};
+use clap::Args;
+use levee_policies::taints::Taint;
+
+use super::Location;
+use crate::audit::{AuditLog, Record};
+use crate::cgroup::Cgroup;
+use crate::checkpoint::Checkpoint;
+use crate::journal::{self, Undone};
+use crate::serve::socket::{self, Command};
+use crate::state_dir::{self, Lock, StateDir};
+
+#[derive(Args)]
+pub struct TaintArguments {
+    #[command(flatten)]
+    location: Location,
+    /// oom, high-load, high-disk, low-resource, or need-to-stop, which also drains the node
+    taint: Taint,
+    /// Clear it. Its rule sets it again if the cause lasts
+    #[arg(long)]
+    clear: bool,
+}
+
+#[derive(Args)]
+pub struct ResetArguments {
+    #[command(flatten)]
+    location: Location,
+    /// Clear the taints and the capacity too
+    #[arg(long)]
+    all: bool,
+}
+
+pub fn taint(arguments: TaintArguments, out: &mut impl Write) -> Result<()> {
+    let TaintArguments { location, taint, clear } = arguments;
+    let note = deliver(&location.resolve(), Command::Taint { taint, clear })?;
+    let state =
+        if clear { "clear".into() } else { format!("set until `levee taint {taint} --clear`") };
+    Ok(writeln!(out, "The {taint} taint is {state}.{note}")?)
+}
+
+pub fn pause(location: Location, paused: bool, out: &mut impl Write) -> Result<()> {
+    let (command, text) = match paused {
+        true => {
+            (Command::Pause, "Paused: nothing is held, throttled or evicted until `levee resume`.")
+        }
+        false => (Command::Resume, "Resumed."),
+    };
+    let note = deliver(&location.resolve(), command)?;
+    Ok(writeln!(out, "{text}{note}")?)
+}
+
+/// Returns what the operator should also know.
+fn deliver(dir: &StateDir, command: Command) -> Result<&'static str> {
+    // A mistyped directory must not look like success.
+    let is_known = !dir.is_chosen() || dir.runtime.try_exists().unwrap_or(true);
+    ensure!(is_known, "no agent has kept its files in {}", dir.runtime.display());
+    let Lock::Ours(_lock) = dir.try_lock()? else {
+        socket::ask(dir, &command)?;
+        return Ok("");
+    };
+    let mut checkpoint = Checkpoint::load(&dir.checkpoint())?;
+    let records = checkpoint.obey(command);
+    checkpoint.store(&dir.checkpoint())?;
+    audit(dir, &records);
+    Ok(" No agent is running; the next one will start so.")
+}
+
+pub fn reset(ResetArguments { location, all }: ResetArguments, out: &mut impl Write) -> Result<()> {
+    let (dir, command) = (location.resolve(), Command::Reset { all });
+    let taints = if all { " The taints are cleared." } else { "" };
+    let Lock::Ours(_lock) = dir.try_lock()? else {
+        socket::ask(&dir, &command)?;
+        return Ok(writeln!(
+            out,
+            "The running agent has released its holds and throttles.{taints}"
+        )?);
+    };
+
+    let has_journal = dir.journal().exists() || dir.throttle_journal().exists();
+    let undone =
+        if has_journal { journal::undo(&dir, &Cgroup::root()?)? } else { Undone::default() };
+    let mut records = Vec::from_iter(Record::of_undo(undone));
+    if all {
+        // One that cannot be read goes too. Only a pause is worth keeping.
+        let mut checkpoint = Checkpoint::load(&dir.checkpoint()).unwrap_or_default();
+        records.extend(checkpoint.obey(command));
+        match checkpoint.paused {
+            true => checkpoint.store(&dir.checkpoint())?,
+            false => state_dir::remove(&dir.checkpoint())?,
+        }
+    }
+    audit(&dir, &records);
+    let Undone { processes, throttles } = undone;
+    Ok(writeln!(
+        out,
+        "Resumed {processes} process(es) and lifted {throttles} throttle(s).{taints}"
+    )?)
+}
+
+fn audit(dir: &StateDir, records: &[Record]) {
+    let log = AuditLog::new(dir.audit_log());
+    if let Err(error) = records.iter().try_for_each(|record| log.append(record)) {
+        eprintln!("levee: it is done but not recorded: {error:#}");
+    }
+}

@@ -1,0 +1,85 @@
+//! What an operator can ask of a running agent: its commands, and a reload.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use tokio::time::timeout;
+
+use super::capacity::Offer;
+use super::{Control, start};
+use crate::audit::{Action, Record};
+use crate::reflex::Request;
+use crate::sense::machine::Attributes;
+use crate::serve::socket::{Command, Order};
+use crate::throttler::Orders;
+
+/// How long a reply waits for the change to reach the cgroups and the disk.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+impl Control {
+    pub(super) fn obey(&mut self, Order { command, done }: Order) {
+        let records = self.store.checkpoint.obey(command);
+        self.store.save();
+        records.into_iter().for_each(|record| self.store.audit(record));
+        self.taints.reread_checkpoint();
+        let undone = match command {
+            Command::Reset { all } => {
+                self.reflex.link.request(Request::ReleaseHolds);
+                self.rules = Default::default();
+                if all {
+                    (self.offer, self.taints) = (Offer::default(), Default::default());
+                }
+                self.throttler.order(Orders::default())
+            }
+            Command::Pause | Command::Resume => {
+                self.apply_config();
+                self.order_throttles()
+            }
+            Command::Status | Command::Taint { .. } => self.order_throttles(),
+        };
+        let stored = self.store.flush();
+        tokio::spawn(async move {
+            let _ = timeout(PATIENCE, async { (undone.await, stored.await) }).await;
+            let _ = done.send(());
+        });
+    }
+
+    /// Reads the configuration again. A bad one changes nothing.
+    pub(super) fn reload(&mut self) {
+        let outcome = self.try_reload();
+        let failed = |error: &anyhow::Error| {
+            format!("the last good configuration stays in force: {error:#}")
+        };
+        self.reload_error = outcome.as_ref().err().map(failed);
+        let summary = outcome.unwrap_or_else(|error| format!("FAILED: {}", failed(&error)));
+        self.store.audit(Record::new(Action::Reload, summary));
+    }
+
+    fn try_reload(&mut self) -> Result<String> {
+        let (mut config, mut platform) = (self.source)()?;
+        start::vet(&config, &mut *platform, &self.discovery.root)?;
+        let kept = config.keep_what_needs_a_restart(&self.configured);
+        self.attributes = Attributes::of_this_node(&config.node);
+        (self.configured, self.discovery.platform) = (config, platform);
+        self.apply_config();
+        self.order_throttles();
+        Ok(match kept[..] {
+            [] => "the configuration was read again".into(),
+            _ => format!(
+                "the configuration was read again; a restart is needed for {}",
+                kept.join(", ")
+            ),
+        })
+    }
+
+    /// The marks go first, so that nothing is held after the reflex has let go.
+    fn apply_config(&mut self) {
+        self.config = self.configured.in_effect(self.store.checkpoint.paused);
+        self.discovery.arming.memory = self.config.memory.clone();
+        self.scan();
+        self.reflex.link.request(Request::Configure(Box::new(self.config.clone())));
+        if self.store.checkpoint.paused {
+            self.reflex.link.request(Request::Reprieve);
+        }
+    }
+}

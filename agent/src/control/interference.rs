@@ -1,0 +1,128 @@
+//! Running the CPU, disk and cache rules, and turning what they want into the throttler's orders.
+
+use std::sync::Arc;
+
+use levee_policies::decision::Eviction;
+use levee_policies::eviction::Docket;
+use levee_policies::interval::Interval;
+use levee_policies::settings::Mode;
+use levee_policies::throttle::{Limit, Notice, Outcome, Throttle};
+use levee_policies::units::{Bytes, CgroupId};
+use levee_policies::{cache, cpu, disk};
+
+use super::store::Store;
+use crate::audit::Record;
+use crate::cgroup::Cgroup;
+use crate::config::Config;
+use crate::roster::Roster;
+use crate::status::Totals;
+use crate::throttler::Orders;
+
+/// A rule's state, with its latest outcome and the mode that both belong to.
+#[derive(Default)]
+pub struct Slot<State> {
+    state: State,
+    mode: Option<Mode>,
+    pub outcome: Outcome,
+}
+
+impl<State: Default> Slot<State> {
+    /// What a rule has only observed is no basis for enforcing, so a new mode starts afresh.
+    fn step(
+        &mut self,
+        mode: Mode,
+        step: impl FnOnce(&mut State) -> Outcome,
+    ) -> (Mode, &mut Outcome) {
+        if self.mode.replace(mode) != Some(mode) {
+            self.state = State::default();
+        }
+        self.outcome = step(&mut self.state);
+        (mode, &mut self.outcome)
+    }
+
+    fn enforced(&self, mode: Mode) -> &[Throttle] {
+        let enforces = mode == Mode::Enforce && self.mode == Some(mode);
+        if enforces { &self.outcome.throttles } else { &[] }
+    }
+}
+
+#[derive(Default)]
+pub struct Interference {
+    pub cpu: Slot<cpu::State>,
+    pub disk: Slot<disk::State>,
+    pub cache: Slot<cache::State>,
+}
+
+impl Interference {
+    /// Audits what is new, and returns the evictions that are called for.
+    pub fn step(
+        &mut self,
+        config: &Config,
+        (interval, docket, memory): (&Interval<'_>, &Docket<'_>, Bytes),
+        store: &Store,
+        totals: &mut Totals,
+    ) -> Vec<Eviction> {
+        let outcomes = [
+            self.cpu.step(config.cpu.mode, |it| cpu::step(it, &config.cpu, interval, docket)),
+            self.disk.step(config.disk.mode, |it| disk::step(it, &config.disk, interval, docket)),
+            self.cache
+                .step(config.cache.mode, |it| cache::step(it, &config.cache, interval, memory)),
+        ];
+        let mut evictions = Vec::new();
+        for (mode, outcome) in outcomes {
+            for notice in outcome.notices.drain(..) {
+                if let (Notice::Throttled(throttle, _), Mode::Enforce) = (&notice, mode) {
+                    *totals.throttles.entry(throttle.limit.kind().into()).or_default() += 1;
+                }
+                store.audit(Record::of_notice(&notice, mode));
+            }
+            evictions.append(&mut outcome.evictions);
+        }
+        evictions
+    }
+
+    /// A killed workload needs CPU and IO to give its memory back, so the `dying` are not held back.
+    pub fn orders(&self, config: &Config, roster: &Roster, dying: &[CgroupId]) -> Orders {
+        let dying: Vec<_> = dying.iter().filter_map(|id| roster.member(*id)).collect();
+        let is_free =
+            |it: &Cgroup| dying.iter().all(|dying| !dying.cgroup.path().starts_with(it.path()));
+        let idle = (roster.offline_tops())
+            .filter(|_| config.cpu.mode == Mode::Enforce && config.cpu.idle)
+            .map(|cgroup| (cgroup.clone(), Limit::Idle));
+        let throttles = [
+            self.cpu.enforced(config.cpu.mode),
+            self.disk.enforced(config.disk.mode),
+            self.cache.enforced(config.cache.mode),
+        ];
+        let throttles =
+            throttles.into_iter().flatten().filter_map(|Throttle { workload, limit }| {
+                // The rules name only offline work, but a reload may have changed what that is.
+                let member =
+                    roster.member(workload.id).filter(|it| it.workload.offline.is_some())?;
+                Some((member.cgroup.clone(), limit.clone()))
+            });
+        Orders {
+            controllers: controllers(config, roster),
+            limits: idle.chain(throttles).filter(|(cgroup, _)| is_free(cgroup)).collect(),
+        }
+    }
+}
+
+/// Offline work needs `cpu` to be limited. All work needs `io` for its IO to be told apart.
+fn controllers(config: &Config, roster: &Roster) -> Vec<(Arc<Cgroup>, &'static str)> {
+    if !config.enable_controllers || roster.offline_tops().next().is_none() {
+        return Vec::new();
+    }
+    let mut wanted = Vec::new();
+    for parent in roster.branches.iter().chain(roster.roots.iter().map(|root| &root.cgroup)) {
+        let holds_offline = || roster.offline_tops().any(|it| it.path().starts_with(parent.path()));
+        if config.cpu.mode == Mode::Enforce && holds_offline() {
+            wanted.push((parent.clone(), "cpu"));
+        }
+        if config.disk.mode == Mode::Enforce {
+            wanted.push((parent.clone(), "io"));
+        }
+    }
+    wanted.sort_by_key(|(cgroup, _)| cgroup.path().iter().count());
+    wanted
+}

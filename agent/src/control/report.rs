@@ -1,0 +1,61 @@
+//! Gathering the status.
+
+use std::sync::Arc;
+
+use levee_common::Loss;
+use levee_policies::settings::Mode;
+
+use super::Control;
+use crate::status::Status;
+use crate::sys;
+
+impl Control {
+    pub(super) fn status(&self) -> Arc<Status> {
+        let mut totals = self.recorder.totals.clone();
+        totals.lost.insert("event".into(), self.reflex.link.dropped_events());
+        totals.lost.insert("record".into(), self.store.lost());
+        for (loss, kind) in Loss::ALL.into_iter().zip(["alarm", "counter", "hold"]) {
+            let count = self.probes.loaded.as_ref().and_then(|loaded| loaded.counters.lost(loss));
+            totals.lost.extend(count.map(|count| (kind.into(), count)));
+        }
+        let not_ready = if self.config.memory.mode == Mode::Off {
+            Some("memory.mode is \"off\"".to_owned())
+        } else {
+            self.report.pools.is_empty().then(|| "the node's memory cannot be read".to_owned())
+        };
+        let throttles = self.throttler.report();
+        let unsaved =
+            "the checkpoint cannot be written, so a restart would lose taints and a pause";
+        let warnings = (self.probes.warnings.iter().chain(&self.discovery.warnings))
+            .chain(self.disks.warnings.iter().chain(&self.reload_error))
+            .cloned()
+            .chain(throttles.warnings)
+            .chain(self.store.is_unsaved().then(|| unsaved.into()));
+        let capacity = self.offer.capacity.clone();
+        Arc::new(Status {
+            version: env!("CARGO_PKG_VERSION").into(),
+            pid: std::process::id(),
+            dry_run: self.config.dry_run,
+            mode: self.config.memory.mode,
+            paused: self.store.checkpoint.paused,
+            not_ready,
+            warnings: warnings.collect(),
+            config_ok: self.reload_error.is_none(),
+            taints: self.store.checkpoint.taints.clone(),
+            memory: self.report.clone(),
+            // No scheduler tells a plain host what it has allocated, so the offer stands for that.
+            gain: capacity.as_ref().map(|capacity| capacity.gain(capacity.offered)),
+            capacity,
+            load_per_core: self.taints.load.load_per_core,
+            scratch: self.disks.volumes.iter().flatten().cloned().collect(),
+            disk_heavy_jobs: self.evictions.disk_heavy.iter().cloned().collect(),
+            throttles: throttles.in_force,
+            eviction_budget: self.evictions.budget.left(&self.config.eviction, sys::now()),
+            attributes: self.attributes.clone(),
+            offline_roots: self.discovery.entrances.clone(),
+            probes: self.probes.states.clone(),
+            totals,
+            workloads: self.snapshot.workloads.clone(),
+        })
+    }
+}

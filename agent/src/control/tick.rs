@@ -1,0 +1,96 @@
+//! One round of the control loop: measure, let each slower rule judge, and pass on what it decides.
+
+use std::sync::Arc;
+
+use anyhow::{Result, bail};
+use levee_policies::eviction::Docket;
+use levee_policies::interval::Interval;
+use levee_policies::{scratch, stall};
+
+use super::Control;
+use super::discovery::Discovery;
+use super::taints::Findings;
+use crate::probes::Probe;
+use crate::reflex::Weights;
+use crate::sense;
+
+/// Ticks without a pass of the reflex after which the agent gives up. Counted rather than timed,
+/// so that a pause of the whole process is not mistaken for it.
+const MAX_SILENT_TICKS: u32 = 15;
+
+impl Control {
+    pub(super) fn tick(&mut self) -> Result<()> {
+        self.silent_ticks += 1;
+        self.recorder.totals.ticks += 1;
+        self.take_events();
+        if self.silent_ticks > MAX_SILENT_TICKS || self.reflex.has_ended() {
+            bail!("the reflex has stopped working, so the node is not protected");
+        }
+        self.scan();
+
+        let vmstat = std::fs::read_to_string("/proc/vmstat").unwrap_or_default();
+        let Discovery { root, roster, .. } = &self.discovery;
+        let snapshot = Arc::new(sense::snapshot::take(roster, &mut self.probes, &vmstat));
+        let previous = std::mem::replace(&mut self.snapshot, snapshot.clone());
+        self.reflex.link.send_weights(Weights::of(&snapshot));
+        self.recorder.count_arrivals(&snapshot);
+        if !self.probes.runs(Probe::Oom)
+            && let Some(kills) = self.oom_counters.look(&vmstat, root, roster)
+        {
+            let noted = self.recorder.note_kills(kills);
+            self.file(noted);
+        }
+        self.taints.step_oom(&self.config.taints, None, &self.report, &mut self.store);
+        if let Some(interval) = Interval::between(&previous, &snapshot) {
+            self.judge(&interval);
+        }
+        self.order_throttles();
+        self.store.save();
+        Ok(())
+    }
+
+    fn judge(&mut self, interval: &Interval<'_>) {
+        let Self { config, store, report, recorder, rules, .. } = self;
+        let docket = Docket {
+            settings: &config.eviction,
+            protect: &config.protect,
+            history: &recorder.history,
+            leaving: &report.victims,
+            snapshot: interval.after,
+        };
+        let mut evictions = self.drain.step(&config.taints.need_to_stop, &docket, store);
+        evictions.extend(stall::step(
+            &mut self.stall,
+            &config.memory,
+            &config.protect,
+            &self.snapshot,
+        ));
+        if let Some(node) = report.node() {
+            let measured = (interval, &docket, node.total_bytes);
+            evictions.extend(rules.step(config, measured, store, &mut recorder.totals));
+        }
+        let mut request = |evictions| {
+            let to = (&*self.reflex.link, &*store, &mut recorder.totals);
+            self.evictions.request(&config.eviction, evictions, to)
+        };
+        request(evictions);
+
+        self.disks = self.scanner.poll(&config.scratch, interval.after);
+        self.scratch.watch(&config.scratch, self.disks.volumes.iter().flatten());
+        for scan in self.disks.scans.drain(..) {
+            if request(scratch::step(&self.scratch, &config.scratch, &scan, &docket)) {
+                self.scratch.evicted(scan);
+            }
+        }
+
+        self.offer.step(&config.capacity, (interval, report, rules), store);
+        let findings = Findings {
+            interval,
+            volumes: &self.disks.volumes,
+            capacity: self.offer.capacity.as_ref(),
+            cpu_unrelieved: rules.cpu.outcome.unrelieved,
+            disk_unrelieved: rules.disk.outcome.unrelieved,
+        };
+        self.taints.step(config, &findings, store);
+    }
+}

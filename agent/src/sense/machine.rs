@@ -1,0 +1,88 @@
+//! The node's CPUs and block devices.
+
+use std::collections::BTreeMap;
+use std::fs;
+
+use levee_policies::snapshot::{Device, NodeCpu, Transfers};
+use levee_policies::units::{Bytes, Name};
+use procfs::{CpuInfo, Current, CurrentSI, DiskStat, KernelStats};
+use serde::{Deserialize, Serialize};
+
+use crate::config::NodeSettings;
+use crate::roster::Roster;
+
+const SECTOR: u64 = 512;
+
+pub fn cpu(roster: &Roster) -> Option<NodeCpu> {
+    let KernelStats { total, cpu_time, procs_blocked, .. } = KernelStats::current().ok()?;
+    let interrupts = total.irq.unwrap_or(0) + total.softirq.unwrap_or(0);
+    let busy = total.user + total.nice + total.system + interrupts;
+    let blocked = procs_blocked.filter(|count| *count > 0).map_or(0, |count| {
+        let held_back: usize = roster.members.iter().map(|it| it.cgroup.blocked_by_limit()).sum();
+        count.saturating_sub(held_back as u32)
+    });
+    let busy_seconds = busy as f64 / procfs::ticks_per_second() as f64;
+    Some(NodeCpu { cores: cpu_time.len() as u32, busy_seconds, blocked })
+}
+
+/// Those that have ever been used.
+pub fn devices() -> BTreeMap<String, Device> {
+    let device = |it: DiskStat| {
+        let transfers = Transfers {
+            bytes: Bytes((it.sectors_read + it.sectors_written) * SECTOR),
+            operations: it.reads + it.writes,
+            latency_seconds: Some((it.time_reading + it.time_writing) as f64 / 1e3),
+        };
+        let device = Device { busy_seconds: it.time_in_progress as f64 / 1e3, transfers };
+        (transfers.operations > 0).then(|| (format!("{}:{}", it.major, it.minor), device))
+    };
+    procfs::diskstats().unwrap_or_default().into_iter().filter_map(device).collect()
+}
+
+/// What schedulers and fleet queries group nodes by.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Attributes {
+    pub cpuarch: String,
+    pub cpumodel: Option<Name>,
+    /// `nvme`, `ssd`, `hdd` or `mixed`.
+    pub disktype: Option<String>,
+    pub lifecycle: Option<Name>,
+    pub cpuperf: Option<Name>,
+}
+
+impl Attributes {
+    pub fn of_this_node(settings: &NodeSettings) -> Self {
+        Self {
+            cpuarch: std::env::consts::ARCH.into(),
+            cpumodel: CpuInfo::current().ok().and_then(|info| cpu_model(&info)),
+            disktype: disk_type().map(Into::into),
+            lifecycle: settings.lifecycle.clone(),
+            cpuperf: settings.cpuperf.clone(),
+        }
+    }
+}
+
+/// Arm gives no name, only the numbers of the maker and the part.
+fn cpu_model(info: &CpuInfo) -> Option<Name> {
+    let field = |name| info.get_field(0, name);
+    let numbers = || Some(format!("{}:{}", field("CPU implementer")?, field("CPU part")?));
+    info.model_name(0).map(str::to_owned).or_else(numbers).map(Name::from)
+}
+
+fn disk_type() -> Option<&'static str> {
+    let kind = |disk: fs::DirEntry| {
+        let says = |file| Some(fs::read_to_string(disk.path().join(file)).ok()?.trim() == "1");
+        // Loop, RAM and mapped devices have no `device`.
+        (disk.path().join("device").exists() && !says("removable")?).then_some(())?;
+        let is_nvme = disk.file_name().to_string_lossy().starts_with("nvme");
+        Some(if is_nvme {
+            "nvme"
+        } else if says("queue/rotational")? {
+            "hdd"
+        } else {
+            "ssd"
+        })
+    };
+    let kinds = fs::read_dir("/sys/block").ok()?.flatten().filter_map(kind);
+    kinds.reduce(|a, b| if a == b { a } else { "mixed" })
+}

@@ -1,0 +1,91 @@
+//! The cgroup settings that a throttle changes, each read and written as one piece of text.
+
+use std::io;
+
+use levee_policies::snapshot::Direction;
+use levee_policies::throttle::Limit;
+use serde::{Deserialize, Serialize};
+
+use crate::cgroup::Cgroup;
+
+const IDLE: &str = "idle";
+const UNLIMITED: &str = "max";
+/// The kernel's least quota, in microseconds.
+const LEAST_QUOTA: u64 = 1000;
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Knob {
+    /// `cpu.weight`, or [`IDLE`]. They are one setting: leaving idle priority resets the weight.
+    CpuWeight,
+    CpuMax,
+    MemoryHigh,
+    /// One key on one line of `io.max`.
+    IoMax {
+        device: String,
+        key: String,
+    },
+}
+
+impl Knob {
+    pub fn of(limit: &Limit) -> Self {
+        match limit {
+            Limit::Idle => Self::CpuWeight,
+            Limit::Cpu { .. } => Self::CpuMax,
+            Limit::Cache { .. } => Self::MemoryHigh,
+            Limit::Disk { device, direction, .. } => {
+                let key = if *direction == Direction::Read { "rbps" } else { "wbps" };
+                Self::IoMax { device: device.clone(), key: key.into() }
+            }
+        }
+    }
+
+    pub fn file(&self) -> &'static str {
+        match self {
+            Self::CpuWeight => "cpu.idle",
+            Self::CpuMax => "cpu.max",
+            Self::MemoryHigh => "memory.high",
+            Self::IoMax { .. } => "io.max",
+        }
+    }
+
+    pub fn read(&self, cgroup: &Cgroup) -> io::Result<String> {
+        let text = cgroup.read(self.file())?;
+        Ok(match self {
+            Self::CpuWeight if text.trim() == "1" => IDLE.into(),
+            Self::CpuWeight => cgroup.read("cpu.weight")?.trim().into(),
+            Self::CpuMax | Self::MemoryHigh => text.trim().into(),
+            Self::IoMax { device, key } => {
+                let line = text.lines().find(|line| line.split(' ').next() == Some(device));
+                let mut pairs = line.unwrap_or("").split(' ').filter_map(|it| it.split_once('='));
+                pairs.find(|(name, _)| name == key).map_or(UNLIMITED, |(_, value)| value).into()
+            }
+        })
+    }
+
+    pub fn write(&self, cgroup: &Cgroup, value: &str) -> io::Result<()> {
+        match self {
+            Self::CpuWeight if value == IDLE => cgroup.write(self.file(), "1"),
+            Self::CpuWeight => {
+                cgroup.write(self.file(), "0").and_then(|()| cgroup.write("cpu.weight", value))
+            }
+            Self::CpuMax | Self::MemoryHigh => cgroup.write(self.file(), value),
+            Self::IoMax { device, key } => {
+                cgroup.write(self.file(), &format!("{device} {key}={value}"))
+            }
+        }
+    }
+}
+
+/// The value that imposes `limit`. `None` if `original` is as tight, since nothing is ever loosened.
+pub fn value(limit: &Limit, original: &str) -> Option<String> {
+    let (own, period) = original.split_once(' ').unwrap_or((original, ""));
+    let wanted = match limit {
+        Limit::Idle => return (original != IDLE).then(|| IDLE.into()),
+        Limit::Cpu { quota_millicores } => {
+            (quota_millicores.0 * period.parse::<u64>().ok()? / 1000).max(LEAST_QUOTA)
+        }
+        Limit::Disk { bytes_per_second: size, .. } | Limit::Cache { memory_bytes: size } => size.0,
+    };
+    (own.parse().unwrap_or(u64::MAX) > wanted).then(|| format!("{wanted} {period}").trim().into())
+}

@@ -1,0 +1,132 @@
+//! The capacity of one resource, in cores or in bytes.
+
+use std::collections::VecDeque;
+
+use super::settings::{Model, Settings};
+use super::{Alarm, Use, Verdict};
+use crate::units::{Moment, Percent};
+
+/// Under the reclaimed model, high use alone does not take capacity below this share of the
+/// estimate: a node that batch work keeps full is doing what it should.
+const RECLAIMED_FLOOR: f64 = 0.5;
+/// An increase is taken from at least this share of the node, so that zero can grow.
+const LEAST_BASE: f64 = 0.1;
+
+/// A resource's bounds, with every default and share worked out.
+pub struct Limits {
+    pub physical: f64,
+    pub overcommit_below: Percent,
+    pub drop_off_above: Percent,
+    pub configured: f64,
+    pub floor: Option<f64>,
+    pub ceiling: f64,
+    pub reservation: f64,
+    /// From plans and taints.
+    pub cap: f64,
+}
+
+#[derive(Debug, Default)]
+pub struct Gauge {
+    /// What use allows. Plans and taints may allow less.
+    pub earned: Option<f64>,
+    pub verdict: Option<Verdict>,
+    /// The mean of the last period.
+    pub used: Use,
+    changed_at: Moment,
+    /// Use, times seconds, since the last verdict.
+    sum: Use,
+    seconds: f64,
+    /// The worst since the last verdict, and whether that verdict answered it already.
+    alarm: Option<Alarm>,
+    answered: Option<Alarm>,
+    online: VecDeque<(Moment, f64)>,
+}
+
+impl Gauge {
+    pub fn restored(earned: f64, now: Moment) -> Self {
+        Self { earned: Some(earned), changed_at: now, ..Self::default() }
+    }
+
+    /// `used` is the mean of the last `seconds`. Returns the capacity that has been earned.
+    pub fn step(
+        &mut self,
+        (settings, limits): (&Settings, &Limits),
+        (used, seconds): (Use, f64),
+        alarm: Option<Alarm>,
+        now: Moment,
+    ) -> f64 {
+        self.sum = self.sum.zip(used, |sum, used| sum + used * seconds);
+        self.seconds += seconds;
+        self.alarm = self.alarm.max(alarm);
+        let is_due = self.seconds >= settings.period.0.as_secs_f64();
+        if is_due || self.verdict.is_none() || self.alarm > self.answered {
+            let sum = std::mem::take(&mut self.sum);
+            self.used = sum.zip(sum, |sum, _| sum / self.seconds);
+            (self.seconds, self.answered) = (0.0, self.alarm.take());
+            // A short stretch is no fair sample of online use.
+            self.online.extend(is_due.then_some((now, self.used.online())));
+            self.online.retain(|(at, _)| now.since(*at) < settings.window.0);
+            self.judge(settings, limits, now);
+        }
+        self.earned.unwrap_or_default()
+    }
+
+    fn judge(&mut self, settings: &Settings, limits: &Limits, now: Moment) {
+        let Use { node, offline, .. } = self.used;
+        let verdict = if self.answered.is_some() {
+            Verdict::DropOff
+        } else if Percent::ratio(node, limits.physical) < limits.overcommit_below {
+            Verdict::OverCommit
+        } else if Percent::ratio(offline, node) > limits.drop_off_above {
+            Verdict::DropOff
+        } else {
+            Verdict::Keep
+        };
+        self.verdict = Some(verdict);
+
+        let (floor, top) = match settings.model {
+            Model::Ratio => (limits.floor.unwrap_or(limits.configured), limits.ceiling),
+            Model::Reclaimed => {
+                let left = self.estimate(settings, limits).max(limits.floor.unwrap_or(0.0));
+                (limits.floor.unwrap_or(left * RECLAIMED_FLOOR), left.min(limits.ceiling))
+            }
+        };
+        let floor = floor.min(top);
+        let Some(current) = self.earned else {
+            let start = if settings.model == Model::Ratio { limits.configured } else { top };
+            (self.earned, self.changed_at) = (Some(start.clamp(floor, top)), now);
+            return;
+        };
+        let ratio = settings.change_ratio.0 / 100.0;
+        let may_rise = now.since(self.changed_at) >= settings.interval.0;
+        let wanted = match verdict {
+            Verdict::OverCommit if may_rise => {
+                let base = current.max(floor).max(limits.physical * LEAST_BASE);
+                let next =
+                    if settings.model == Model::Ratio { current + base * ratio } else { top };
+                // A node that is idle because of a cap has not shown that it can take more.
+                next.min(limits.cap.max(floor)).max(current)
+            }
+            Verdict::DropOff if self.answered == Some(Alarm::Harm) => current * (1.0 - ratio),
+            Verdict::DropOff => (current * (1.0 - ratio)).max(floor.min(current)),
+            Verdict::OverCommit | Verdict::Keep => current,
+        }
+        .min(top);
+
+        // The last small step to a fixed bound is allowed, or the bound could never be reached.
+        let to_bound = settings.model == Model::Ratio && (wanted == top || wanted == floor);
+        let change = (wanted - current).abs();
+        if change > current * settings.dead_band.0 / 100.0 || (to_bound && change > 0.0) {
+            (self.earned, self.changed_at) = (Some(wanted), now);
+        }
+    }
+
+    /// What online work has left unused.
+    fn estimate(&self, settings: &Settings, limits: &Limits) -> f64 {
+        let mut uses: Vec<_> = self.online.iter().map(|(_, used)| *used).collect();
+        uses.sort_by(f64::total_cmp);
+        let rank = (uses.len() as f64 * settings.percentile.0 / 100.0).ceil() as usize;
+        let online = uses.get(rank.saturating_sub(1)).copied().unwrap_or(self.used.online());
+        (limits.physical - self.used.dedicated - online - limits.reservation).max(0.0)
+    }
+}

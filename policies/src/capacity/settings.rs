@@ -1,0 +1,128 @@
+//! The settings of capacity.
+
+use std::fmt::{self, Display};
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+use super::plan::Plan;
+use crate::settings::{Mode, parsed, parsed_some};
+use crate::units::{Amount, Bytes, Factor, Millicores, Percent, Quantity, Span};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Model {
+    /// Steps up and down by a share of the present capacity.
+    Ratio,
+    /// What online work has left unused lately.
+    Reclaimed,
+}
+
+impl Display for Model {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+impl FromStr for Model {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        [Self::Ratio, Self::Reclaimed]
+            .into_iter()
+            .find(|model| model.to_string().eq_ignore_ascii_case(text.trim()))
+            .ok_or_else(|| format!("{text:?} is not \"ratio\" or \"reclaimed\""))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Settings {
+    #[serde(deserialize_with = "parsed")]
+    pub mode: Mode,
+    #[serde(deserialize_with = "parsed")]
+    pub model: Model,
+    /// Use is averaged over this, and judged once in it.
+    #[serde(deserialize_with = "parsed")]
+    pub period: Span,
+    /// The least time from a change to an increase.
+    #[serde(deserialize_with = "parsed")]
+    pub interval: Span,
+    #[serde(deserialize_with = "parsed")]
+    pub change_ratio: Percent,
+    /// A share of the present capacity.
+    #[serde(deserialize_with = "parsed")]
+    pub dead_band: Percent,
+    /// Online use is estimated as this percentile of the periods within `window`.
+    #[serde(deserialize_with = "parsed")]
+    pub percentile: Percent,
+    #[serde(deserialize_with = "parsed")]
+    pub window: Span,
+    pub cpu: Bounds<Millicores>,
+    pub memory: Bounds<Bytes>,
+    /// `cpu.overcommit_below` for one architecture.
+    pub cpu_by_arch: ByArchitecture,
+    pub plan: Vec<Plan>,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            mode: Mode::Enforce,
+            model: Model::Reclaimed,
+            period: Span::secs(10),
+            interval: Span::secs(60),
+            change_ratio: Percent(10.0),
+            dead_band: Percent(2.0),
+            percentile: Percent(95.0),
+            window: Span::secs(600),
+            cpu: Bounds::default(),
+            memory: Bounds::default(),
+            cpu_by_arch: ByArchitecture::default(),
+            plan: Vec::new(),
+        }
+    }
+}
+
+impl Settings {
+    /// `architecture` is as `uname -m` prints it. The defaults are published figures.
+    pub fn cpu_threshold(&self, architecture: &str) -> Percent {
+        let (own, published) = match architecture {
+            "x86_64" => (self.cpu_by_arch.x86_64, 70.0),
+            "aarch64" => (self.cpu_by_arch.aarch64, 90.0),
+            _ => (None, 70.0),
+        };
+        own.or(self.cpu.overcommit_below).unwrap_or(Percent(published))
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct ByArchitecture {
+    #[serde(deserialize_with = "parsed_some", alias = "amd64")]
+    pub x86_64: Option<Percent>,
+    #[serde(deserialize_with = "parsed_some", alias = "arm64")]
+    pub aarch64: Option<Percent>,
+}
+
+/// For one resource. A share is a share of the node's physical size.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields, bound = "T: Quantity")]
+pub struct Bounds<T> {
+    #[serde(deserialize_with = "parsed_some")]
+    pub overcommit_below: Option<Percent>,
+    /// The share of the node's use beyond which offline work is the one to give way.
+    #[serde(deserialize_with = "parsed_some")]
+    pub drop_off_above: Option<Percent>,
+    /// What the scheduler would offer without Levee.
+    #[serde(deserialize_with = "parsed_some")]
+    pub configured: Option<Amount<T>>,
+    #[serde(deserialize_with = "parsed_some")]
+    pub floor: Option<Amount<T>>,
+    /// Times the physical size.
+    #[serde(deserialize_with = "parsed_some")]
+    pub ceiling: Option<Factor>,
+    /// What the reclaimed model never offers.
+    #[serde(deserialize_with = "parsed_some")]
+    pub reservation: Option<Amount<T>>,
+}

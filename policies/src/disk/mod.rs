@@ -1,0 +1,319 @@
+//! Online IO that queues behind offline IO on one disk.
+//!
+//! Nothing is calibrated. Each online workload's mean latency, for reads and for writes, is held
+//! against its own baseline. When it stays well above that while offline work keeps the disk busy,
+//! the offline streams that load the disk are capped, and a search finds how much they may have.
+//! Without a baseline, a short trial throttle shows whether offline work is the cause.
+//!
+//! A cap on writes can stall a filesystem's journal, and with it every `fsync`. Each request then
+//! looks quick, but there are fewer. So such caps are withdrawn if online writes fall by half.
+
+mod baseline;
+mod search;
+mod traffic;
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use serde::Deserialize;
+
+use self::baseline::{Baselines, Slow};
+use self::search::Search;
+use self::traffic::{Stream, StreamId, Traffic};
+use crate::decision::{Figures, Rule};
+use crate::eviction::{Docket, Escalation, throttling_case};
+use crate::interval::Interval;
+use crate::settings::{Mode, parsed};
+use crate::snapshot::Direction;
+use crate::throttle::{Lift, Notice, Outcome, Part, culprits, material};
+use crate::units::{Factor, Moment, Percent, Span};
+
+/// The least time between trials on one disk, so that short-lived services cannot keep them going.
+const TRIAL_GAP: Duration = Duration::from_secs(60);
+/// Online writes are judged once this many were due.
+const ENOUGH_WRITES: f64 = 6.0;
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Settings {
+    #[serde(deserialize_with = "parsed")]
+    pub mode: Mode,
+    /// Latency is too high beyond this times the baseline, plus `slack`.
+    #[serde(deserialize_with = "parsed")]
+    pub above: Factor,
+    #[serde(deserialize_with = "parsed")]
+    pub slack: Span,
+    #[serde(deserialize_with = "parsed")]
+    pub lasting: Span,
+    /// The disk must have requests for this share of the time.
+    #[serde(deserialize_with = "parsed")]
+    pub min_busy: Percent,
+    /// Offline work must make up this share of them.
+    #[serde(deserialize_with = "parsed")]
+    pub min_offline_share: Percent,
+    /// A share of the rate at which a workload was first throttled.
+    #[serde(deserialize_with = "parsed")]
+    pub floor: Percent,
+    #[serde(deserialize_with = "parsed")]
+    pub ease_every: Span,
+    /// When a rate that did harm, or a throttle that did, is tried again.
+    #[serde(deserialize_with = "parsed")]
+    pub retry_after: Span,
+    /// A cap ends once it has not been reached, or online work has left the disk, for this long.
+    #[serde(deserialize_with = "parsed")]
+    pub lift_after: Span,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            mode: Mode::Enforce,
+            above: Factor(2.0),
+            slack: Span::millis(1),
+            lasting: Span::secs(2),
+            min_busy: Percent(50.0),
+            min_offline_share: Percent(25.0),
+            floor: Percent(5.0),
+            ease_every: Span::secs(3),
+            retry_after: Span::secs(300),
+            lift_after: Span::secs(30),
+        }
+    }
+}
+
+impl Settings {
+    fn is_slow(&self, latency: f64, baseline: f64) -> bool {
+        latency > baseline * self.above.0 + self.slack.0.as_secs_f64()
+    }
+
+    fn is_loaded(&self, share: f64) -> bool {
+        share * 100.0 >= self.min_offline_share.0
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct State(BTreeMap<String, Disk>);
+
+pub fn step(
+    state: &mut State,
+    settings: &Settings,
+    interval: &Interval<'_>,
+    docket: &Docket<'_>,
+) -> Outcome {
+    let mut outcome = Outcome::default();
+    if settings.mode == Mode::Off {
+        state.0.clear();
+        return outcome;
+    }
+    let mut traffic = Traffic::by_disk(interval);
+    for device in traffic.keys() {
+        state.0.entry((*device).into()).or_default();
+    }
+    for (device, disk) in &mut state.0 {
+        let traffic = &traffic.remove(device.as_str()).unwrap_or_default();
+        disk.step(&Scene { settings, interval, docket, device, traffic }, &mut outcome);
+    }
+    state.0.retain(|_, it| {
+        !it.baselines.is_empty() || !it.search.caps.is_empty() || it.suspicion.is_some()
+    });
+    outcome
+}
+
+struct Scene<'a> {
+    settings: &'a Settings,
+    interval: &'a Interval<'a>,
+    docket: &'a Docket<'a>,
+    device: &'a str,
+    traffic: &'a Traffic<'a>,
+}
+
+/// Online writes, counted since some moment.
+#[derive(Clone, Copy, Debug, Default)]
+struct Tally {
+    writes: f64,
+    seconds: f64,
+}
+
+impl Tally {
+    fn add(&mut self, scene: &Scene<'_>) {
+        self.writes += scene.traffic.online_writes() * scene.interval.seconds;
+        self.seconds += scene.interval.seconds;
+    }
+}
+
+#[derive(Debug, Default)]
+struct Disk {
+    baselines: Baselines,
+    search: Search,
+    /// Slowness that has yet to last.
+    suspicion: Option<(Slow, Tally)>,
+    trial: Option<Slow>,
+    tried_at: Option<Moment>,
+    /// Before offline writes were capped, and since.
+    writes: Option<(Tally, Tally)>,
+    withdrawn_at: Option<Moment>,
+    online_at: Moment,
+    escalation: Escalation,
+}
+
+impl Disk {
+    fn step(&mut self, scene: &Scene<'_>, outcome: &mut Outcome) {
+        let Scene { settings, interval, traffic, .. } = scene;
+        let now = interval.now();
+        let loaded = settings.is_loaded(traffic.offline_share(|_| true));
+        let busy = traffic.busy >= settings.min_busy;
+        self.withdrawn_at.take_if(|at| now.since(*at) >= settings.retry_after.0);
+        self.lift_the_needless(scene, outcome);
+
+        if self.search.has_settled(interval.before.at) {
+            self.judge_trial(scene, outcome);
+            self.judge_write_caps(scene, outcome);
+            self.baselines.learn(settings, traffic, (loaded, busy), now);
+            let may_try = self.tried_at.is_none_or(|at| now.since(at) >= TRIAL_GAP);
+            let slow = self.baselines.slowest(settings, traffic);
+            let slow = slow.filter(|it| loaded && busy && (it.baseline.is_some() || may_try));
+            self.escalation.watch(slow.is_some(), now);
+            self.suspect(scene, slow, loaded && busy);
+            if let Some(evidence) = self
+                .suspicion
+                .take_if(|(_, tally)| tally.seconds >= settings.lasting.0.as_secs_f64())
+            {
+                self.answer(scene, evidence, outcome);
+            } else if self.suspicion.is_none() && self.trial.is_none() {
+                self.search.ease(settings, traffic, now);
+            }
+        }
+        outcome.unrelieved |= self.escalation.has_given_up();
+        let capped = self.search.caps.keys();
+        outcome.throttles.extend(capped.filter_map(|id| self.search.throttle(scene.device, *id)));
+    }
+
+    /// A starved stream completes nothing, so its silence on a contended disk keeps suspicion up.
+    fn suspect(&mut self, scene: &Scene<'_>, slow: Option<Slow>, contended: bool) {
+        let is_silent = |it: &Slow| scene.traffic.online.iter().all(|stream| stream.id() != it.id);
+        let (earlier, mut tally) = self.suspicion.take().unzip();
+        let slow = slow.or(earlier.filter(|it| contended && is_silent(it)));
+        tally.get_or_insert_default().add(scene);
+        self.suspicion = slow.zip(tally);
+    }
+
+    fn answer(&mut self, scene: &Scene<'_>, (slow, tally): (Slow, Tally), outcome: &mut Outcome) {
+        let Scene { settings, traffic, docket, device, .. } = scene;
+        let now = scene.interval.now();
+        let share = |stream: &Stream<'_>| stream.flow.share_of(traffic.total);
+        let least = material(traffic.offline.iter().map(share));
+        let may_cap =
+            |it: &Stream<'_>| it.direction == Direction::Read || self.withdrawn_at.is_none();
+        let streams: Vec<_> =
+            traffic.offline.iter().filter(|it| share(it) >= least && may_cap(it)).collect();
+        outcome.harm |= slow.baseline.is_some();
+        if !settings.is_loaded(traffic.offline_share(may_cap)) {
+            return;
+        }
+        let figures = Figures {
+            harmed_workload: Some(slow.name.clone()),
+            device: Some((*device).into()),
+            latency_seconds: Some(slow.latency),
+            baseline_seconds: slow.baseline,
+            ..Figures::default()
+        };
+        let parts = parts(traffic);
+        if streams.iter().all(|stream| self.search.is_at_floor(stream)) {
+            let will_last = traffic.offline_share(|stream| !docket.is_leaving(stream.sample));
+            // A throttle that is only observed cannot show whether it would have been enough.
+            if settings.is_loaded(will_last) && settings.mode == Mode::Enforce {
+                self.escalation.breach(docket, (Rule::Disk, figures), &culprits(&parts), outcome);
+            }
+            return;
+        }
+
+        let new: Vec<_> = (streams.iter().map(|stream| stream.id()))
+            .filter(|id| !self.search.caps.contains_key(id))
+            .collect();
+        let level = if slow.baseline.is_some() { search::CUT } else { search::TRIAL };
+        self.search.cut(settings, (&streams, traffic), (level, slow.latency), now);
+        if self.writes.is_none() && new.iter().any(|(_, direction)| *direction == Direction::Write)
+        {
+            self.writes = Some((tally, Tally::default()));
+        }
+        let case = throttling_case(&parts, least, &figures);
+        let throttles = new.into_iter().filter_map(|id| self.search.throttle(device, id));
+        outcome.notices.extend(throttles.map(|it| Notice::Throttled(it, case.clone())));
+        if slow.baseline.is_none() {
+            (self.trial, self.tried_at) = (Some(slow), Some(now));
+        }
+    }
+
+    fn judge_trial(&mut self, scene: &Scene<'_>, outcome: &mut Outcome) {
+        let Some(trial) = &self.trial else { return };
+        let stream = scene.traffic.online.iter().find(|stream| stream.id() == trial.id);
+        let Some(latency) = stream.and_then(|stream| stream.latency) else { return };
+        self.baselines.set(trial.id, latency, scene.interval.now());
+        if scene.settings.is_slow(trial.latency, latency) {
+            self.search.end_trial();
+            outcome.harm = true;
+        } else {
+            self.lift(scene, |_| true, Lift::NoHelp, outcome);
+        }
+        self.trial = None;
+    }
+
+    fn judge_write_caps(&mut self, scene: &Scene<'_>, outcome: &mut Outcome) {
+        let Some((before, since)) = &mut self.writes else { return };
+        since.add(scene);
+        let due = before.writes / before.seconds * since.seconds;
+        if since.seconds >= before.seconds && due >= ENOUGH_WRITES && since.writes < due / 2.0 {
+            self.withdrawn_at = Some(scene.interval.now());
+            self.lift(scene, |id| id.1 == Direction::Write, Lift::MadeItWorse, outcome);
+        }
+    }
+
+    fn lift_the_needless(&mut self, scene: &Scene<'_>, outcome: &mut Outcome) {
+        let Scene { settings, interval, traffic, .. } = scene;
+        let now = interval.now();
+        let runs = |id| interval.offline().any(|pair| pair.after.workload.id == id);
+        self.search.caps.retain(|(id, _), _| runs(*id));
+        self.search.note_use(traffic, now);
+        if !traffic.online.is_empty() {
+            self.online_at = now;
+        }
+        let needed = |binding_at: Moment| now.since(binding_at.min(self.online_at));
+        let needless: Vec<_> = (self.search.caps.iter())
+            .filter(|(_, cap)| needed(cap.binding_at) >= settings.lift_after.0)
+            .map(|(id, _)| *id)
+            .collect();
+        self.lift(scene, |id| needless.contains(&id), Lift::NeedEnded, outcome);
+        if self.tried_at.is_some_and(|at| now.since(at) >= settings.lift_after.0)
+            && self.trial.is_some()
+        {
+            self.lift(scene, |_| true, Lift::NoHelp, outcome);
+        }
+    }
+
+    fn lift(
+        &mut self,
+        scene: &Scene<'_>,
+        picks: impl Fn(StreamId) -> bool,
+        why: Lift,
+        outcome: &mut Outcome,
+    ) {
+        for id in self.search.caps.keys().copied().filter(|id| picks(*id)).collect::<Vec<_>>() {
+            let throttle = self.search.throttle(scene.device, id);
+            outcome.notices.extend(throttle.map(|it| Notice::Lifted(it, why)));
+            self.search.caps.remove(&id);
+        }
+        let caps = &self.search.caps;
+        self.writes.take_if(|_| caps.keys().all(|(_, direction)| *direction == Direction::Read));
+        self.trial.take_if(|_| caps.is_empty());
+    }
+}
+
+/// Each offline workload's share of the disk's work.
+fn parts<'a>(traffic: &Traffic<'a>) -> Vec<Part<'a>> {
+    let mut parts = BTreeMap::new();
+    for Stream { sample, flow, .. } in &traffic.offline {
+        let part = parts.entry(sample.workload.id).or_insert(Part { sample, amount: 0.0 });
+        part.amount += flow.share_of(traffic.total);
+    }
+    parts.into_values().collect()
+}

@@ -1,0 +1,80 @@
+//! Two snapshots side by side, from which the slower rules take their rates.
+
+use std::collections::HashMap;
+
+use crate::snapshot::{Sample, Snapshot, Transfers};
+use crate::units::{Moment, Percent};
+
+pub struct Interval<'a> {
+    pub before: &'a Snapshot,
+    pub after: &'a Snapshot,
+    pub seconds: f64,
+    /// The workloads that are in both.
+    pub pairs: Vec<Pair<'a>>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Pair<'a> {
+    pub before: &'a Sample,
+    pub after: &'a Sample,
+    seconds: f64,
+}
+
+impl<'a> Interval<'a> {
+    /// `None` if no time has passed.
+    pub fn between(before: &'a Snapshot, after: &'a Snapshot) -> Option<Self> {
+        let seconds = after.at.since(before.at).as_secs_f64();
+        let earlier: HashMap<_, _> =
+            before.workloads.iter().map(|sample| (sample.workload.id, sample)).collect();
+        let pair = |after: &'a Sample| {
+            Some(Pair { before: earlier.get(&after.workload.id)?, after, seconds })
+        };
+        let pairs = after.workloads.iter().filter_map(pair).collect();
+        (seconds > 0.0).then_some(Self { before, after, seconds, pairs })
+    }
+
+    pub fn now(&self) -> Moment {
+        self.after.at
+    }
+
+    pub fn online(&self) -> impl Iterator<Item = &Pair<'a>> {
+        self.pairs.iter().filter(|pair| pair.after.workload.offline.is_none())
+    }
+
+    /// Those that still have processes.
+    pub fn offline(&self) -> impl Iterator<Item = &Pair<'a>> {
+        self.pairs.iter().filter(|it| it.after.workload.offline.is_some() && it.after.populated)
+    }
+
+    /// The cores that the whole node kept busy.
+    pub fn busy_cores(&self) -> Option<f64> {
+        Some((self.after.cpu?.busy_seconds - self.before.cpu?.busy_seconds).max(0.0) / self.seconds)
+    }
+
+    /// The share of the time for which a block device had requests, and what it completed.
+    pub fn device(&self, number: &str) -> Option<(Percent, Transfers)> {
+        let (before, after) = (self.before.devices.get(number)?, self.after.devices.get(number)?);
+        let busy = Percent::ratio(after.busy_seconds - before.busy_seconds, self.seconds);
+        Some((busy, after.transfers.since(before.transfers)))
+    }
+}
+
+impl Pair<'_> {
+    /// How much a running total rose in each second.
+    pub fn rate(&self, total: impl Fn(&Sample) -> Option<f64>) -> Option<f64> {
+        Some((total(self.after)? - total(self.before)?).max(0.0) / self.seconds)
+    }
+
+    pub fn cores_used(&self) -> Option<f64> {
+        self.rate(|it| Some(it.cpu?.used_seconds))
+    }
+
+    /// A CPU quota held it back, so its waiting says nothing about the node.
+    pub fn hit_cpu_limit(&self) -> bool {
+        self.rate(|it| Some(it.cpu?.throttled_periods as f64)) > Some(0.0)
+    }
+
+    pub fn hit_memory_limit(&self) -> bool {
+        self.before.limit_hits != self.after.limit_hits
+    }
+}

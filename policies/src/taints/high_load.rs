@@ -1,0 +1,75 @@
+//! The HighLoad taint.
+//!
+//! The kernel's load average counts threads that a limit is holding back, which are no burden on
+//! the node. So load is worked out here, in threads for each core: those that ran, those that
+//! waited for a CPU in workloads that no quota held back, and those that wait for IO. It is
+//! averaged as the kernel does it, with exponential decay.
+
+use serde::Deserialize;
+
+use super::{Cause, Reading};
+use crate::interval::Interval;
+use crate::settings::{Mode, parsed, parsed_some};
+use crate::units::{Factor, Span};
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Settings {
+    #[serde(deserialize_with = "parsed")]
+    pub mode: Mode,
+    /// Load for each core.
+    #[serde(deserialize_with = "parsed")]
+    pub above: Factor,
+    #[serde(deserialize_with = "parsed_some")]
+    pub clear_below: Option<Factor>,
+    #[serde(deserialize_with = "parsed")]
+    pub clear_after: Span,
+    #[serde(deserialize_with = "parsed")]
+    pub average_over: Span,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            mode: Mode::Enforce,
+            above: Factor(3.0),
+            clear_below: None,
+            clear_after: Span::secs(30),
+            average_over: Span::secs(300),
+        }
+    }
+}
+
+impl Settings {
+    pub fn clear_below(&self) -> Factor {
+        self.clear_below.unwrap_or(Factor(self.above.0 * 2.0 / 3.0))
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct State {
+    pub load_per_core: f64,
+}
+
+impl State {
+    /// A restart loses the average. It begins at the threshold, so that the taint does not lift.
+    pub fn tainted(settings: &Settings) -> Self {
+        Self { load_per_core: settings.above.0 }
+    }
+
+    pub fn read(&mut self, settings: &Settings, interval: &Interval<'_>) -> Reading {
+        let Some((cpu, running)) = interval.after.cpu.zip(interval.busy_cores()) else {
+            return Reading::Between;
+        };
+        let free = interval.pairs.iter().filter(|pair| !pair.hit_cpu_limit());
+        let waiting: f64 = free.filter_map(|pair| pair.rate(|it| it.signals.waited_seconds)).sum();
+        let load = (running + waiting + f64::from(cpu.blocked)) / f64::from(cpu.cores.max(1));
+        let kept = (-interval.seconds / settings.average_over.0.as_secs_f64()).exp();
+        self.load_per_core = self.load_per_core * kept + load * (1.0 - kept);
+        if self.load_per_core > settings.above.0 {
+            Reading::Above(Cause::Load)
+        } else {
+            Reading::calm_if(self.load_per_core < settings.clear_below().0)
+        }
+    }
+}

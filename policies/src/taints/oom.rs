@@ -1,0 +1,32 @@
+//! The OOM taint. An event sets it, and it clears once every pool has room again.
+
+use serde::Deserialize;
+
+use super::{Cause, Reading};
+use crate::settings::{Mode, parsed};
+use crate::snapshot::Pool;
+use crate::units::{Headroom, Percent, Span};
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Settings {
+    #[serde(deserialize_with = "parsed")]
+    pub mode: Mode,
+    #[serde(deserialize_with = "parsed")]
+    pub clear_below: Percent,
+    #[serde(deserialize_with = "parsed")]
+    pub clear_after: Span,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self { mode: Mode::Enforce, clear_below: Percent(80.0), clear_after: Span::secs(60) }
+    }
+}
+
+/// `cause` is whatever has happened since the last reading. `pools` is `None` if any is unread.
+pub fn read(settings: &Settings, cause: Option<Cause>, pools: Option<&[Pool]>) -> Reading {
+    let has_room = |it: &Pool| it.used() < settings.clear_below && it.headroom() > Headroom::ZERO;
+    let calm = pools.is_some_and(|pools| pools.iter().all(has_room));
+    cause.map_or(Reading::calm_if(calm), Reading::Above)
+}

@@ -1,0 +1,115 @@
+//! What the CPU, disk and cache rules have in common.
+//!
+//! Each returns, at every step, all the limits that it wants in force. One that it no longer lists
+//! is undone, so a throttle cannot outlive its reason.
+
+use std::fmt::{self, Display};
+
+use serde::{Deserialize, Serialize};
+
+use crate::decision::{Case, Eviction, Figures, Rule};
+use crate::snapshot::{Direction, Sample, Workload};
+use crate::units::{Bytes, Millicores};
+
+/// A workload whose part is below this share of the largest part is a bystander.
+const MATERIAL: f64 = 0.1;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "kebab-case")]
+pub enum Limit {
+    /// Run only when no sibling wants to.
+    Idle,
+    Cpu {
+        quota_millicores: Millicores,
+    },
+    Disk {
+        device: String,
+        direction: Direction,
+        bytes_per_second: Bytes,
+    },
+    /// On all of its memory: what cannot be reclaimed, and an allowance of cache.
+    Cache {
+        memory_bytes: Bytes,
+    },
+}
+
+impl Limit {
+    pub const KINDS: [&str; 4] = ["idle", "cpu", "disk", "cache"];
+
+    pub fn kind(&self) -> &'static str {
+        let [idle, cpu, disk, cache] = Self::KINDS;
+        match self {
+            Self::Idle => idle,
+            Self::Cpu { .. } => cpu,
+            Self::Disk { .. } => disk,
+            Self::Cache { .. } => cache,
+        }
+    }
+}
+
+impl Display for Limit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Idle => f.write_str("idle priority"),
+            Self::Cpu { quota_millicores } => write!(f, "{quota_millicores} of CPU"),
+            Self::Disk { device, direction, bytes_per_second } => {
+                write!(f, "{bytes_per_second} a second of {direction}s on {device}")
+            }
+            Self::Cache { memory_bytes } => write!(f, "{memory_bytes} of memory with its cache"),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Throttle {
+    pub workload: Workload,
+    pub limit: Limit,
+}
+
+/// Something for the audit log. The steps between a throttle's start and its end are not.
+#[derive(Clone, Debug)]
+pub enum Notice {
+    Throttled(Throttle, Case),
+    Lifted(Throttle, Lift),
+    /// Evictions have not helped, and the rule makes no more.
+    NoRelief(Rule, Figures),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Lift {
+    NeedEnded,
+    /// To find out whether it is still needed.
+    Expired,
+    /// It was a trial, and online work did no better under it.
+    NoHelp,
+    MadeItWorse,
+}
+
+#[derive(Debug, Default)]
+pub struct Outcome {
+    pub throttles: Vec<Throttle>,
+    pub notices: Vec<Notice>,
+    pub evictions: Vec<Eviction>,
+    /// Online work has just been found harmed, which is a DropOff.
+    pub harm: bool,
+    /// Evictions have brought no relief, which calls for a taint.
+    pub unrelieved: bool,
+}
+
+/// An offline workload's part in a shortage, in whatever unit the rule measures.
+#[derive(Clone, Copy)]
+pub struct Part<'a> {
+    pub sample: &'a Sample,
+    pub amount: f64,
+}
+
+/// The least amount that is not a bystander's.
+pub(crate) fn material(amounts: impl Iterator<Item = f64>) -> f64 {
+    (amounts.fold(0.0, f64::max) * MATERIAL).max(f64::MIN_POSITIVE)
+}
+
+/// Leaves out the bystanders.
+pub(crate) fn culprits<'a>(parts: &[Part<'a>]) -> Vec<Part<'a>> {
+    let least = material(parts.iter().map(|part| part.amount));
+    parts.iter().filter(|part| part.amount >= least).copied().collect()
+}

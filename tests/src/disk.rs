@@ -1,0 +1,62 @@
+//! The guest's slow disk, and the ways of layering it.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+
+use crate::{Load, Node, Task, Workload, kernel, run, wait_until};
+
+/// Blank, and limited by QEMU to [`SLOW_IOPS`] requests a second of any size.
+pub const SLOW_DISK: &str = "/dev/vdb";
+pub const SLOW_IOPS: f64 = 500.0;
+
+impl Node {
+    /// A device-mapper volume on a partition of the slow disk.
+    pub fn mapped_volume(&self) -> Result<PathBuf> {
+        fs::write("/tmp/partitions", "start=2048,size=2097152")?;
+        let table = fs::File::open("/tmp/partitions")?;
+        let mut sfdisk = std::process::Command::new("sfdisk");
+        anyhow::ensure!(sfdisk.args(["--quiet", SLOW_DISK]).stdin(table).status()?.success());
+        let partition = format!("{SLOW_DISK}1");
+        wait_until("the partition", || Ok(Path::new(&partition).exists()))?;
+        if !Path::new("/sys/module/dm_mod").exists() {
+            kernel::load_module("drivers/md/dm-mod")?;
+        }
+        fs::write("/tmp/table", format!("0 2097152 linear {partition} 0"))?;
+        self.change(
+            "dmsetup --noudevsync create volume /tmp/table",
+            "dmsetup --noudevsync remove volume",
+        )?;
+        Ok("/dev/dm-0".into())
+    }
+
+    /// A new ext4 on the slow disk, mounted with these options.
+    pub fn slow_filesystem(&self, options: &str) -> Result<PathBuf> {
+        run(&format!("mke2fs -q -F -t ext4 -N 1000 -J size=16 -E nodiscard {SLOW_DISK}"))?;
+        self.mount("/run/slow", &format!("-o noinit_itable,{options} {SLOW_DISK}"))
+    }
+
+    /// `what` is the rest of the `mount` command.
+    pub fn mount(&self, place: &str, what: &str) -> Result<PathBuf> {
+        fs::create_dir_all(place)?;
+        self.change(&format!("busybox mount {what} {place}"), &format!("busybox umount {place}"))?;
+        Ok(place.into())
+    }
+
+    /// A service that reads about forty blocks a second.
+    pub fn disk_service(&self, device: impl Into<PathBuf>) -> Result<Workload> {
+        self.after("service", Load::Repeat(Task::Seek(device.into()), 1, 20))
+    }
+}
+
+impl Load {
+    /// `fio`, with as many random reads in flight as sixteen busy readers would have.
+    pub fn flood(device: &Path) -> Self {
+        Self::exec(&format!(
+            "fio --name=flood --filename={} --readonly --rw=randread --bs=4k --direct=1 \
+             --ioengine=libaio --iodepth=512 --thread --time_based --runtime=1h --output=/dev/null",
+            device.display()
+        ))
+    }
+}
