@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use crate::snapshot::{Sample, Snapshot, Transfers};
+use crate::snapshot::{Device, Sample, Snapshot, Transfers};
 use crate::units::{Moment, Percent};
 
 pub struct Interval<'a> {
@@ -53,7 +53,9 @@ impl<'a> Interval<'a> {
 
     /// The share of the time for which a block device had requests, and what it completed.
     pub fn device(&self, number: &str) -> Option<(Percent, Transfers)> {
-        let (before, after) = (self.before.devices.get(number)?, self.after.devices.get(number)?);
+        let unused = Device { busy_seconds: 0.0, transfers: Transfers::NONE };
+        let before = self.before.devices.get(number).unwrap_or(&unused);
+        let after = self.after.devices.get(number)?;
         let busy = Percent::ratio(after.busy_seconds - before.busy_seconds, self.seconds);
         Some((busy, after.transfers.since(before.transfers)))
     }

@@ -1,11 +1,10 @@
 //! Offline IO on the disk that online work uses.
 
-use std::path::Path;
 use std::thread::sleep;
 use std::time::Duration;
 
 use anyhow::Result;
-use levee_tests::{Load, Node, SLOW_DISK, Task, Workload, kernel, levee, mib, wait_until};
+use levee_tests::{Load, Node, SLOW_DISK, Task, Workload, kernel, mib, wait_until};
 
 /// Far above an undisturbed read, and far below one that queues behind a flood.
 const WELL_MICROSECONDS: i64 = 20_000;
@@ -13,7 +12,23 @@ const WELL_MICROSECONDS: i64 = 20_000;
 fn wait_until_well(service: &Workload) -> Result<()> {
     wait_until("the service to be well", || {
         service.run(Load::Forget)?;
+        let b = || -> Result<i64> {
+            Ok(kernel::read("/sys/block/vdb/stat")?
+                .split_whitespace()
+                .nth(9)
+                .unwrap_or("0")
+                .parse()?)
+        };
+        let b0 = b()?;
         sleep(Duration::from_secs(2));
+        println!(
+            "DBG n={:?} p50={:?} p90={:?} busy={} {:?}",
+            service.run(Load::Rounds)?,
+            service.run(Load::Latency(0.5)).ok(),
+            service.run(Load::Latency(0.9)).ok(),
+            (b()? - b0) / 20,
+            kernel::read(kernel::cgroup("batch/writer/io.max")).ok()
+        );
         Ok(service.run(Load::Rounds)? >= 30 && service.run(Load::Latency(0.9))? < WELL_MICROSECONDS)
     })
 }
@@ -34,7 +49,7 @@ fn c3_throttles_only_the_flood_through_device_mapper_and_a_partition() -> Result
 
     wait_until_capped(&flood, "rbps=")?;
     wait_until_well(&service)?;
-    assert!(flood.rate("io.stat", "rbytes=", 2)? > 100.0 * 4096.0, "the flood was starved");
+    assert!(flood.disk_rate("rbytes=")? > 100.0 * 4096.0, "the flood was starved");
     service.run(Load::Rest)?;
     wait_until("the cap to be lifted", || Ok(flood.get("io.max")?.is_empty()))?;
     assert_eq!(agent.throttled()?, ["batch/flood"]);
@@ -46,7 +61,7 @@ fn c3_throttles_only_the_flood_through_device_mapper_and_a_partition() -> Result
 fn throttles_buffered_writes() -> Result<()> {
     let node = Node::guarded()?;
     let dir = node.slow_filesystem("defaults")?;
-    small_requests(&node)?;
+    little_dirty_memory(&node)?;
     let service = node.disk_service(SLOW_DISK)?;
     node.agent()?.watch_for(3)?;
 
@@ -55,16 +70,15 @@ fn throttles_buffered_writes() -> Result<()> {
 
     wait_until_capped(&writer, "wbps=")?;
     wait_until_well(&service)?;
-    assert!(writer.rate("io.stat", "wbytes=", 2)? > 1e6, "the writer was starved");
+    assert!(writer.disk_rate("wbytes=")? > 1e6, "the writer was starved");
     assert!(node.agent()?.victims()?.is_empty());
     Ok(())
 }
 
-/// Lets writeback saturate the disk within seconds, and leaves little of it for the clean-up.
-fn small_requests(node: &Node) -> Result<()> {
+/// Lets writeback begin within seconds, and leaves little of it for the clean-up.
+fn little_dirty_memory(node: &Node) -> Result<()> {
     let sysctl = |setting: &str| format!("busybox sysctl vm.{setting}");
-    node.change(&sysctl("dirty_bytes=33554432"), &sysctl("dirty_ratio=20"))?;
-    kernel::write("/sys/block/vdb/queue/max_sectors_kb", 32)
+    node.change(&sysctl("dirty_bytes=33554432"), &sysctl("dirty_ratio=20"))
 }
 
 #[test]
@@ -77,9 +91,7 @@ fn a_trial_finds_the_baseline_when_the_flood_came_first() -> Result<()> {
 
     assert!(node.agent()?.wait_for_record("throttle")?["figures"]["baseline_seconds"].is_null());
     wait_until_well(&service)?;
-    wait_until("the flood to get most of the disk", || {
-        Ok(flood.rate("io.stat", "rios=", 2)? > 250.0)
-    })?;
+    wait_until("the flood to get most of the disk", || Ok(flood.disk_rate("rios=")? > 250.0))?;
     assert!(node.agent()?.records(&["unthrottle"])?.is_empty());
     Ok(())
 }
@@ -103,31 +115,21 @@ fn c4_leaves_a_flood_on_another_disk_alone_but_taints_for_its_saturation() -> Re
     agent.wait_for_taint("high-disk", false)
 }
 
-fn commits_per_second(service: &Workload) -> Result<f64> {
-    service.run(Load::Forget)?;
-    sleep(Duration::from_secs(4));
-    Ok(service.run(Load::Rounds)? as f64 / 4.0)
-}
-
 #[test]
 fn c5_withdraws_a_throttle_that_stalls_the_journal() -> Result<()> {
     let node = Node::guarded()?;
-    let (agent, dir) =
-        (node.agent()?, node.slow_filesystem("data=ordered,nodelalloc,dioread_lock")?);
-    small_requests(&node)?;
+    let (agent, dir) = (node.agent()?, node.slow_filesystem("data=ordered,dioread_lock")?);
+    little_dirty_memory(&node)?;
     let service = node.after("service", Load::Repeat(Task::Commit(dir.join("wal")), 1, 20))?;
     agent.watch_for(3)?;
     let writer =
         node.after("batch/writer", Load::Repeat(Task::Append(dir.join("log"), mib(1)), 1, 0))?;
-    for _ in 0..12 {
-        println!(
-            "{} commits {} {}",
-            commits_per_second(&service)?,
-            writer.get("io.max")?,
-            writer.get("io.stat")?
-        );
-    }
-    println!("{}", levee("audit")?);
-    assert!(Path::new("/nonexistent").exists());
+
+    let withdrawal = agent.wait_for_record("unthrottle")?;
+
+    assert!(withdrawal["summary"].to_string().contains("holds up online writes"), "{withdrawal}");
+    agent.watch_for(5)?;
+    assert_eq!(writer.get("io.max")?, "");
+    assert!(agent.victims()?.is_empty() && service.is_running());
     Ok(())
 }

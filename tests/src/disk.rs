@@ -2,12 +2,14 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::thread::sleep;
+use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
 
 use crate::{Load, Node, Task, Workload, kernel, run, wait_until};
 
-/// Blank, and limited by QEMU to [`SLOW_IOPS`] requests a second of any size.
+/// Blank, and limited by QEMU to [`SLOW_IOPS`] requests and 20 MB a second.
 pub const SLOW_DISK: &str = "/dev/vdb";
 pub const SLOW_IOPS: f64 = 500.0;
 
@@ -17,7 +19,7 @@ impl Node {
         fs::write("/tmp/partitions", "start=2048,size=2097152")?;
         let table = fs::File::open("/tmp/partitions")?;
         let mut sfdisk = std::process::Command::new("sfdisk");
-        anyhow::ensure!(sfdisk.args(["--quiet", SLOW_DISK]).stdin(table).status()?.success());
+        ensure!(sfdisk.args(["--quiet", SLOW_DISK]).stdin(table).status()?.success());
         let partition = format!("{SLOW_DISK}1");
         wait_until("the partition", || Ok(Path::new(&partition).exists()))?;
         if !Path::new("/sys/module/dm_mod").exists() {
@@ -47,6 +49,22 @@ impl Node {
     /// A service that reads about forty blocks a second.
     pub fn disk_service(&self, device: impl Into<PathBuf>) -> Result<Workload> {
         self.after("service", Load::Repeat(Task::Seek(device.into()), 1, 20))
+    }
+}
+
+impl Workload {
+    /// The number after `key` on the slow disk's line of its `io.stat`.
+    pub fn disk_figure(&self, key: &str) -> Result<i64> {
+        let (stat, device) = (self.get("io.stat")?, kernel::read("/sys/block/vdb/dev")? + " ");
+        let line = stat.lines().find(|line| line.starts_with(&device)).context("no IO yet")?;
+        Ok(line.split(' ').find_map(|pair| pair.strip_prefix(key)).context("no figure")?.parse()?)
+    }
+
+    /// How much that rises in each of the next two seconds.
+    pub fn disk_rate(&self, key: &str) -> Result<f64> {
+        let (before, began) = (self.disk_figure(key)?, Instant::now());
+        sleep(Duration::from_secs(2));
+        Ok((self.disk_figure(key)? - before) as f64 / began.elapsed().as_secs_f64())
     }
 }
 

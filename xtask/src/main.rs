@@ -11,11 +11,12 @@ mod tiers;
 use std::os::unix::process::CommandExt;
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::{Parser, ValueEnum};
 
 use crate::guest::{Guest, Job};
 use crate::setup::Need;
+use crate::shell::Run;
 
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
@@ -36,17 +37,26 @@ enum Task {
     Demo,
     /// Run the tests
     Test(tiers::Arguments),
-    /// Measure Levee against its targets, in a guest
+    /// Measure Levee against its targets
     Bench {
-        #[arg(value_enum, default_value_t = Benchmark::Memory)]
-        benchmark: Benchmark,
+        /// [default: all of them]
+        #[arg(value_enum)]
+        benchmarks: Vec<Benchmark>,
     },
 }
 
-#[derive(Clone, Copy, ValueEnum)]
+#[derive(Clone, Copy, Debug, ValueEnum)]
 enum Benchmark {
     /// Overshoot, reaction time and needless harm
     Memory,
+    /// A service's latency beside a flood of reads
+    Disk,
+    /// A service's throughput beside spinners
+    Cpu,
+    /// A service's refaults beside a streaming reader
+    Cache,
+    /// A simulated day of overcommit, which needs no guest
+    Day,
 }
 
 fn main() -> ExitCode {
@@ -76,13 +86,33 @@ fn perform(task: Task) -> Result<()> {
         }
         Task::Demo => show("demo"),
         Task::Test(arguments) => tiers::run(&arguments),
-        Task::Bench { benchmark: Benchmark::Memory } => show("bench-memory"),
+        Task::Bench { benchmarks } => {
+            let chosen =
+                if benchmarks.is_empty() { Benchmark::value_variants() } else { &benchmarks };
+            let fails =
+                |it: &&Benchmark| bench(**it).inspect_err(|error| eprintln!("{error:#}")).is_err();
+            let failed: Vec<_> = chosen.iter().filter(fails).collect();
+            ensure!(failed.is_empty(), "these missed a target, or could not run: {failed:?}");
+            Ok(())
+        }
+    }
+}
+
+fn bench(benchmark: Benchmark) -> Result<()> {
+    match benchmark {
+        Benchmark::Memory => show("bench-memory"),
+        Benchmark::Disk => show("bench-interference disk"),
+        Benchmark::Cpu => show("bench-interference cpu"),
+        Benchmark::Cache => show("bench-interference cache"),
+        Benchmark::Day => shell::cargo("bench")
+            .args(["--locked", "--package", "levee-policies", "--bench", "day"])
+            .run(),
     }
 }
 
 /// Runs one of the `tests` package's programs in a guest, with its output on the terminal.
-fn show(program: &str) -> Result<()> {
+fn show(command: &str) -> Result<()> {
     setup::ensure(&[Need::Build, Need::Guests])?;
     let programs = build::everything()?;
-    Guest::prepare()?.with(&programs)?.show(&Job::program(program))
+    Guest::prepare()?.with(&programs)?.show(&Job::program(command))
 }

@@ -107,7 +107,7 @@ impl Record {
                     Lift::NeedEnded => "the need has ended",
                     Lift::Expired => "it has expired",
                     Lift::NoHelp => "online work did no better under it",
-                    Lift::MadeItWorse => "it made things worse, as online writes fell by half",
+                    Lift::MadeItWorse => "it holds up online writes, as when they share a journal",
                 };
                 let summary = format!(
                     "{mood}lifted the limit of {} on {}: {why}",

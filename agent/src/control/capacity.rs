@@ -1,7 +1,6 @@
 //! Running the capacity rule, and keeping its result through restarts.
 
 use levee_policies::capacity::{self, Alarm, Capacity, Input, Resources, Use};
-use levee_policies::drop_off::Cause;
 use levee_policies::interval::{Interval, Pair};
 use levee_policies::settings::Mode;
 use levee_policies::taints::Taint;
@@ -58,11 +57,7 @@ fn input(
     let own_cores = |it: &Pair<'_>| it.after.cpu.map(|cpu| cpu.dedicated_millicores.cores());
     let dedicated = || interval.online().filter(|pair| own_cores(pair) > Some(0.0));
     let offline = interval.after.workloads.iter().filter(|it| it.workload.offline.is_some());
-    let shortage =
-        report.pools.iter().filter_map(|it| it.outlook.drop_off).map(|cause| match cause {
-            Cause::Reserve => Alarm::Harm,
-            Cause::Slope | Cause::HighUse => Alarm::Warning,
-        });
+    let shortage = report.pools.iter().filter_map(|it| it.outlook.drop_off).map(Alarm::from);
     // A scheduler has no capacity for disks, so fewer jobs means less of both.
     let harm = |own: bool| (own || disk.outcome.harm).then_some(Alarm::Harm);
     let cores = Millicores::of_cores(interval.after.cpu?.cores.into());

@@ -162,8 +162,9 @@ fn disarm(mut control: Control, dir: &StateDir) -> Result<()> {
     control.take_events();
     let Control { config, probes, discovery, reflex, throttler, store, .. } = control;
     let released = reflex.stop(PATIENCE);
-    drop(probes);
+    // Throttles first: detaching a probe waits until every runnable task has had a turn.
     throttler.finish(PATIENCE);
+    drop(probes);
     let mut outcome = Ok(());
     if !config.dry_run {
         // With nothing held, resuming could only wake what somebody else has stopped.

@@ -1,6 +1,8 @@
 use std::process::Command;
 
 use anyhow::Result;
+use levee::checkpoint::Checkpoint;
+use levee_policies::taints::Taint;
 
 use crate::sample;
 
@@ -51,5 +53,22 @@ fn status_says_when_no_agent_runs() -> Result<()> {
     let dir = tempfile::tempdir()?;
     let (passed, text) = levee(&["status", "--state-dir", &dir.path().to_string_lossy()])?;
     assert!(!passed && text.contains("no agent is running"), "{text}");
+    Ok(())
+}
+
+#[test]
+fn with_no_agent_a_taint_and_a_pause_go_to_the_checkpoint_and_only_the_pause_outlasts_a_reset()
+-> Result<()> {
+    let dir = tempfile::tempdir()?;
+    let (state, file) = (dir.path().to_string_lossy(), dir.path().join("checkpoint.json"));
+    assert!(!levee(&["pause", "--state-dir", &format!("{state}/typo")])?.0);
+    assert!(levee(&["taint", "full", "--state-dir", &state])?.1.contains("high-disk"));
+
+    assert!(levee(&["taint", "High_Disk", "--state-dir", &state])?.0);
+    assert!(levee(&["pause", "--state-dir", &state])?.0);
+    assert_eq!(Checkpoint::load(&file)?.taints[0].taint, Taint::HighDisk);
+
+    assert!(levee(&["reset", "--all", "--state-dir", &state])?.0);
+    assert_eq!(Checkpoint::load(&file)?, Checkpoint { paused: true, ..Checkpoint::default() });
     Ok(())
 }

@@ -1,4 +1,6 @@
 use levee::config::Config;
+use levee_policies::capacity::Model;
+use levee_policies::settings::Mode;
 use levee_policies::units::Span;
 
 use crate::read_config;
@@ -34,7 +36,13 @@ fn a10_an_error_names_the_file_the_line_and_the_key() {
     for (text, expected) in [
         ("\n[memory]\nreserv = '1 GiB'", "levee.toml:3: memory.reserv: unknown field"),
         ("[memory]\r\nreserve = '512'", "levee.toml:2: memory.reserve: \"512\" has no unit"),
-        ("[memory]\nreserve = 512", "levee.toml:2: memory.reserve: invalid type"),
+        ("[memory]\nreserve = 512", "levee.toml:2: memory.reserve: \"512\" has no unit"),
+        (
+            "[taints.high_disk]\nabove = '70%'\nclear_below = '80%'",
+            "levee.toml:3: taints.high_disk.clear_below: it must be lower",
+        ),
+        ("\nscratch.dirs = ['tmp']", "levee.toml:2: scratch.dirs: \"tmp\" must begin with /"),
+        ("\n[[capacity.plan]]\ntime_zone = 'UTC'", "levee.toml:2: capacity.plan[0]: a plan needs"),
         ("[memory]\nmode = 'on'", "levee.toml:2: memory.mode: \"on\" is not"),
         ("[[host.offline]]\npriority = 1", "levee.toml:1: host.offline[0]: an entry needs"),
         ("[[host.offline]]\ncgroup = 'a/../b'", "levee.toml:2: host.offline[0].cgroup:"),
@@ -65,4 +73,42 @@ fn every_example_in_the_manual_loads() {
         }
     }
     assert!(examples > 0);
+}
+
+#[test]
+fn a_plans_times_read_the_same_without_quotes() {
+    let plan = |from, until| {
+        read_config(format!(
+            "[[capacity.plan]]\ntime_zone = 'UTC'\ncpu = 4\nfrom = {from}\nuntil = {until}"
+        ))
+        .unwrap()
+    };
+    assert_eq!(plan("08:00:00", "22:30:00"), plan("'8:00'", "'22:30'"));
+    assert_eq!(
+        plan("2026-12-24T08:00:00", "2026-12-26"),
+        plan("'2026-12-24 08:00'", "'2026-12-26'")
+    );
+}
+
+#[test]
+fn each_preset_loads_and_means_what_it_says() {
+    let dir = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("../policies/presets");
+    let presets = ["kubernetes", "yarn", "database"];
+    let [kubernetes, yarn, database] =
+        presets.map(|it| Config::read(&dir.join(format!("{it}.toml"))).unwrap());
+    assert_eq!(dir.read_dir().unwrap().count(), presets.len());
+    assert_eq!((kubernetes.capacity.model, yarn.capacity.model), (Model::Reclaimed, Model::Ratio));
+    assert!(database.host.offline[0].traits.never_hold);
+}
+
+#[test]
+fn a_pause_restrains_what_acts_on_work_and_a_dry_run_every_rule() {
+    let enforcing = |config: Config| format!("{config:?}").matches("Enforce").count();
+    let paused = Config::default().in_effect(true);
+    assert_eq!(
+        [paused.memory.mode, paused.cpu.mode, paused.taints.oom.mode],
+        [Mode::Observe, Mode::Observe, Mode::Enforce]
+    );
+    // ExtremeKill and the stall rule go no further than `memory.mode`.
+    assert_eq!(enforcing(Config { dry_run: true, ..Config::default() }.in_effect(false)), 2);
 }

@@ -4,6 +4,7 @@ mod cli;
 mod config;
 mod host;
 mod node;
+mod scratch;
 mod stored;
 
 use std::path::{Path, PathBuf};

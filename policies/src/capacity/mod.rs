@@ -15,6 +15,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use self::gauge::{Gauge, Limits};
+use crate::drop_off;
 use crate::settings::Mode;
 use crate::units::{Amount, Bytes, Millicores, Moment, Name, Percent, Quantity};
 
@@ -71,6 +72,12 @@ pub enum Alarm {
     Warning,
     /// The reserve is reached, or online work suffers. Capacity may then go below its floor.
     Harm,
+}
+
+impl From<drop_off::Cause> for Alarm {
+    fn from(cause: drop_off::Cause) -> Self {
+        if cause == drop_off::Cause::Reserve { Self::Harm } else { Self::Warning }
+    }
 }
 
 /// Of one resource, in cores or in bytes.

@@ -7,8 +7,10 @@ use super::Settings;
 use super::traffic::{Stream, StreamId, Traffic};
 use crate::units::{Moment, Name};
 
-/// The weight of each new interval in a baseline.
-const LEARNING: f64 = 0.2;
+/// The weight of each new interval in a baseline. It rises slowly, and by a bounded step, since a
+/// flood's first requests slow others down before any of them has completed.
+const FALL: f64 = 0.3;
+const RISE: f64 = 0.1;
 /// A stream that has been silent for this long is forgotten.
 const MEMORY: Duration = Duration::from_secs(3600);
 
@@ -41,8 +43,10 @@ impl Baselines {
             match self.0.get_mut(&stream.id()) {
                 Some((baseline, seen)) => {
                     // Beside offline work a baseline may only fall, or harm would become the norm.
-                    if !loaded || latency < *baseline {
-                        *baseline += (latency - *baseline) * LEARNING;
+                    if latency < *baseline {
+                        *baseline += (latency - *baseline) * FALL;
+                    } else if !loaded {
+                        *baseline += (latency - *baseline).min(*baseline) * RISE;
                     }
                     *seen = now;
                 }

@@ -4,11 +4,9 @@
 //! against its own baseline. When it stays well above that while offline work keeps the disk busy,
 //! the offline streams that load the disk are capped, and a search finds how much they may have.
 //! Without a baseline, a short trial throttle shows whether offline work is the cause.
-//!
-//! A cap on writes can stall a filesystem's journal, and with it every `fsync`. Each request then
-//! looks quick, but there are fewer. So such caps are withdrawn if online writes fall by half.
 
 mod baseline;
+mod journal;
 mod search;
 mod traffic;
 
@@ -18,6 +16,7 @@ use std::time::Duration;
 use serde::Deserialize;
 
 use self::baseline::{Baselines, Slow};
+use self::journal::{Tally, Watch};
 use self::search::Search;
 use self::traffic::{Stream, StreamId, Traffic};
 use crate::decision::{Figures, Rule};
@@ -30,8 +29,10 @@ use crate::units::{Factor, Moment, Percent, Span};
 
 /// The least time between trials on one disk, so that short-lived services cannot keep them going.
 const TRIAL_GAP: Duration = Duration::from_secs(60);
-/// Online writes are judged once this many were due.
-const ENOUGH_WRITES: f64 = 6.0;
+/// What a good second takes off the time that slowness has lasted.
+const FORGIVENESS: f64 = 0.34;
+/// Intervals are never exactly a second long, so a time is reached at this share of it.
+const NEARLY: f64 = 0.9;
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -127,30 +128,22 @@ struct Scene<'a> {
     traffic: &'a Traffic<'a>,
 }
 
-/// Online writes, counted since some moment.
-#[derive(Clone, Copy, Debug, Default)]
-struct Tally {
-    writes: f64,
-    seconds: f64,
-}
-
-impl Tally {
-    fn add(&mut self, scene: &Scene<'_>) {
-        self.writes += scene.traffic.online_writes() * scene.interval.seconds;
-        self.seconds += scene.interval.seconds;
-    }
+/// Slowness that has yet to last.
+#[derive(Debug)]
+struct Suspicion {
+    slow: Slow,
+    lasted: f64,
+    writes: Tally,
 }
 
 #[derive(Debug, Default)]
 struct Disk {
     baselines: Baselines,
     search: Search,
-    /// Slowness that has yet to last.
-    suspicion: Option<(Slow, Tally)>,
+    suspicion: Option<Suspicion>,
     trial: Option<Slow>,
     tried_at: Option<Moment>,
-    /// Before offline writes were capped, and since.
-    writes: Option<(Tally, Tally)>,
+    journal: Watch,
     withdrawn_at: Option<Moment>,
     online_at: Moment,
     escalation: Escalation,
@@ -167,18 +160,23 @@ impl Disk {
 
         if self.search.has_settled(interval.before.at) {
             self.judge_trial(scene, outcome);
-            self.judge_write_caps(scene, outcome);
+            if self.journal.has_backfired(traffic.online_writes(), interval.seconds) {
+                self.withdrawn_at = Some(now);
+                self.lift(scene, |id| id.1 == Direction::Write, Lift::MadeItWorse, outcome);
+            } else if !loaded && !busy && self.search.caps.is_empty() {
+                self.journal.learn(traffic.online_writes());
+            }
             self.baselines.learn(settings, traffic, (loaded, busy), now);
             let may_try = self.tried_at.is_none_or(|at| now.since(at) >= TRIAL_GAP);
             let slow = self.baselines.slowest(settings, traffic);
             let slow = slow.filter(|it| loaded && busy && (it.baseline.is_some() || may_try));
             self.escalation.watch(slow.is_some(), now);
             self.suspect(scene, slow, loaded && busy);
-            if let Some(evidence) = self
-                .suspicion
-                .take_if(|(_, tally)| tally.seconds >= settings.lasting.0.as_secs_f64())
+            let enough = settings.lasting.0.as_secs_f64() * NEARLY;
+            if let Some(suspicion) =
+                self.suspicion.take_if(|it| loaded && busy && it.lasted >= enough)
             {
-                self.answer(scene, evidence, outcome);
+                self.answer(scene, suspicion, outcome);
             } else if self.suspicion.is_none() && self.trial.is_none() {
                 self.search.ease(settings, traffic, now);
             }
@@ -189,15 +187,23 @@ impl Disk {
     }
 
     /// A starved stream completes nothing, so its silence on a contended disk keeps suspicion up.
+    /// Writeback comes in bursts, so a good interval only lowers it.
     fn suspect(&mut self, scene: &Scene<'_>, slow: Option<Slow>, contended: bool) {
-        let is_silent = |it: &Slow| scene.traffic.online.iter().all(|stream| stream.id() != it.id);
-        let (earlier, mut tally) = self.suspicion.take().unzip();
-        let slow = slow.or(earlier.filter(|it| contended && is_silent(it)));
-        tally.get_or_insert_default().add(scene);
-        self.suspicion = slow.zip(tally);
+        let (seconds, online) = (scene.interval.seconds, &scene.traffic.online);
+        let earlier = self.suspicion.take();
+        let is_silent = |it: &Slow| online.iter().all(|stream| stream.id() != it.id);
+        let lasts =
+            slow.is_some() || (contended && earlier.as_ref().is_some_and(|it| is_silent(&it.slow)));
+        let (lasted, mut writes) =
+            earlier.as_ref().map(|it| (it.lasted, it.writes)).unwrap_or_default();
+        writes.add(scene.traffic.online_writes(), seconds);
+        let lasted = lasted + if lasts { seconds } else { -seconds * FORGIVENESS };
+        let slow = slow.or(earlier.map(|it| it.slow)).filter(|_| lasted > 0.0);
+        self.suspicion = slow.map(|slow| Suspicion { slow, lasted, writes });
     }
 
-    fn answer(&mut self, scene: &Scene<'_>, (slow, tally): (Slow, Tally), outcome: &mut Outcome) {
+    fn answer(&mut self, scene: &Scene<'_>, suspicion: Suspicion, outcome: &mut Outcome) {
+        let Suspicion { slow, writes, .. } = suspicion;
         let Scene { settings, traffic, docket, device, .. } = scene;
         let now = scene.interval.now();
         let share = |stream: &Stream<'_>| stream.flow.share_of(traffic.total);
@@ -232,9 +238,12 @@ impl Disk {
             .collect();
         let level = if slow.baseline.is_some() { search::CUT } else { search::TRIAL };
         self.search.cut(settings, (&streams, traffic), (level, slow.latency), now);
-        if self.writes.is_none() && new.iter().any(|(_, direction)| *direction == Direction::Write)
-        {
-            self.writes = Some((tally, Tally::default()));
+        if new.iter().any(|(_, direction)| *direction == Direction::Write) {
+            self.journal.cap.get_or_insert((
+                writes,
+                Tally::default(),
+                slow.id.1 == Direction::Write,
+            ));
         }
         let case = throttling_case(&parts, least, &figures);
         let throttles = new.into_iter().filter_map(|id| self.search.throttle(device, id));
@@ -256,16 +265,6 @@ impl Disk {
             self.lift(scene, |_| true, Lift::NoHelp, outcome);
         }
         self.trial = None;
-    }
-
-    fn judge_write_caps(&mut self, scene: &Scene<'_>, outcome: &mut Outcome) {
-        let Some((before, since)) = &mut self.writes else { return };
-        since.add(scene);
-        let due = before.writes / before.seconds * since.seconds;
-        if since.seconds >= before.seconds && due >= ENOUGH_WRITES && since.writes < due / 2.0 {
-            self.withdrawn_at = Some(scene.interval.now());
-            self.lift(scene, |id| id.1 == Direction::Write, Lift::MadeItWorse, outcome);
-        }
     }
 
     fn lift_the_needless(&mut self, scene: &Scene<'_>, outcome: &mut Outcome) {
@@ -303,7 +302,9 @@ impl Disk {
             self.search.caps.remove(&id);
         }
         let caps = &self.search.caps;
-        self.writes.take_if(|_| caps.keys().all(|(_, direction)| *direction == Direction::Read));
+        self.journal
+            .cap
+            .take_if(|_| caps.keys().all(|(_, direction)| *direction == Direction::Read));
         self.trial.take_if(|_| caps.is_empty());
     }
 }

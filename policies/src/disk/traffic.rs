@@ -56,7 +56,7 @@ pub struct Traffic<'a> {
 }
 
 impl<'a> Traffic<'a> {
-    /// For each disk on which some workload completed a request.
+    /// For each readable disk on which some workload completed a request.
     pub fn by_disk(interval: &Interval<'a>) -> BTreeMap<&'a str, Self> {
         let mut disks = BTreeMap::<_, Self>::new();
         for pair in &interval.pairs {
@@ -82,11 +82,11 @@ impl<'a> Traffic<'a> {
                 }
             }
         }
-        for (device, traffic) in &mut disks {
-            if let Some((busy, done)) = interval.device(device) {
-                (traffic.busy, traffic.total) = (busy, flow(done, interval.seconds));
-            }
-        }
+        disks.retain(|device, traffic| {
+            let Some((busy, done)) = interval.device(device) else { return false };
+            (traffic.busy, traffic.total) = (busy, flow(done, interval.seconds));
+            true
+        });
         disks
     }
 

@@ -57,7 +57,15 @@ pub fn sample(name: &str, traits: Option<Traits>) -> Sample {
         memory: private(0),
         swap_bytes: None,
         limit_hits: Some(0),
-        signals: Signals::default(),
+        cache: Some(Default::default()),
+        cpu: Some(Default::default()),
+        signals: Signals {
+            waited_seconds: Some(0.0),
+            waited_behind_offline_seconds: Some(0.0),
+            wait_caused_seconds: Some(0.0),
+            disks: Some(Vec::new()),
+            ..Signals::default()
+        },
     }
 }
 

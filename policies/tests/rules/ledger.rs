@@ -2,14 +2,20 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use levee_policies::decision::{Eviction, Rule};
-use levee_policies::ledger::{Fate, Ledger, Sighting};
+use levee_policies::ledger::{Admission, Fate, Ledger, Sighting};
 use levee_policies::settings::Mode;
 use levee_policies::units::{Bytes, Name};
 
 use crate::fixtures::{at, id, job};
 
 fn eviction(mode: Mode) -> Eviction {
-    Eviction { victim: job("victim", 500), rule: Rule::Reserve, mode, case: Arc::default() }
+    Eviction {
+        victim: job("victim", 500),
+        rule: Rule::Reserve,
+        mode,
+        grace: Duration::ZERO,
+        case: Arc::default(),
+    }
 }
 
 fn see(ledger: &mut Ledger, size: Option<u64>, seconds: f64) -> Vec<Fate> {
@@ -21,8 +27,8 @@ fn see(ledger: &mut Ledger, size: Option<u64>, seconds: f64) -> Vec<Fate> {
 #[test]
 fn counts_what_a_victim_still_holds_until_the_deadline() {
     let mut ledger = Ledger::default();
-    assert!(ledger.admit(&eviction(Mode::Enforce), at(0.0)));
-    assert!(!ledger.admit(&eviction(Mode::Enforce), at(0.0)));
+    assert_eq!(ledger.admit(&eviction(Mode::Enforce), at(0.0)), Some(Admission::New));
+    assert_eq!(ledger.admit(&eviction(Mode::Enforce), at(0.0)), None);
 
     see(&mut ledger, Some(200), 1.0);
     assert_eq!(ledger.pending(|_| true).returning, Bytes::mib(500), "the fall has yet to settle");
@@ -47,9 +53,9 @@ fn a_job_started_again_in_the_victims_cgroup_can_be_evicted_again() {
 #[test]
 fn a_would_be_victim_stays_within_reach_of_rules_that_enforce() {
     let mut ledger = Ledger::default();
-    assert!(ledger.admit(&eviction(Mode::Observe), at(0.0)));
-    assert!(!ledger.admit(&eviction(Mode::Observe), at(1.0)));
-    assert!(ledger.admit(&eviction(Mode::Enforce), at(2.0)));
+    assert_eq!(ledger.admit(&eviction(Mode::Observe), at(0.0)), Some(Admission::New));
+    assert_eq!(ledger.admit(&eviction(Mode::Observe), at(1.0)), None);
+    assert_eq!(ledger.admit(&eviction(Mode::Enforce), at(2.0)), Some(Admission::New));
 }
 
 #[test]
@@ -58,6 +64,30 @@ fn two_evictions_within_an_hour_are_often() {
     for (seconds, often) in [(0.0, false), (60.0, true), (7200.0, false)] {
         ledger.admit(&eviction(Mode::Enforce), at(seconds));
         see(&mut ledger, None, seconds);
-        assert_eq!(ledger.evicted_often(&name, at(seconds)), often);
+        assert_eq!(ledger.history.evicted_often(&name, at(seconds)), often);
     }
+}
+
+fn with_a_leaver() -> Ledger {
+    let mut ledger = Ledger::default();
+    ledger.admit(&Eviction { grace: Duration::from_secs(30), ..eviction(Mode::Enforce) }, at(0.0));
+    ledger
+}
+
+#[test]
+fn a6_a_leaver_counts_for_nothing_and_is_killed_at_its_deadline_or_for_memory() {
+    let mut ledger = with_a_leaver();
+    assert_eq!(see(&mut ledger, Some(500), 29.0), []);
+    assert_eq!(ledger.pending(|_| true).returning, Bytes::ZERO);
+    assert_eq!(see(&mut ledger, Some(500), 30.0), [Fate::Overdue]);
+    assert_eq!(ledger.pending(|_| true).returning, Bytes::mib(500));
+
+    assert_eq!(with_a_leaver().admit(&eviction(Mode::Enforce), at(1.0)), Some(Admission::Hastened));
+}
+
+#[test]
+fn a_reprieve_takes_the_deadline_back() {
+    let mut ledger = with_a_leaver();
+    ledger.reprieve(|_| true);
+    assert_eq!(see(&mut ledger, Some(500), 99.0), []);
 }

@@ -34,6 +34,7 @@ fn first_victim(rates: Rates) -> Option<(String, u64)> {
             at: at(time as f64),
             node_reclaim: Some(rates.reclaim * time),
             workloads: vec![service, offline("idler", 900), offline("grower", rates.growth * time)],
+            ..Snapshot::default()
         };
         let eviction =
             step(&mut state, &Memory::default(), &Protect::default(), &Arc::new(snapshot))?;

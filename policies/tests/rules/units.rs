@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use levee_policies::settings::{Memory, Mode};
-use levee_policies::units::{Amount, Bytes, Name, Percent, Span};
+use levee_policies::units::{Amount, Bytes, Factor, Millicores, Name, Percent, Span};
 use proptest::prelude::*;
 
 use crate::fixtures::seeded;
@@ -24,7 +24,7 @@ fn a_size_needs_a_unit_and_must_make_sense() {
 
 #[test]
 fn shares_durations_and_modes_are_read_in_any_case() {
-    assert_eq!("12.5 %".parse(), Ok(Amount::Share(Percent(12.5))));
+    assert_eq!("12.5 %".parse(), Ok(Amount::<Bytes>::Share(Percent(12.5))));
     for text in ["101%", "-1%", "NaN%", "5"] {
         assert!(text.parse::<Percent>().is_err(), "{text}");
     }
@@ -33,6 +33,19 @@ fn shares_durations_and_modes_are_read_in_any_case() {
     }
     assert!("90".parse::<Span>().is_err());
     assert_eq!("Observe".parse(), Ok(Mode::Observe));
+}
+
+#[test]
+fn usual_spellings_of_cpu_and_of_a_factor_agree() {
+    for text in ["1.5", "1500m", "1.5 cores", " 1.5 vCores", "1500 millicores", "1.5CPU"] {
+        assert_eq!(text.parse(), Ok(Millicores(1500)), "{text}");
+    }
+    for text in ["1.5", "1.5x", "150 %"] {
+        assert_eq!(text.parse(), Ok(Factor(1.5)), "{text}");
+    }
+    for text in ["", "-1", "NaN", "inf", "2 GiB"] {
+        assert!(text.parse::<Millicores>().is_err() && text.parse::<Factor>().is_err(), "{text}");
+    }
 }
 
 #[test]

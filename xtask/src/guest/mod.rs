@@ -68,10 +68,10 @@ impl Job {
         }
     }
 
-    pub fn program(name: &str) -> Self {
+    pub fn program(command: &str) -> Self {
         Self {
-            name: name.into(),
-            command: vec![name.into()],
+            name: command.into(),
+            command: command.split(' ').map(Into::into).collect(),
             deadline: Duration::from_secs(1800),
             unguarded: false,
         }

@@ -15,7 +15,7 @@ use crate::shell::command;
 const EMULATED_CPU: &str = "max,erms=off,la57=off";
 
 /// Makes a disk that can be contended.
-const SLOW: &str = ",throttling.iops-total=500";
+const SLOW: &str = ",throttling.iops-total=500,throttling.bps-total=20000000";
 
 pub struct Machine<'a> {
     pub kernel: PathBuf,
@@ -51,7 +51,11 @@ impl Machine<'_> {
             .args(["-append", &format!("{arguments} {}", self.arguments), "-kernel"])
             .arg(&self.kernel);
         // The kernel has NVMe built in, but numbers such disks in no fixed order.
-        let devices = [("nvme,serial=levee", ""), ("virtio-blk-pci", ""), ("virtio-blk-pci", SLOW)];
+        let devices = [
+            ("nvme,serial=levee", ""),
+            ("virtio-blk-pci", ""),
+            ("virtio-blk-pci,request-merging=off", SLOW),
+        ];
         for (index, (disk, (device, limit))) in self.disks.iter().zip(devices).enumerate() {
             qemu.args([
                 "-drive",

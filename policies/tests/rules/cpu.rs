@@ -1,0 +1,180 @@
+use levee_policies::cpu::{Settings, State, step};
+use levee_policies::decision::Rule;
+use levee_policies::eviction::Budget;
+use levee_policies::settings::Mode;
+use levee_policies::throttle::{Limit, Notice, Outcome};
+use levee_policies::units::{Millicores, Name};
+use proptest::collection::vec;
+use proptest::prelude::*;
+
+use crate::fixtures::{at, id, priority, protected, seeded, victims};
+use crate::properties::traits;
+use crate::world::{World, add, limit};
+
+/// Each job takes what its quota allows, and the service waits for `exposure` of that.
+struct Contest {
+    world: World,
+    settings: Settings,
+    state: State,
+    last: Outcome,
+    exposure: f64,
+    at_own_quota: bool,
+}
+
+impl Contest {
+    fn new(world: World) -> Self {
+        let (settings, state, last) = Default::default();
+        Self { world, settings, state, last, exposure: 1.0, at_own_quota: false }
+    }
+
+    fn with_high_floor(world: World) -> Self {
+        let settings = Settings { floor: Millicores(1000), ..Settings::default() };
+        Self { settings, ..Self::new(world) }
+    }
+
+    fn quota(&self, job: &str) -> Option<f64> {
+        match limit(&self.last, job)? {
+            Limit::Cpu { quota_millicores } => Some(quota_millicores.cores()),
+            other => panic!("{other}"),
+        }
+    }
+
+    fn second(&mut self, wants: &[(&str, f64)]) -> &Outcome {
+        self.world.tick();
+        let throttled = u64::from(self.at_own_quota);
+        self.world.get("service").cpu.iter_mut().for_each(|it| it.throttled_periods += throttled);
+        for (job, wanted) in wants {
+            let used = wanted.min(self.quota(job).unwrap_or(f64::MAX));
+            let sample = self.world.get(job);
+            sample.cpu.iter_mut().for_each(|cpu| cpu.used_seconds += used);
+            add(&mut sample.signals.wait_caused_seconds, used * self.exposure);
+            let service = &mut self.world.get("service").signals;
+            add(&mut service.waited_seconds, used * self.exposure);
+            add(&mut service.waited_behind_offline_seconds, used * self.exposure);
+        }
+        self.last =
+            self.world.judge(|it, docket| step(&mut self.state, &self.settings, it, docket));
+        &self.last
+    }
+
+    /// The victims of these many seconds, each of which is then leaving.
+    fn run(&mut self, seconds: u32, wants: &[(&str, f64)]) -> Vec<String> {
+        let mut all = Vec::new();
+        for _ in 0..seconds {
+            all.extend(victims(&self.second(wants).evictions).into_iter().map(String::from));
+            self.world.leaving = all.iter().map(|name| id(name)).collect();
+        }
+        all
+    }
+}
+
+#[test]
+fn tolerates_short_peaks() {
+    let mut contest = Contest::new(World::of(&["job"]));
+    for wanted in [2.0, 2.0, 0.0, 2.0, 2.0, 0.0] {
+        assert!(contest.second(&[("job", wanted)]).throttles.is_empty());
+    }
+}
+
+#[test]
+fn squeezes_the_cause_just_enough_holds_steady_and_lifts_when_the_wait_ends() {
+    let (mut contest, wants) =
+        (Contest::new(World::of(&["hog", "mouse"])), [("hog", 3.0), ("mouse", 0.05)]);
+    contest.exposure = 0.1;
+    contest.run(3, &wants);
+    assert!(contest.last.harm && contest.quota("mouse").is_none());
+
+    for _ in 0..120 {
+        assert!(!contest.second(&wants).harm);
+        assert!((0.25..0.5).contains(&contest.quota("hog").unwrap()));
+    }
+
+    contest.exposure = 0.0;
+    assert!(contest.run(20, &wants).is_empty());
+    assert_eq!(contest.quota("hog"), None);
+}
+
+#[test]
+fn c1_a_service_at_its_own_quota_is_not_relieved() {
+    let mut contest = Contest::new(World::of(&["job"]));
+    contest.at_own_quota = true;
+    assert!((0..20).all(|_| contest.second(&[("job", 2.0)]).throttles.is_empty()));
+}
+
+#[test]
+fn evicts_the_lowest_priority_only_after_three_breaches_at_the_floor() {
+    let jobs = [("dear", priority(5)), ("cheap", priority(0)), ("idle", priority(-9))];
+    let (mut contest, wants) =
+        (Contest::with_high_floor(World::with(&jobs)), [("dear", 2.0), ("cheap", 0.9)]);
+    assert!(contest.run(11, &wants).is_empty());
+    assert_eq!(contest.run(1, &wants), ["cheap"]);
+    assert!(!contest.last.evictions[0].grace.is_zero());
+}
+
+#[test]
+fn a_leaving_victims_share_of_the_wait_claims_nobody_else() {
+    let mut contest = Contest::with_high_floor(World::of(&["first", "second"]));
+    contest.exposure = 0.04;
+    assert_eq!(contest.run(50, &[("first", 1.0), ("second", 0.9)]), ["first"]);
+}
+
+#[test]
+fn a_job_evicted_often_gives_way_to_its_equals() {
+    let mut contest = Contest::with_high_floor(World::of(&["again", "fresh"]));
+    (0..2).for_each(|_| contest.world.history.note(&Name::new("again"), at(0.0)));
+    assert_eq!(contest.run(12, &[("again", 1.0), ("fresh", 0.9)]), ["fresh"]);
+}
+
+#[test]
+fn gives_up_after_a_minute_without_relief_until_the_harm_ends() {
+    let mut contest =
+        Contest::with_high_floor(World::with(&[("vip", protected()), ("late", priority(0))]));
+    let reports = (0..90).filter(|_| {
+        contest.second(&[("vip", 2.0)]).notices.iter().any(|it| matches!(it, Notice::NoRelief(..)))
+    });
+    assert_eq!(reports.count(), 1);
+    assert!(contest.run(60, &[("vip", 2.0), ("late", 2.0)]).is_empty() && contest.last.unrelieved);
+
+    contest.world.eviction.stop_all = true;
+    assert_eq!(contest.run(10, &[("vip", 2.0)]), ["vip", "late"]);
+    contest.run(11, &[]);
+    assert!(!contest.last.unrelieved);
+}
+
+#[test]
+fn the_budget_rations_evictions_but_not_a_drain() {
+    let mut contest = Contest::with_high_floor(World::of(&["job"]));
+    contest.run(12, &[("job", 2.0)]);
+    let (mut eviction, settings) = (contest.last.evictions.remove(0), &contest.world.eviction);
+    let mut budget = Budget::default();
+    let admitted = [0.0, 1.0, 2.0, 3.0, 4.0, 5.0, 599.0, 600.0, 600.5]
+        .map(|time| budget.admit(settings, &eviction, at(time)));
+    assert_eq!(admitted, [true, true, true, true, true, false, false, true, false]);
+    eviction.rule = Rule::NeedToStop;
+    assert!(budget.admit(settings, &eviction, at(600.5)));
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 200, ..seeded() })]
+
+    #[test]
+    fn no_decision_names_online_work_breaks_a_protection_or_passes_the_floor(
+        traits in [traits(), traits(), traits()],
+        phases in vec(([0.0..2.0, 0.0..2.0, 0.0..2.0], 1..20), 1..8),
+        mode in prop::sample::select(vec![Mode::Off, Mode::Observe, Mode::Enforce]),
+    ) {
+        let [a, b, c] = traits;
+        let mut contest = Contest::new(World::with(&[("a", a), ("b", b), ("c", c)]));
+        contest.settings.mode = mode;
+        for [a, b, c] in phases.into_iter().flat_map(|(wants, seconds)| (0..seconds).map(move |_| wants)) {
+            let outcome = contest.second(&[("a", a), ("b", b), ("c", c)]);
+            prop_assert!(limit(outcome, "service").is_none());
+            prop_assert!(mode != Mode::Off || outcome.throttles.is_empty());
+            for eviction in &outcome.evictions {
+                let traits = eviction.victim.workload.offline.as_ref().expect("the victim is online");
+                prop_assert!(mode == Mode::Enforce && !traits.protected && !traits.never_kill);
+            }
+            prop_assert!(["a", "b", "c"].iter().filter_map(|it| contest.quota(it)).all(|it| it >= 0.05));
+        }
+    }
+}

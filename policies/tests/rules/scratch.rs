@@ -1,0 +1,66 @@
+use std::time::Duration;
+
+use levee_policies::drain::{self, Step};
+use levee_policies::scratch::{Scan, Settings, State, Volume, step};
+use levee_policies::snapshot::Traits;
+use levee_policies::units::{Bytes, Name};
+
+use crate::fixtures::{priority, protected, victims};
+use crate::world::World;
+
+/// Of a hundred mebibytes.
+pub fn volume(used: u64) -> Volume {
+    let (total_bytes, used_bytes) = (Bytes::mib(100), Bytes::mib(used));
+    Volume { name: Name::new("/scratch"), device: "8:0".into(), total_bytes, used_bytes }
+}
+
+fn scan(used: u64, jobs: &[(&str, u64)]) -> Scan {
+    let jobs = jobs.iter().map(|(job, size)| (Name::new(job), Bytes::mib(*size))).collect();
+    Scan { volume: volume(used), jobs }
+}
+
+fn world() -> World {
+    let task = Traits { job: Some(Name::new("app")), ..priority(9) };
+    World::with(&[
+        ("task-1", task.clone()),
+        ("task-2", task),
+        ("small", priority(0)),
+        ("vip", protected()),
+    ])
+}
+
+fn evicted(state: &State, scan: &Scan) -> String {
+    victims(&step(state, &Settings::default(), scan, &world().docket())).join(" ")
+}
+
+#[test]
+fn evicts_the_whole_of_the_largest_unprotected_job_if_it_is_large_and_the_disk_full() {
+    for (used, app, expected) in [(90, 20, "task-1 task-2"), (84, 20, ""), (90, 10, "")] {
+        let scan = scan(used, &[("app", app), ("small", 5), ("vip", 30), ("service", 35)]);
+        assert_eq!(evicted(&State::default(), &scan), expected);
+    }
+}
+
+#[test]
+fn a_disk_that_stays_full_claims_only_jobs_that_have_grown() {
+    let (mut state, still) = (State::default(), scan(90, &[("small", 20)]));
+    state.evicted(scan(90, &[("app", 50), ("small", 20)]));
+    assert_eq!(evicted(&state, &still), "");
+    assert_eq!(evicted(&state, &scan(90, &[("small", 21)])), "small");
+
+    state.watch(&Settings::default(), [volume(50)].iter());
+    assert_eq!(evicted(&state, &still), "small");
+}
+
+#[test]
+fn a_drain_waits_then_stops_all_that_may_be_killed() {
+    let immortal = Traits { never_kill: true, ..Traits::default() };
+    let mut world = World::with(&[("vip", protected()), ("immortal", immortal)]);
+    let step = |world: &World, seconds| {
+        drain::step(&drain::Settings::default(), Duration::from_secs(seconds), &world.docket())
+    };
+    assert!(matches!(step(&world, 599), Step::Wait));
+    assert!(matches!(step(&world, 600), Step::Evict(all) if victims(&all) == ["vip"]));
+    world.get("vip").populated = false;
+    assert!(matches!(step(&world, 601), Step::Drained));
+}

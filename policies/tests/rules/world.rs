@@ -1,0 +1,70 @@
+//! A node whose running totals a test moves on, a second at a time.
+
+use levee_policies::eviction::{Docket, Settings};
+use levee_policies::interval::Interval;
+use levee_policies::ledger::History;
+use levee_policies::settings::Protect;
+use levee_policies::snapshot::{NodeCpu, Sample, Snapshot, Traits};
+use levee_policies::throttle::{Limit, Outcome};
+use levee_policies::units::CgroupId;
+
+use crate::fixtures::{at, sample};
+
+pub struct World {
+    pub now: Snapshot,
+    before: Snapshot,
+    pub second: u32,
+    pub eviction: Settings,
+    pub history: History,
+    pub leaving: Vec<CgroupId>,
+    protect: Protect,
+}
+
+impl World {
+    /// With four cores and an online `service`.
+    pub fn with(jobs: &[(&str, Traits)]) -> Self {
+        let jobs = jobs.iter().map(|(name, traits)| sample(name, Some(traits.clone())));
+        let now = Snapshot {
+            at: at(0.0),
+            cpu: Some(NodeCpu { cores: 4, busy_seconds: 0.0, blocked: 0 }),
+            workloads: jobs.chain([sample("service", None)]).collect(),
+            ..Snapshot::default()
+        };
+        let (before, eviction, history, leaving, protect) = Default::default();
+        Self { now, before, second: 0, eviction, history, leaving, protect }
+    }
+
+    pub fn of(jobs: &[&str]) -> Self {
+        Self::with(&jobs.iter().map(|name| (*name, Traits::default())).collect::<Vec<_>>())
+    }
+
+    /// Begins the next second. Change the totals, and then judge it.
+    pub fn tick(&mut self) {
+        self.before = self.now.clone();
+        self.second += 1;
+        self.now.at = at(self.second.into());
+    }
+
+    pub fn get(&mut self, name: &str) -> &mut Sample {
+        let found = self.now.workloads.iter_mut().find(|it| it.workload.name.as_str() == name);
+        found.unwrap_or_else(|| panic!("no workload {name}"))
+    }
+
+    pub fn docket(&self) -> Docket<'_> {
+        let Self { eviction, protect, history, leaving, now, .. } = self;
+        Docket { settings: eviction, protect, history, leaving, snapshot: now }
+    }
+
+    pub fn judge<T>(&self, rule: impl FnOnce(&Interval<'_>, &Docket<'_>) -> T) -> T {
+        let interval = Interval::between(&self.before, &self.now);
+        rule(&interval.unwrap_or_else(|| panic!("no time has passed")), &self.docket())
+    }
+}
+
+pub fn add(total: &mut Option<f64>, amount: f64) {
+    *total = total.map(|total| total + amount);
+}
+
+pub fn limit<'a>(outcome: &'a Outcome, name: &str) -> Option<&'a Limit> {
+    outcome.throttles.iter().find(|it| it.workload.name.as_str() == name).map(|it| &it.limit)
+}
