@@ -12,23 +12,7 @@ const WELL_MICROSECONDS: i64 = 20_000;
 fn wait_until_well(service: &Workload) -> Result<()> {
     wait_until("the service to be well", || {
         service.run(Load::Forget)?;
-        let b = || -> Result<i64> {
-            Ok(kernel::read("/sys/block/vdb/stat")?
-                .split_whitespace()
-                .nth(9)
-                .unwrap_or("0")
-                .parse()?)
-        };
-        let b0 = b()?;
         sleep(Duration::from_secs(2));
-        println!(
-            "DBG n={:?} p50={:?} p90={:?} busy={} {:?}",
-            service.run(Load::Rounds)?,
-            service.run(Load::Latency(0.5)).ok(),
-            service.run(Load::Latency(0.9)).ok(),
-            (b()? - b0) / 20,
-            kernel::read(kernel::cgroup("batch/writer/io.max")).ok()
-        );
         Ok(service.run(Load::Rounds)? >= 30 && service.run(Load::Latency(0.9))? < WELL_MICROSECONDS)
     })
 }

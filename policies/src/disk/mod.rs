@@ -29,6 +29,8 @@ use crate::units::{Factor, Moment, Percent, Span};
 
 /// The least time between trials on one disk, so that short-lived services cannot keep them going.
 const TRIAL_GAP: Duration = Duration::from_secs(60);
+/// An eviction needs a disk that is this busy, which is more than a throttle does.
+const CONGESTED: Percent = Percent(50.0);
 /// What a good second takes off the time that slowness has lasted.
 const FORGIVENESS: f64 = 0.34;
 /// Intervals are never exactly a second long, so a time is reached at this share of it.
@@ -72,7 +74,7 @@ impl Default for Settings {
             above: Factor(2.0),
             slack: Span::millis(1),
             lasting: Span::secs(2),
-            min_busy: Percent(50.0),
+            min_busy: Percent(20.0),
             min_offline_share: Percent(25.0),
             floor: Percent(5.0),
             ease_every: Span::secs(3),
@@ -227,7 +229,10 @@ impl Disk {
         if streams.iter().all(|stream| self.search.is_at_floor(stream)) {
             let will_last = traffic.offline_share(|stream| !docket.is_leaving(stream.sample));
             // A throttle that is only observed cannot show whether it would have been enough.
-            if settings.is_loaded(will_last) && settings.mode == Mode::Enforce {
+            if settings.is_loaded(will_last)
+                && traffic.busy >= CONGESTED
+                && settings.mode == Mode::Enforce
+            {
                 self.escalation.breach(docket, (Rule::Disk, figures), &culprits(&parts), outcome);
             }
             return;
