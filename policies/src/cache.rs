@@ -1,9 +1,13 @@
 //! An offline reader that pushes online work's files out of the page cache.
 //!
-//! The harm is refaults, in bytes a second: reads of pages that were cached a short while ago. They
-//! count if the online workload has lately lost pages to reclaim, and not at a limit of its own.
-//! Each offline workload that holds much cache and is taking in more is then capped at what it
-//! cannot give up plus an allowance, so that it recycles its own pages. Nothing is evicted.
+//! A cap holds a workload to what it cannot give up plus some room for cache, so that it recycles
+//! its own pages. Nothing is evicted. There are two grounds, both in bytes a second:
+//!
+//! - Refaults: an online workload reads again what reclaim has lately taken from it, and not at a
+//!   limit of its own. Readers are cut to an allowance.
+//! - Precaution: a reader is about to use up free memory while online work holds cache. By the first
+//!   refault most of a hot set is gone, so the reader is kept to the cache that it has. That costs a
+//!   stream nothing. One that rereads its files gets more room, until online work refaults.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -21,6 +25,10 @@ use crate::units::{Amount, Bytes, CgroupId, Moment, Percent, Span};
 const LATELY: Duration = Duration::from_secs(60);
 /// A cap moves in steps of this, so that it is not rewritten at every step.
 const GRAIN: Bytes = Bytes::mib(4);
+/// A cache of up to this many allowances is not worth capping.
+const SMALL: f64 = 1.5;
+/// The allowances that a rereading workload gains in each second.
+const EASE: f64 = 0.1;
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -30,13 +38,16 @@ pub struct Settings {
     /// What an online workload may refault in each second.
     #[serde(deserialize_with = "parsed")]
     pub above: Bytes,
+    /// A reader that would use up free memory within this time is capped as a precaution.
+    #[serde(deserialize_with = "parsed")]
+    pub look_ahead: Span,
     /// The cache that a capped workload keeps: a size, or a share of memory.
     #[serde(deserialize_with = "parsed")]
     pub allowance: Amount,
     /// A cap ends once its workload has stopped taking in cache for this long.
     #[serde(deserialize_with = "parsed")]
     pub lift_after: Span,
-    /// It ends after this in any case, and comes back if the refaults do.
+    /// It ends after this in any case, and comes back if its grounds do.
     #[serde(deserialize_with = "parsed")]
     pub expire_after: Span,
 }
@@ -46,6 +57,7 @@ impl Default for Settings {
         Self {
             mode: Mode::Enforce,
             above: Bytes::mib(1),
+            look_ahead: Span::secs(2),
             allowance: Amount::Share(Percent(5.0)),
             lift_after: Span::secs(30),
             expire_after: Span::secs(1800),
@@ -53,10 +65,20 @@ impl Default for Settings {
     }
 }
 
+/// The node's.
+#[derive(Clone, Copy, Debug)]
+pub struct Memory {
+    pub total: Bytes,
+    /// What can be taken before the kernel begins to reclaim.
+    pub free: Bytes,
+}
+
 #[derive(Debug)]
 struct Cap {
     since: Moment,
     reading_at: Moment,
+    /// The room that a precaution leaves. `None` once refaults have cut it to the allowance.
+    room: Option<Bytes>,
 }
 
 #[derive(Debug, Default)]
@@ -70,43 +92,55 @@ pub fn step(
     state: &mut State,
     settings: &Settings,
     interval: &Interval<'_>,
-    total_memory: Bytes,
+    memory: Memory,
 ) -> Outcome {
     let (mut outcome, now) = (Outcome::default(), interval.now());
     if settings.mode == Mode::Off {
         *state = State::default();
         return outcome;
     }
-    let allowance = settings.allowance.of(total_memory);
-    let is_reading = |pair: &Pair<'_>| intake(pair) >= Some(settings.above.0 as f64);
+    let allowance = settings.allowance.of(memory.total);
+    let is_reading = |pair: &Pair<'_>| intake(pair) >= settings.above;
+    let soon = |pair: &Pair<'_>| intake(pair).times(settings.look_ahead.0.as_secs_f64());
+    let readers = || interval.offline().filter(|pair| is_reading(pair));
     let harm = state.worst_refaults(interval, settings.above);
-    let parts: Vec<_> = (interval.offline().filter(|pair| is_reading(pair)))
-        .filter_map(|pair| Some((pair.after, pair.after.cache?.cached_bytes)))
-        .filter(|(_, cached)| *cached > allowance.times(1.5))
-        .map(|(sample, cached)| Part { sample, amount: cached.0 as f64 })
+    let uncapped = readers().filter(|pair| !state.caps.contains_key(&pair.after.workload.id));
+    let threat = threat(interval, uncapped.map(soon).sum(), memory.free, allowance);
+
+    let size =
+        |pair: &Pair<'_>| if harm.is_some() { cached(pair) } else { cached(pair) + soon(pair) };
+    let parts: Vec<_> = (readers().filter(|pair| size(pair) > allowance.times(SMALL)))
+        .map(|pair| Part { sample: pair.after, amount: size(pair).0 as f64 })
         .collect();
     let least = material(parts.iter().map(|part| part.amount));
 
     let mut old_caps = std::mem::take(&mut state.caps);
     for pair in interval.offline() {
         let (workload, Some(usage)) = (&pair.after.workload, pair.after.memory) else { continue };
-        let memory_bytes = Bytes((usage.total() + allowance).0.next_multiple_of(GRAIN.0));
-        let throttle =
-            Throttle { workload: workload.clone(), limit: Limit::Cache { memory_bytes } };
         let is_culprit =
-            || parts.iter().any(|it| it.sample.workload.id == workload.id && it.amount >= least);
-        let mut cap = match (old_caps.remove(&workload.id), &harm) {
-            (Some(cap), _) => cap,
-            (None, Some(figures)) if is_culprit() => {
-                let case = throttling_case(&parts, least, figures);
-                outcome.notices.push(Notice::Throttled(throttle.clone(), case));
-                outcome.harm = true;
-                Cap { since: now, reading_at: now }
-            }
-            (None, _) => continue,
+            parts.iter().any(|it| it.sample.workload.id == workload.id && it.amount >= least);
+        let new = |room| Cap { since: now, reading_at: now, room };
+        let (mut cap, grounds) = match old_caps.remove(&workload.id) {
+            Some(cap) if cap.room.is_none() || harm.is_none() || !is_culprit => (cap, None),
+            _ if is_culprit && harm.is_some() => (new(None), harm.as_ref()),
+            _ if is_culprit && threat.is_some() => (new(Some(cached(pair))), threat.as_ref()),
+            _ => continue,
         };
         if is_reading(pair) {
             cap.reading_at = now;
+        }
+        if refaults(pair) > settings.above && harm.is_none() {
+            cap.room =
+                cap.room.map(|it| it.max(allowance) + allowance.times(EASE * interval.seconds));
+        }
+        let room = cap.room.unwrap_or_default().max(allowance).min(memory.total);
+        let memory_bytes = Bytes((usage.total() + room).0.next_multiple_of(GRAIN.0));
+        let throttle =
+            Throttle { workload: workload.clone(), limit: Limit::Cache { memory_bytes } };
+        if let Some(figures) = grounds {
+            let case = throttling_case(&parts, least, figures);
+            outcome.notices.push(Notice::Throttled(throttle.clone(), case));
+            outcome.harm |= harm.is_some();
         }
         if now.since(cap.reading_at) >= settings.lift_after.0 {
             outcome.notices.push(Notice::Lifted(throttle, Lift::NeedEnded));
@@ -120,9 +154,35 @@ pub fn step(
     outcome
 }
 
-/// What enters its cache in each second: growth, and the replacement of what was reclaimed.
-fn intake(pair: &Pair<'_>) -> Option<f64> {
-    pair.rate(|it| it.cache.map(|cache| (cache.cached_bytes + cache.reclaimed_bytes).0 as f64))
+fn cached(pair: &Pair<'_>) -> Bytes {
+    pair.after.cache.map_or(Bytes::ZERO, |cache| cache.cached_bytes)
+}
+
+/// What enters its cache: growth, and the replacement of what was reclaimed.
+fn intake(pair: &Pair<'_>) -> Bytes {
+    let rate = pair.rate(|it| it.cache.map(|it| (it.cached_bytes + it.reclaimed_bytes).0 as f64));
+    Bytes(rate.unwrap_or(0.0) as u64)
+}
+
+fn refaults(pair: &Pair<'_>) -> Bytes {
+    Bytes(pair.rate(|it| Some(it.cache?.refaulted_bytes.0 as f64)).unwrap_or(0.0) as u64)
+}
+
+/// `wanted` is what the readers will take in next.
+fn threat(
+    interval: &Interval<'_>,
+    wanted: Bytes,
+    free: Bytes,
+    allowance: Bytes,
+) -> Option<Figures> {
+    let at_stake: Bytes = interval.online().map(cached).sum();
+    let largest = interval.online().max_by_key(|pair| cached(pair))?;
+    (wanted > free && at_stake > allowance).then(|| Figures {
+        harmed_workload: Some(largest.after.workload.name.clone()),
+        cached_bytes: Some(cached(largest)),
+        free_bytes: Some(free),
+        ..Figures::default()
+    })
 }
 
 impl State {
@@ -136,10 +196,9 @@ impl State {
                 self.robbed_at.insert(pair.after.workload.id, now);
             }
         }
-        let refaults = |pair: &Pair<'_>| pair.rate(|it| Some(it.cache?.refaulted_bytes.0 as f64));
         let (rate, name) = (interval.online())
             .filter(|pair| self.robbed_at.contains_key(&pair.after.workload.id))
-            .filter_map(|pair| Some((Bytes(refaults(pair)? as u64), &pair.after.workload.name)))
+            .map(|pair| (refaults(pair), &pair.after.workload.name))
             .max()?;
         (rate > above).then(|| Figures {
             harmed_workload: Some(name.clone()),

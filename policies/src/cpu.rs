@@ -21,6 +21,8 @@ use crate::units::{CgroupId, Millicores, Moment, Percent, Span};
 /// A cut aims at this share of the threshold.
 const AIM: f64 = 0.75;
 const MILDEST_CUT: f64 = 0.5;
+/// The kernel's, with the usual period.
+const LEAST_QUOTA: Millicores = Millicores(10);
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -78,7 +80,7 @@ pub fn step(
     let waits = interval.online().filter_map(|pair| Some((pair, wait(pair)?)));
     let worst = waits.max_by(|(_, a), (_, b)| a.0.total_cmp(&b.0));
     let harmed = worst.filter(|(_, share)| *share > settings.above);
-    let calm = worst.is_none_or(|(_, share)| share.0 < settings.above.0 / 2.0);
+    let calm = worst.is_none_or(|(_, share)| share.0 <= settings.above.0 / 2.0);
     let has_lasted = |since: &mut Option<Moment>, holds: bool, span: Span| {
         *since = holds.then(|| since.unwrap_or(interval.before.at));
         since.take_if(|since| now.since(*since) >= span.0).is_some()
@@ -132,13 +134,13 @@ impl State {
         let culprits = culprits(&parts);
         let least = material(parts.iter().map(|part| part.amount));
         let factor = (AIM * settings.above.0 / share.0).min(MILDEST_CUT);
-        let mut at_floor = true;
+        let (floor, mut at_floor) = (settings.floor.max(LEAST_QUOTA), true);
         for Part { sample, .. } in &culprits {
             let id = sample.workload.id;
             let Some(used) = offline[&id].cores_used().map(Millicores::of_cores) else { continue };
             let old = self.quotas.get(&id).map(|(_, quota)| *quota);
-            at_floor &= old.is_some_and(|old| old <= settings.floor);
-            let quota = used.min(old.unwrap_or(used)).times(factor).max(settings.floor);
+            at_floor &= old.is_some_and(|old| old <= floor);
+            let quota = used.min(old.unwrap_or(used)).times(factor).max(floor);
             let entry = (sample.workload.clone(), quota);
             if old.is_none() {
                 let case = throttling_case(&parts, least, &figures);

@@ -113,6 +113,11 @@ pub struct Figures {
     pub waited_percent: Option<Percent>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub refaulted_bytes_per_second: Option<Bytes>,
+    /// Its cache, and the free memory that stood between that and a reader.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cached_bytes: Option<Bytes>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub free_bytes: Option<Bytes>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub device: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]

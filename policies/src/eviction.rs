@@ -65,6 +65,8 @@ pub struct Docket<'a> {
     pub history: &'a History,
     /// Victims that have yet to go.
     pub leaving: &'a [CgroupId],
+    /// What is left of it.
+    pub budget: usize,
     pub snapshot: &'a Snapshot,
 }
 
@@ -196,7 +198,11 @@ impl Escalation {
             return;
         }
         self.breaches.clear();
-        if now.since(*self.evicting_since.get_or_insert(now)) < settings.relief_within.0 {
+        // An eviction that the budget refuses cannot be blamed for bringing no relief.
+        let is_refused = docket.budget == 0 && self.evicting_since.is_none();
+        if is_refused
+            || now.since(*self.evicting_since.get_or_insert(now)) < settings.relief_within.0
+        {
             outcome.evictions.extend(docket.choose(culprits, rule, figures));
             return;
         }

@@ -19,6 +19,7 @@ pub mod settings;
 pub mod slope;
 pub mod snapshot;
 pub mod stall;
+pub mod surge;
 pub mod taints;
 pub mod throttle;
 pub mod units;

@@ -55,6 +55,8 @@ pub struct Volume {
     pub name: Name,
     /// `MAJOR:MINOR`
     pub device: String,
+    /// The same for each physical disk that it lies on.
+    pub disks: Vec<String>,
     /// Without what is reserved for root.
     pub total_bytes: Bytes,
     pub used_bytes: Bytes,
@@ -92,13 +94,21 @@ impl State {
 /// One eviction for each workload of the job that has to go.
 pub fn step(state: &State, settings: &Settings, scan: &Scan, docket: &Docket<'_>) -> Vec<Eviction> {
     let Scan { volume, jobs } = scan;
-    if settings.mode == Mode::Off || volume.used() < settings.above {
+    if settings.mode == Mode::Off {
         return Vec::new();
     }
     let earlier = state.0.get(&volume.device);
     let parts: Vec<_> = (docket.stoppable())
         .filter_map(|it| Some(Part { sample: it, amount: jobs.get(it.workload.job())?.0 as f64 }))
         .collect();
+    let leaving = parts.iter().filter(|part| docket.is_leaving(part.sample));
+    let leaving: BTreeMap<_, _> =
+        leaving.filter_map(|it| jobs.get_key_value(it.sample.workload.job())).collect();
+    // A victim may yet remove its files.
+    let used_bytes = volume.used_bytes - leaving.into_values().copied().sum();
+    if (Volume { used_bytes, ..volume.clone() }).used() < settings.above {
+        return Vec::new();
+    }
     let has_grown = |job, size| earlier.and_then(|it| it.get(job)).is_none_or(|then| size > then);
     let largest = (parts.iter().filter(|part| docket.may_evict(part.sample)))
         .filter_map(|part| jobs.get_key_value(part.sample.workload.job()))

@@ -215,7 +215,7 @@ pub struct Snapshot {
     /// Pages that the kernel has scanned because the node, not one cgroup, was short.
     pub node_reclaim: Option<u64>,
     pub cpu: Option<NodeCpu>,
-    /// Disks, partitions and mapped devices, by `MAJOR:MINOR`.
+    /// Disks and partitions, by `MAJOR:MINOR`.
     pub devices: BTreeMap<String, Device>,
     pub workloads: Vec<Sample>,
 }

@@ -7,16 +7,33 @@ fn refaults(service: &Workload, seconds: u64) -> Result<f64> {
     service.rate("memory.stat", "workingset_refault_file ", seconds)
 }
 
-#[test]
-fn m15_caps_a_reader_that_pushes_hot_files_out() -> Result<()> {
-    let node = Node::new()?.guard("cache.lift_after = '3s'")?;
-    let (agent, service) = (node.agent()?, node.after("service", Load::bulk(mib(1100)))?);
+/// A service with 300 MiB of hot files, and little memory free, beside an endless reader.
+fn service_and_reader(node: &Node) -> Result<(Workload, Workload)> {
+    let service = node.after("service", Load::bulk(mib(1000)))?;
     let hot = node.sparse_file_named("hot", mib(300))?;
     service.run(Load::Read(hot.clone(), 1))?;
     service.run(Load::Repeat(Task::Scan(hot), 1, 10))?;
+    let stream = Task::Scan(node.sparse_file(mib(6144))?);
+    Ok((service, node.after("batch/reader", Load::Repeat(stream, 1, 2))?))
+}
 
-    let reader =
-        node.after("batch/reader", Load::Repeat(Task::Scan(node.sparse_file(mib(6144))?), 1, 0))?;
+#[test]
+fn caps_a_stream_before_hot_files_are_lost() -> Result<()> {
+    let node = Node::guarded()?;
+
+    let (service, reader) = service_and_reader(&node)?;
+
+    wait_until("the reader to pass memory", || Ok(reader.run(Load::Rounds)? > 1200))?;
+    assert!(service.figure("memory.stat", "workingset_refault_file ")? * 4096 < mib(30));
+    assert_eq!(node.agent()?.throttled()?, ["batch/reader"]);
+    Ok(())
+}
+
+#[test]
+fn m15_caps_a_reader_that_pushes_hot_files_out() -> Result<()> {
+    let node = Node::new()?.guard("cache = { look_ahead = '0s', lift_after = '3s' }")?;
+
+    let (agent, (service, reader)) = (node.agent()?, service_and_reader(&node)?);
 
     wait_until("a cap", || Ok(reader.get("memory.high")? != "max"))?;
     wait_until("the refaults to stop", || Ok(refaults(&service, 4)? == 0.0))?;

@@ -102,3 +102,17 @@ fn exec_runs_offline_work_and_refuses_or_waits_while_the_node_is_tainted() -> Re
     assert_eq!(node.agent()?.victims()?, ["batch/hog"]);
     Ok(())
 }
+
+#[test]
+fn clearing_need_to_stop_takes_the_kill_back() -> Result<()> {
+    let node = Node::new()?.guard("eviction.grace = '5s'\ntaints.need_to_stop.drain = '0s'")?;
+    let stubborn = node.after("batch/stubborn", Load::IgnoreSigterm)?;
+    levee("taint need-to-stop")?;
+    node.agent()?.wait_for_record("evict")?;
+
+    levee("taint need-to-stop --clear")?;
+
+    node.agent()?.watch_for(7)?;
+    assert!(stubborn.is_running());
+    Ok(())
+}

@@ -166,3 +166,17 @@ fn without_relief_it_taints_and_stops_evicting_or_stops_all_if_allowed() -> Resu
     agent.reload(&format!("{config}eviction.stop_all = true\n{protected}{BEYOND_IDLE}"))?;
     [vip, sleeper, late].iter().try_for_each(Workload::wait_until_asked_to_leave)
 }
+
+#[test]
+fn a_process_directly_in_an_offline_root_is_online_and_not_made_idle() -> Result<()> {
+    let node = Node::new()?;
+    node.cgroup("mixed")?;
+    let stray = Workload::spawn("mixed")?;
+
+    let node = node.guard_with("", "", "--offline mixed --offline batch")?;
+
+    wait_until("idle priority", || Ok(kernel::read(kernel::cgroup("batch/cpu.idle"))? == "1"))?;
+    node.agent()?.settle()?;
+    assert_eq!(stray.get("cpu.idle")?, "0");
+    Ok(())
+}

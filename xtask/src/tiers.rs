@@ -8,31 +8,41 @@ use crate::guest::{Boot, Guest, Job};
 use crate::setup::{self, Need};
 use crate::shell::{Run, cargo, step};
 
+const TIERS: [&str; 4] = ["unit", "guest", "policy", "all"];
+
+/// The rules that take seconds to act have a tier of their own, which keeps the default one short.
+fn tier_of(scenario: &str) -> &'static str {
+    match scenario.split("::").next() {
+        Some("cache" | "capacity" | "cpu" | "disk" | "scratch") => "policy",
+        _ => "guest",
+    }
+}
+
 #[derive(Args)]
 pub struct Arguments {
-    /// `unit` (with lints), `guest` or `all`. Any other word picks the guest scenarios whose names
+    /// `unit` (with lints), `guest`, `policy` or `all`. Any other word picks the guest scenarios whose names
     /// contain it [default: unit guest]
     #[arg(value_name = "TIER|SCENARIO")]
     words: Vec<String>,
     /// List the guest scenarios instead of running them
     #[arg(long)]
     list: bool,
-    /// Run the guest scenarios with the memory rules and the probes off. Each that tests them
+    /// Run the guest scenarios with the rules and the probes off. Each that tests them
     /// must then fail, and is reported if it does not
     #[arg(long)]
     unguarded: bool,
 }
 
 pub fn run(Arguments { words, list, unguarded }: &Arguments) -> Result<()> {
-    let has =
-        |tier: &str| words.is_empty() || words.iter().any(|word| word == tier || word == "all");
-    let names: Vec<_> =
-        words.iter().filter(|word| !["unit", "guest", "all"].contains(&word.as_str())).collect();
+    let default = ["unit".into(), "guest".into()];
+    let words: &[String] = if words.is_empty() { &default } else { words };
+    let has = |tier: &str| words.iter().any(|word| word == tier || word == "all");
+    let names: Vec<_> = words.iter().filter(|word| !TIERS.contains(&word.as_str())).collect();
     if has("unit") && !list && !unguarded {
         unit()?;
     }
-    if has("guest") || !names.is_empty() {
-        guest(&names, *list, *unguarded)?;
+    if words.iter().any(|word| word != "unit") {
+        guest(&names, has, *list, *unguarded)?;
     }
     Ok(())
 }
@@ -54,7 +64,7 @@ fn unit() -> Result<()> {
     cargo("test").args(all).run()
 }
 
-fn guest(names: &[&String], list: bool, unguarded: bool) -> Result<()> {
+fn guest(names: &[&String], has: impl Fn(&str) -> bool, list: bool, unguarded: bool) -> Result<()> {
     setup::ensure(&[Need::Build, Need::Guests])?;
     let programs = build::everything()?;
     let binary = programs.get("scenarios").context("the scenarios were not built")?;
@@ -68,8 +78,7 @@ fn guest(names: &[&String], list: bool, unguarded: bool) -> Result<()> {
             "{name:?} is no tier, and no scenario's name contains it: try --list"
         );
     }
-    scenarios
-        .retain(|scenario| names.is_empty() || names.iter().any(|name| scenario.contains(*name)));
+    scenarios.retain(|it| has(tier_of(it)) || names.iter().any(|name| it.contains(*name)));
     // These test refusals at start-up, which have nothing to do with any rule.
     scenarios.retain(|scenario| !(unguarded && scenario.starts_with("refusals::")));
     ensure!(!scenarios.is_empty(), "there are no scenarios to run");

@@ -72,13 +72,15 @@ fn deliver(dir: &StateDir, command: Command) -> Result<&'static str> {
 pub fn reset(ResetArguments { location, all }: ResetArguments, out: &mut impl Write) -> Result<()> {
     let (dir, command) = (location.resolve(), Command::Reset { all });
     let taints = if all { " The taints are cleared." } else { "" };
-    let Lock::Ours(_lock) = dir.try_lock()? else {
-        socket::ask(&dir, &command)?;
+    let lock = dir.try_lock()?;
+    let is_running = matches!(lock, Lock::Theirs(_));
+    // A dry run leaves what an earlier agent had in force to this command.
+    if is_running && !socket::ask(&dir, &command)?.dry_run {
         return Ok(writeln!(
             out,
             "The running agent has released its holds and throttles.{taints}"
         )?);
-    };
+    }
 
     let has_journal = dir.journal().exists() || dir.throttle_journal().exists();
     let undone =

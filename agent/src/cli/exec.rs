@@ -137,8 +137,9 @@ fn enter(root: &str, name: &str) -> Result<()> {
     if root.children()?.is_empty() {
         root.enable("memory")?;
     }
-    fs::create_dir_all(root.handle_path().join(name))?;
-    let job = root.open(name)?;
-    ensure!(!job.is_populated(), "a workload of that name is running");
-    Ok(job.write("cgroup.procs", &process::id().to_string())?)
+    // A new cgroup, so that no limit or deadline passes on from an earlier job of that name.
+    let home = root.handle_path().join(name);
+    let _ = fs::remove_dir(&home);
+    fs::create_dir(&home).context("a workload of that name may be running")?;
+    Ok(root.open(name)?.write("cgroup.procs", &process::id().to_string())?)
 }

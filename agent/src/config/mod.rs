@@ -114,7 +114,9 @@ impl Config {
         let relative = self.scratch.dirs.iter().find(|dir| dir.is_relative());
         let relative =
             relative.map(|dir| ("scratch.dirs".into(), format!("{dir:?} must begin with /")));
-        self.taints.conflict().map(|(key, why)| (format!("taints.{key}"), why)).or(relative)
+        let within = |table| move |(key, why)| (format!("{table}.{key}"), why);
+        let capacity = self.capacity.conflict().map(within("capacity"));
+        self.taints.conflict().map(within("taints")).or(capacity).or(relative)
     }
 }
 

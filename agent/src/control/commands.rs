@@ -22,6 +22,7 @@ impl Control {
         self.store.save();
         records.into_iter().for_each(|record| self.store.audit(record));
         self.taints.reread_checkpoint();
+        self.reprieve();
         let undone = match command {
             Command::Reset { all } => {
                 self.reflex.link.request(Request::ReleaseHolds);
@@ -78,8 +79,6 @@ impl Control {
         self.discovery.arming.memory = self.config.memory.clone();
         self.scan();
         self.reflex.link.request(Request::Configure(Box::new(self.config.clone())));
-        if self.store.checkpoint.paused {
-            self.reflex.link.request(Request::Reprieve);
-        }
+        self.reprieve();
     }
 }

@@ -78,6 +78,7 @@ impl Recorder {
                     Record { workload: Some(workload), ..Record::new(Action::Kill, summary) };
                 (record.unless(failure), None)
             }
+            Event::Surge => return None,
             Event::Stuck(name) => {
                 let summary = format!(
                     "{name} was killed but still has processes; its memory no longer counts as returning"

@@ -1,16 +1,21 @@
-//! Sending the slower rules' evictions to the reflex, within the budget.
+//! The slower rules' evictions: keeping to the budget, asking victims to leave, and taking a
+//! deadline back when the operator has removed its grounds.
 
 use std::collections::{HashMap, VecDeque};
+use std::io;
 use std::time::Duration;
 
-use levee_policies::decision::Eviction;
+use levee_policies::decision::{Eviction, Rule};
 use levee_policies::eviction::{Budget, Settings};
 use levee_policies::settings::Mode;
+use levee_policies::taints::Taint;
 use levee_policies::units::{CgroupId, Moment, Name};
 
+use super::Control;
 use super::store::Store;
 use crate::audit::Record;
 use crate::reflex::{Link, Request};
+use crate::roster::Member;
 use crate::status::Totals;
 use crate::sys;
 
@@ -23,11 +28,13 @@ pub struct Evictions {
     pub budget: Budget,
     /// The latest jobs that were evicted for their use of a scratch disk.
     pub disk_heavy: VecDeque<Name>,
+    /// Those that have been asked to leave, and by which rule.
+    leavers: HashMap<CgroupId, Rule>,
     refused: HashMap<CgroupId, Moment>,
 }
 
 impl Evictions {
-    /// Returns whether any was sent.
+    /// Returns whether there were some, and all of them will really be carried out.
     pub fn request(
         &mut self,
         settings: &Settings,
@@ -36,6 +43,7 @@ impl Evictions {
     ) -> bool {
         let now = sys::now();
         self.refused.retain(|_, at| now.since(*at) < REFUSAL_GAP);
+        let asked = evictions.len();
         evictions.retain(|eviction| {
             let admitted = self.budget.admit(settings, eviction, now);
             let id = eviction.victim.workload.id;
@@ -53,10 +61,52 @@ impl Evictions {
             self.disk_heavy.push_front(job.clone());
             self.disk_heavy.truncate(MAX_DISK_HEAVY);
         }
-        let any = !evictions.is_empty();
-        if any {
+        let real = evictions.iter().filter(|eviction| eviction.mode == Mode::Enforce).count();
+        if !evictions.is_empty() {
             link.request(Request::Evict(evictions));
         }
-        any
+        real > 0 && real == asked
+    }
+}
+
+impl Control {
+    /// Begins a graceful eviction that the reflex has entered.
+    pub(super) fn ask_to_leave(&mut self, eviction: &Eviction) -> io::Result<()> {
+        let id = eviction.victim.workload.id;
+        self.evictions.leavers.insert(id, eviction.rule);
+        let Some(member) = self.still_due(id, eviction.rule) else {
+            self.reprieve();
+            return Err(io::Error::other("it had gone, or its grounds had, before it was asked"));
+        };
+        self.discovery.platform.ask_to_leave(member)
+    }
+
+    pub(super) fn reprieve(&mut self) {
+        let mut leavers = std::mem::take(&mut self.evictions.leavers);
+        let spared = leavers.extract_if(|id, rule| self.still_due(*id, *rule).is_none());
+        let spared: Vec<_> = spared.map(|(id, _)| id).collect();
+        self.evictions.leavers = leavers;
+        if !spared.is_empty() {
+            self.reflex.link.request(Request::Reprieve(spared));
+        }
+    }
+
+    /// The workload, if `rule` still enforces and may still end it.
+    fn still_due(&self, id: CgroupId, rule: Rule) -> Option<&Member> {
+        let (config, member) = (&self.config, self.discovery.roster.member(id)?);
+        let traits = member.workload.offline.as_deref()?;
+        let mode = match rule {
+            Rule::Cpu => config.cpu.mode,
+            Rule::Disk => config.disk.mode,
+            Rule::Scratch => config.scratch.mode,
+            Rule::StopAll if config.eviction.stop_all => config.cpu.mode.max(config.disk.mode),
+            Rule::NeedToStop if self.store.checkpoint.taint(Taint::NeedToStop).is_some() => {
+                config.taints.need_to_stop.mode
+            }
+            _ => Mode::Off,
+        };
+        let is_exempt =
+            if rule.is_risky() { traits.never_kill } else { config.protect.covers(traits) };
+        (mode == Mode::Enforce && !is_exempt).then_some(member)
     }
 }

@@ -7,7 +7,7 @@ use levee_policies::eviction::Docket;
 use levee_policies::interval::Interval;
 use levee_policies::settings::Mode;
 use levee_policies::throttle::{Limit, Notice, Outcome, Throttle};
-use levee_policies::units::{Bytes, CgroupId};
+use levee_policies::units::CgroupId;
 use levee_policies::{cache, cpu, disk};
 
 use super::store::Store;
@@ -58,7 +58,7 @@ impl Interference {
     pub fn step(
         &mut self,
         config: &Config,
-        (interval, docket, memory): (&Interval<'_>, &Docket<'_>, Bytes),
+        (interval, docket, memory): (&Interval<'_>, &Docket<'_>, cache::Memory),
         store: &Store,
         totals: &mut Totals,
     ) -> Vec<Eviction> {
@@ -86,7 +86,14 @@ impl Interference {
         let dying: Vec<_> = dying.iter().filter_map(|id| roster.member(*id)).collect();
         let is_free =
             |it: &Cgroup| dying.iter().all(|dying| !dying.cgroup.path().starts_with(it.path()));
-        let idle = (roster.offline_tops())
+        // Processes directly in a root are online, so there only its children are made idle.
+        let is_mixed = |it: &Cgroup| {
+            roster.roots.iter().any(|root| root.has_strays && root.cgroup.id() == it.id())
+        };
+        let beside_strays =
+            roster.offline().filter(|it| roster.root_of(it).is_some_and(|root| root.has_strays));
+        let idle = (roster.offline_tops().filter(|top| !is_mixed(top)))
+            .chain(beside_strays.map(|member| &member.cgroup))
             .filter(|_| config.cpu.mode == Mode::Enforce && config.cpu.idle)
             .map(|cgroup| (cgroup.clone(), Limit::Idle));
         let throttles = [

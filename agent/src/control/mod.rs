@@ -51,6 +51,7 @@ use crate::throttler::Throttler;
 pub use start::run;
 
 const TICK: Duration = Duration::from_secs(1);
+const SURGE_TICK: Duration = Duration::from_millis(150);
 /// A storm of new cgroups gets at most one part in this many of the loop's time.
 const SCAN_DUTY: u32 = 5;
 
@@ -73,6 +74,8 @@ struct Control {
     disks: Reading,
     report: Report,
     silent_ticks: u32,
+    /// The next tick should come early.
+    surged: bool,
 
     stall: stall::State,
     scratch: scratch::State,
@@ -130,6 +133,13 @@ impl Control {
                 _ = terminate.recv() => break,
                 _ = interrupt.recv() => break,
             }
+            // Two ticks close together measure the surge alone.
+            if std::mem::take(&mut self.surged) {
+                if sys::now().since(self.snapshot.at) >= SURGE_TICK {
+                    self.tick()?;
+                }
+                ticks.reset_after(SURGE_TICK);
+            }
             status.send_replace(self.status());
         }
         info!("stopping");
@@ -150,15 +160,16 @@ impl Control {
             }
         }
         while let Some(mut event) = self.reflex.link.next_event() {
-            let roster = &self.discovery.roster;
-            if let Event::Evicted { eviction, failure, .. } = &mut event
-                && eviction.mode == Mode::Enforce
-                && !eviction.grace.is_zero()
-                && let Some(member) =
-                    roster.offline().find(|it| it.workload.id == eviction.victim.workload.id)
-            {
-                *failure = self.discovery.platform.ask_to_leave(member).err();
+            match &mut event {
+                Event::Evicted { eviction, failure, .. }
+                    if eviction.mode == Mode::Enforce && !eviction.grace.is_zero() =>
+                {
+                    *failure = self.ask_to_leave(eviction).err();
+                }
+                Event::Surge => self.surged = self.config.cache.mode != Mode::Off,
+                _ => {}
             }
+            let roster = &self.discovery.roster;
             if let Some(noted) = self.recorder.note(event, roster, self.config.memory.mode) {
                 self.file(noted);
             }

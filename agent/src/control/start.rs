@@ -148,6 +148,7 @@ fn arm(
         snapshot: Arc::default(),
         disks: Default::default(),
         silent_ticks: 0,
+        surged: false,
         stall: Default::default(),
         scratch: Default::default(),
         rules: Default::default(),

@@ -9,6 +9,7 @@ use levee_policies::settings::Mode;
 use levee_policies::taints::{
     Cause, Change, Latch, Reading, Settings, Taint, high_disk, high_load, low_resource, oom,
 };
+use levee_policies::throttle::Outcome;
 
 use super::store::Store;
 use crate::audit::{Action, Record};
@@ -22,8 +23,8 @@ pub struct Findings<'a> {
     pub interval: &'a Interval<'a>,
     pub volumes: &'a [Option<Volume>],
     pub capacity: Option<&'a Capacity>,
-    pub cpu_unrelieved: bool,
-    pub disk_unrelieved: bool,
+    pub cpu: &'a Outcome,
+    pub disk: &'a Outcome,
 }
 
 #[derive(Default)]
@@ -63,14 +64,19 @@ impl Taints {
     }
 
     pub fn step(&mut self, config: &Config, findings: &Findings<'_>, store: &mut Store) {
-        let Findings { interval, volumes, capacity, cpu_unrelieved, disk_unrelieved } = *findings;
+        let Findings { interval, volumes, capacity, cpu, disk } = *findings;
         let settings = &config.taints;
-        let unless = |unrelieved, reading| match unrelieved {
-            true => Reading::Above(Cause::Interference),
-            false => reading,
-        };
-        let load = unless(cpu_unrelieved, self.load.read(&settings.high_load, interval));
-        let disk = unless(disk_unrelieved, self.disk.read(&settings.high_disk, volumes, interval));
+        let join =
+            |taint, rule: &Outcome, reading| match store.checkpoint.taint(taint).map(|it| it.cause)
+            {
+                _ if rule.unrelieved => Reading::Above(Cause::Interference),
+                // After a restart the rule has yet to give up again, but the harm has not ended.
+                Some(Cause::Interference) if rule.harm => Reading::Between,
+                _ => reading,
+            };
+        let load = join(Taint::HighLoad, cpu, self.load.read(&settings.high_load, interval));
+        let disk =
+            join(Taint::HighDisk, disk, self.disk.read(&settings.high_disk, volumes, interval));
         let resource = match capacity {
             // What a rule only observes must not lead to a real taint.
             _ if config.capacity.mode < settings.low_resource.mode => Reading::Calm,

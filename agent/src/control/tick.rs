@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::{Result, bail};
 use levee_policies::eviction::Docket;
 use levee_policies::interval::Interval;
-use levee_policies::{scratch, stall};
+use levee_policies::{cache, scratch, stall};
 
 use super::Control;
 use super::discovery::Discovery;
@@ -44,6 +44,7 @@ impl Control {
         if let Some(interval) = Interval::between(&previous, &snapshot) {
             self.judge(&interval);
         }
+        self.reprieve();
         self.order_throttles();
         self.store.save();
         Ok(())
@@ -56,6 +57,7 @@ impl Control {
             protect: &config.protect,
             history: &recorder.history,
             leaving: &report.victims,
+            budget: self.evictions.budget.left(&config.eviction, interval.now()),
             snapshot: interval.after,
         };
         let mut evictions = self.drain.step(&config.taints.need_to_stop, &docket, store);
@@ -66,7 +68,8 @@ impl Control {
             &self.snapshot,
         ));
         if let Some(node) = report.node() {
-            let measured = (interval, &docket, node.total_bytes);
+            let measured =
+                (interval, &docket, cache::Memory { total: node.total_bytes, free: report.free });
             evictions.extend(rules.step(config, measured, store, &mut recorder.totals));
         }
         let mut request = |evictions| {
@@ -88,8 +91,8 @@ impl Control {
             interval,
             volumes: &self.disks.volumes,
             capacity: self.offer.capacity.as_ref(),
-            cpu_unrelieved: rules.cpu.outcome.unrelieved,
-            disk_unrelieved: rules.disk.outcome.unrelieved,
+            cpu: &rules.cpu.outcome,
+            disk: &rules.disk.outcome,
         };
         self.taints.step(config, &findings, store);
     }

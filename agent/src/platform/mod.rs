@@ -40,6 +40,8 @@ pub struct OfflineRoot {
     /// has been seen.
     pub newborn: Traits,
     pub describe: Describe,
+    /// It has processes of its own, which are online.
+    pub has_strays: bool,
 }
 
 /// Gives the traits of an offline root's child from its path, without IO.

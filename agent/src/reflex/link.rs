@@ -10,7 +10,7 @@ use levee_common::Alarm;
 use levee_policies::decision::{Case, Eviction};
 use levee_policies::drop_off::Outlook;
 use levee_policies::snapshot::Pool;
-use levee_policies::units::{CgroupId, Name};
+use levee_policies::units::{Bytes, CgroupId, Name};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use serde::{Deserialize, Serialize};
 
@@ -23,8 +23,8 @@ pub enum Request {
     Evict(Vec<Eviction>),
     ReleaseHolds,
     Configure(Box<Config>),
-    /// Kill none of those that have been asked to leave.
-    Reprieve,
+    /// Do not kill these, which have been asked to leave.
+    Reprieve(Vec<CgroupId>),
 }
 
 pub enum Event {
@@ -55,6 +55,8 @@ pub enum Event {
         after: Duration,
     },
     KernelOom(Alarm),
+    /// The page cache has begun to fill quickly.
+    Surge,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -77,6 +79,8 @@ pub struct Report {
     pub stuck_victims: usize,
     pub holds_total: u64,
     pub wakeups_total: u64,
+    #[serde(skip)]
+    pub free: Bytes,
     /// All that have yet to go, and those of them that have been killed.
     #[serde(skip)]
     pub victims: Vec<CgroupId>,

@@ -69,6 +69,7 @@ impl Reflex {
             evictor: Evictor::default(),
             roster: Arc::default(),
             weights: Weights::default(),
+            surge: Default::default(),
             pools: vec![Guarded::new(None)],
         };
         let alarms = probes.reflex_maps.take().map(|maps| {
@@ -179,7 +180,7 @@ impl Thread {
             Request::Configure(config) => {
                 (*settings, *protect) = (config.memory, config.protect);
             }
-            Request::Reprieve => evictor.ledger.reprieve(|_| true),
+            Request::Reprieve(ids) => evictor.ledger.reprieve(|id| ids.contains(&id)),
         }
     }
 

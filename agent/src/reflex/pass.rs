@@ -4,13 +4,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aya::maps::{HashMap, MapData};
-use levee_common::{Alarm, Counters, Hold, Line, MAX_LINES, OVERRUN_DEFICIT};
+use levee_common::{Alarm, Counters, Hold, Line, MAX_LINES, NODE_LINE, OVERRUN_DEFICIT};
 use levee_policies::decision::{Case, Eviction, Figures, Rule};
 use levee_policies::memory::{self, Brake};
 use levee_policies::settings::{self, Mode, Protect};
 use levee_policies::snapshot::{Candidate, Usage, Workload};
 use levee_policies::units::{Bytes, CgroupId, Headroom, Moment};
-use levee_policies::{drop_off, victims};
+use levee_policies::{drop_off, surge, victims};
 
 use super::credit::{self, Spent};
 use super::evictor::Evictor;
@@ -46,6 +46,7 @@ pub struct Guard {
     pub evictor: Evictor,
     pub roster: Arc<Roster>,
     pub weights: Weights,
+    pub surge: surge::State,
     pub pools: Vec<Guarded>,
 }
 
@@ -114,6 +115,13 @@ impl Guard {
         }
         self.pools = pools;
         self.release_due_holds();
+        if let Some(NodeMemory { pinned, free, .. }) = round.node {
+            let charged = Bytes(spent[NODE_LINE as usize].unwrap_or_default().all);
+            if surge::step(&mut self.surge, surge::Reading { charged, pinned, free }, now) {
+                self.link.emit(Event::Surge);
+            }
+            report.free = free;
+        }
 
         report.held_processes = self.holds.count();
         report.holds_total = self.holds.total();

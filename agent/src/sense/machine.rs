@@ -25,7 +25,8 @@ pub fn cpu(roster: &Roster) -> Option<NodeCpu> {
     Some(NodeCpu { cores: cpu_time.len() as u32, busy_seconds, blocked })
 }
 
-/// Those that have ever been used.
+/// Those that have ever been used. Mapped devices are left out: IO that a limit holds back on the
+/// disk below makes them look saturated.
 pub fn devices() -> BTreeMap<String, Device> {
     let device = |it: DiskStat| {
         let transfers = Transfers {
@@ -34,9 +35,20 @@ pub fn devices() -> BTreeMap<String, Device> {
             latency_seconds: Some((it.time_reading + it.time_writing) as f64 / 1e3),
         };
         let device = Device { busy_seconds: it.time_in_progress as f64 / 1e3, transfers };
-        (transfers.operations > 0).then(|| (format!("{}:{}", it.major, it.minor), device))
+        let is_mapped = it.name.starts_with("dm-") || it.name.starts_with("md");
+        (transfers.operations > 0 && !is_mapped)
+            .then(|| (format!("{}:{}", it.major, it.minor), device))
     };
     procfs::diskstats().unwrap_or_default().into_iter().filter_map(device).collect()
+}
+
+/// The device itself, or for a mapped one what lies at the bottom of it.
+pub fn disks_under(device: &str) -> Vec<String> {
+    let below =
+        fs::read_dir(format!("/sys/dev/block/{device}/slaves")).into_iter().flatten().flatten();
+    let numbers = below.filter_map(|it| fs::read_to_string(it.path().join("dev")).ok());
+    let disks: Vec<_> = numbers.flat_map(|number| disks_under(number.trim())).collect();
+    if disks.is_empty() { vec![device.into()] } else { disks }
 }
 
 /// What schedulers and fleet queries group nodes by.

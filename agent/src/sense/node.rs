@@ -20,6 +20,8 @@ const ZONEINFO: &str = "/proc/zoneinfo";
 pub struct NodeMemory {
     pub total: Bytes,
     pub available: Bytes,
+    /// The part of that which can be taken before the kernel begins to reclaim.
+    pub free: Bytes,
     /// What the probe follows: anonymous and unevictable pages, and unreclaimable slab.
     pub pinned: Bytes,
 }
@@ -89,6 +91,7 @@ pub fn parse(zoneinfo: &str, page_size: u64) -> Option<NodeMemory> {
     (total > 0).then(|| NodeMemory {
         total: bytes(total),
         available: bytes(available),
+        free: bytes(free.saturating_sub(kept)),
         pinned: bytes(pinned),
     })
 }

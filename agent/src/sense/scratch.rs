@@ -126,9 +126,11 @@ fn volume(dir: &Path) -> std::io::Result<Volume> {
     let (device, stats) = (fs::metadata(dir)?.dev(), statvfs(dir)?);
     let used_bytes =
         Bytes(stats.blocks().saturating_sub(stats.blocks_free()) * stats.fragment_size());
+    let device = format!("{}:{}", major(device), minor(device));
     Ok(Volume {
         name: Name::new(&dir.to_string_lossy()),
-        device: format!("{}:{}", major(device), minor(device)),
+        disks: super::machine::disks_under(&device),
+        device,
         total_bytes: used_bytes + Bytes(stats.blocks_available() * stats.fragment_size()),
         used_bytes,
     })

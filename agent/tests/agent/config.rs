@@ -41,6 +41,7 @@ fn a10_an_error_names_the_file_the_line_and_the_key() {
             "[taints.high_disk]\nabove = '70%'\nclear_below = '80%'",
             "levee.toml:3: taints.high_disk.clear_below: it must be lower",
         ),
+        ("\ncapacity.change_ratio = '1%'", "levee.toml:2: capacity.change_ratio: "),
         ("\nscratch.dirs = ['tmp']", "levee.toml:2: scratch.dirs: \"tmp\" must begin with /"),
         ("\n[[capacity.plan]]\ntime_zone = 'UTC'", "levee.toml:2: capacity.plan[0]: a plan needs"),
         ("[memory]\nmode = 'on'", "levee.toml:2: memory.mode: \"on\" is not"),

@@ -107,6 +107,8 @@ impl Gauge {
                 // A node that is idle because of a cap has not shown that it can take more.
                 next.min(limits.cap.max(floor)).max(current)
             }
+            // What took it below its floor has passed.
+            Verdict::Keep if may_rise => (current + floor * ratio).min(floor).max(current),
             Verdict::DropOff if self.answered == Some(Alarm::Harm) => current * (1.0 - ratio),
             Verdict::DropOff => (current * (1.0 - ratio)).max(floor.min(current)),
             Verdict::OverCommit | Verdict::Keep => current,

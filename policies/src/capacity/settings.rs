@@ -6,7 +6,7 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 
 use super::plan::Plan;
-use crate::settings::{Mode, parsed, parsed_some};
+use crate::settings::{Conflict, Mode, parsed, parsed_some};
 use crate::units::{Amount, Bytes, Factor, Millicores, Percent, Quantity, Span};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -85,6 +85,16 @@ impl Default for Settings {
 }
 
 impl Settings {
+    pub fn conflict(&self) -> Option<Conflict> {
+        let key = if self.change_ratio == Self::default().change_ratio {
+            "dead_band"
+        } else {
+            "change_ratio"
+        };
+        let why = "`change_ratio` must exceed `dead_band`, or no step could be made";
+        (self.change_ratio <= self.dead_band).then(|| (key, why.into()))
+    }
+
     /// `architecture` is as `uname -m` prints it. The defaults are published figures.
     pub fn cpu_threshold(&self, architecture: &str) -> Percent {
         let (own, published) = match architecture {

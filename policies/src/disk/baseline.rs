@@ -28,13 +28,13 @@ pub struct Slow {
 }
 
 impl Baselines {
-    /// `loaded` is whether offline work has a large share of the disk's work, and `busy` whether
-    /// the disk has much of it.
+    /// `loaded` is whether offline work has a large share of the disk's work, and `is_flooded`
+    /// whether that keeps the disk busy with no cap on it.
     pub fn learn(
         &mut self,
         settings: &Settings,
         traffic: &Traffic<'_>,
-        (loaded, busy): (bool, bool),
+        (loaded, is_flooded): (bool, bool),
         now: Moment,
     ) {
         self.0.retain(|_, (_, seen)| now.since(*seen) < MEMORY);
@@ -50,7 +50,7 @@ impl Baselines {
                     }
                     *seen = now;
                 }
-                None if !(loaded && busy && settings.is_slow(latency, 0.0)) => {
+                None if !(is_flooded && settings.is_slow(latency, 0.0)) => {
                     self.set(stream.id(), latency, now);
                 }
                 None => {}

@@ -168,7 +168,9 @@ impl Disk {
             } else if !loaded && !busy && self.search.caps.is_empty() {
                 self.journal.learn(traffic.online_writes());
             }
-            self.baselines.learn(settings, traffic, (loaded, busy), now);
+            // Beside caps there is no trial, whose failure would lift those that are needed.
+            let is_flooded = loaded && busy && self.search.caps.is_empty();
+            self.baselines.learn(settings, traffic, (loaded, is_flooded), now);
             let may_try = self.tried_at.is_none_or(|at| now.since(at) >= TRIAL_GAP);
             let slow = self.baselines.slowest(settings, traffic);
             let slow = slow.filter(|it| loaded && busy && (it.baseline.is_some() || may_try));
@@ -215,7 +217,7 @@ impl Disk {
         let streams: Vec<_> =
             traffic.offline.iter().filter(|it| share(it) >= least && may_cap(it)).collect();
         outcome.harm |= slow.baseline.is_some();
-        if !settings.is_loaded(traffic.offline_share(may_cap)) {
+        if streams.is_empty() || !settings.is_loaded(traffic.offline_share(may_cap)) {
             return;
         }
         let figures = Figures {

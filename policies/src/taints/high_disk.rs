@@ -117,7 +117,11 @@ impl State {
             if volumes.is_empty() {
                 Some(interval.after.devices.keys().any(|device| is_saturated(device)))
             } else {
-                policy.holds(volumes.iter().map(|it| Some(is_saturated(&it.as_ref()?.device))))
+                policy.holds(
+                    volumes
+                        .iter()
+                        .map(|it| Some(it.as_ref()?.disks.iter().any(|disk| is_saturated(disk)))),
+                )
             }
         };
         let holds = saturated(1.0) == Some(true);

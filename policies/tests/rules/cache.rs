@@ -1,21 +1,23 @@
-use levee_policies::cache::{Settings, State, step};
+use levee_policies::cache::{Memory, Settings, State, step};
 use levee_policies::snapshot::Cache;
+use levee_policies::surge;
 use levee_policies::throttle::{Limit, Outcome};
 use levee_policies::units::Bytes;
 
-use crate::fixtures::private;
+use crate::fixtures::{at, private};
 use crate::world::{World, limit};
 
 /// Mebibytes a second, and how often the service hits its own limit.
 #[derive(Clone, Copy)]
 struct Rates {
     read: u64,
+    reread: u64,
     stolen: u64,
     refaulted: u64,
     limit_hits: u64,
 }
 
-const THRASH: Rates = Rates { read: 100, stolen: 10, refaulted: 10, limit_hits: 0 };
+const THRASH: Rates = Rates { read: 100, reread: 0, stolen: 10, refaulted: 10, limit_hits: 0 };
 
 fn world() -> (World, State) {
     let mut world = World::of(&["reader", "sitter"]);
@@ -28,14 +30,21 @@ fn world() -> (World, State) {
 fn second((world, state): &mut (World, State), rates: Rates) -> Outcome {
     world.tick();
     for (name, reclaimed, refaulted) in
-        [("reader", rates.read, 0), ("service", rates.stolen, rates.refaulted)]
+        [("reader", rates.read, rates.reread), ("service", rates.stolen, rates.refaulted)]
     {
         let cache = world.get(name).cache.get_or_insert_default();
         cache.reclaimed_bytes = cache.reclaimed_bytes + Bytes::mib(reclaimed);
         cache.refaulted_bytes = cache.refaulted_bytes + Bytes::mib(refaulted);
     }
     world.get("service").limit_hits.iter_mut().for_each(|hits| *hits += rates.limit_hits);
-    world.judge(|interval, _| step(state, &Settings::default(), interval, Bytes::mib(2000)))
+    world.judge(|interval, _| {
+        step(
+            state,
+            &Settings::default(),
+            interval,
+            Memory { total: Bytes::mib(2000), free: Bytes::mib(150) },
+        )
+    })
 }
 
 #[test]
@@ -65,4 +74,44 @@ fn refaults_alone_justify_nothing() {
         let mut node = world();
         assert!((0..10).all(|_| second(&mut node, rates).throttles.is_empty()));
     }
+}
+
+#[test]
+fn a_precaution_keeps_a_stream_to_its_cache_and_eases_a_rereader_until_online_work_refaults() {
+    let (mut node, quiet) = (world(), Rates { stolen: 0, refaulted: 0, ..THRASH });
+    let cap = |size| Some(Limit::Cache { memory_bytes: Bytes::mib(size) });
+    node.0.get("service").cache = Some(Cache { cached_bytes: Bytes::mib(400), ..Cache::default() });
+    assert!(
+        second(&mut node, Rates { read: 70, ..quiet }).throttles.is_empty(),
+        "free memory lasts"
+    );
+
+    for _ in 0..10 {
+        let outcome = second(&mut node, quiet);
+        assert_eq!((limit(&outcome, "reader").cloned(), outcome.harm), (cap(700), false));
+    }
+    for expected in [712, 720] {
+        let outcome = second(&mut node, Rates { reread: 100, ..quiet });
+        assert_eq!(limit(&outcome, "reader").cloned(), cap(expected));
+    }
+    let outcome = second(&mut node, THRASH);
+    assert_eq!((limit(&outcome, "reader").cloned(), outcome.harm), (cap(100), true));
+}
+
+#[test]
+fn only_the_onset_of_a_surge_of_cache_brings_a_tick_forward() {
+    let onsets = |charged: u64, pinned: u64, free| {
+        let mut state = surge::State::default();
+        let begins = |step: &u64| {
+            let [charged, pinned, free] = [charged * step, pinned * step, free].map(Bytes::mib);
+            surge::step(
+                &mut state,
+                surge::Reading { charged, pinned, free },
+                at(*step as f64 / 10.0),
+            )
+        };
+        (0..100).filter(begins).collect::<Vec<_>>()
+    };
+    assert_eq!(onsets(40, 0, 500), [1]);
+    assert_eq!([onsets(40, 40, 500), onsets(40, 0, 5000)], [[0; 0]; 2]);
 }

@@ -120,6 +120,8 @@ fn harm_lowers_capacity_at_once_and_below_the_floor_and_it_recovers() {
     assert!(node.cores(600) < 1.0);
     assert_eq!(node.run(1).offered.memory_bytes, Bytes(150 * GB));
     node.input.cpu_alarm = None;
+    assert_eq!(node.using(90.0, 0.0).cores(900), 100.0, "Keep goes back to the floor");
+    node.using(0.0, 0.0);
     assert_eq!(node.cores(1500), 200.0);
 }
 

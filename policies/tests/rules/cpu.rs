@@ -142,6 +142,25 @@ fn gives_up_after_a_minute_without_relief_until_the_harm_ends() {
 }
 
 #[test]
+fn a_spent_budget_never_leads_to_stopping_all() {
+    let mut contest = Contest::with_high_floor(World::of(&["job"]));
+    (contest.world.eviction.budget, contest.world.eviction.stop_all) = (0, true);
+    for _ in 0..200 {
+        assert!(contest.second(&[("job", 2.0)]).evictions.iter().all(|it| it.rule == Rule::Cpu));
+    }
+}
+
+#[test]
+fn a_floor_of_zero_is_still_lifted() {
+    let mut contest = Contest::new(World::of(&["job"]));
+    (contest.settings.floor, contest.settings.above.0) = (Millicores(0), 0.0);
+    contest.run(6, &[("job", 2.0)]);
+    contest.exposure = 0.0;
+    contest.run(60, &[("job", 2.0)]);
+    assert_eq!(contest.quota("job"), None);
+}
+
+#[test]
 fn the_budget_rations_evictions_but_not_a_drain() {
     let mut contest = Contest::with_high_floor(World::of(&["job"]));
     contest.run(12, &[("job", 2.0)]);

@@ -5,13 +5,19 @@ use levee_policies::scratch::{Scan, Settings, State, Volume, step};
 use levee_policies::snapshot::Traits;
 use levee_policies::units::{Bytes, Name};
 
-use crate::fixtures::{priority, protected, victims};
+use crate::fixtures::{id, priority, protected, victims};
 use crate::world::World;
 
 /// Of a hundred mebibytes.
 pub fn volume(used: u64) -> Volume {
     let (total_bytes, used_bytes) = (Bytes::mib(100), Bytes::mib(used));
-    Volume { name: Name::new("/scratch"), device: "8:0".into(), total_bytes, used_bytes }
+    Volume {
+        name: Name::new("/scratch"),
+        device: "8:0".into(),
+        disks: Vec::new(),
+        total_bytes,
+        used_bytes,
+    }
 }
 
 fn scan(used: u64, jobs: &[(&str, u64)]) -> Scan {
@@ -50,6 +56,19 @@ fn a_disk_that_stays_full_claims_only_jobs_that_have_grown() {
 
     state.watch(&Settings::default(), [volume(50)].iter());
     assert_eq!(evicted(&state, &still), "small");
+}
+
+#[test]
+fn what_a_leaving_victim_holds_counts_as_freed() {
+    let mut world = world();
+    world.leaving = vec![id("task-1"), id("task-2")];
+    for (app, expected) in [(30, 0), (4, 1)] {
+        let scan = scan(90, &[("app", app), ("small", 20)]);
+        assert_eq!(
+            step(&State::default(), &Settings::default(), &scan, &world.docket()).len(),
+            expected
+        );
+    }
 }
 
 #[test]

@@ -52,7 +52,14 @@ impl World {
 
     pub fn docket(&self) -> Docket<'_> {
         let Self { eviction, protect, history, leaving, now, .. } = self;
-        Docket { settings: eviction, protect, history, leaving, snapshot: now }
+        Docket {
+            settings: eviction,
+            protect,
+            history,
+            leaving,
+            budget: eviction.budget,
+            snapshot: now,
+        }
     }
 
     pub fn judge<T>(&self, rule: impl FnOnce(&Interval<'_>, &Docket<'_>) -> T) -> T {

@@ -96,7 +96,7 @@ fn disk(card: &mut Scorecard) -> Result<()> {
 
 fn cpu(card: &mut Scorecard) -> Result<()> {
     const SECONDS: u64 = 8;
-    // Two threads that each rest for a third as long as they work need a core and a half.
+    // Two threads that rest for a third as long as they work need more than their one core.
     let rest = {
         let node = Node::new()?;
         let service = node.after("service", Load::spinners(1))?;
@@ -119,6 +119,8 @@ fn cpu(card: &mut Scorecard) -> Result<()> {
         Ok([0, 1, 2].map(|index| (after[index] - before[index]) as f64 / elapsed))
     })?;
     card.note("Unguarded throughput, against undisturbed", 100.0 * unguarded[0] / quiet[0], "%");
+    // An emulated core's speed varies by a quarter, and the time that it gives does not.
+    card.at_least("Guarded CPU time", 100.0 * guarded[1] / quiet[1], 95.0, "%");
     card.at_least("Guarded throughput", 100.0 * guarded[0] / quiet[0], 95.0, "%");
     card.at_least(
         "Spare CPU that the spinners keep",

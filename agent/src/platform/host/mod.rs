@@ -120,7 +120,8 @@ impl Walk<'_> {
             let traits = self.rules.describe(child.path());
             self.add(child, Some(traits));
         }
-        if root.has_own_processes() {
+        let has_strays = root.has_own_processes();
+        if has_strays {
             self.survey.warnings.push(format!(
                 "processes directly in {} are online: give each job a cgroup below it",
                 root.name()
@@ -130,6 +131,7 @@ impl Walk<'_> {
         self.survey.roots.push(OfflineRoot {
             newborn: rules.newborn(root.path()),
             describe: Arc::new(move |path| rules.describe(path)),
+            has_strays,
             cgroup: root,
         });
     }
