@@ -1,7 +1,8 @@
 //! Noticing, between two ticks, that the page cache has begun to fill quickly.
 //!
 //! A reader can push out a whole hot set within a second, so the cache rule is asked early. Charges
-//! that did not become pinned memory are taken for cache. Only the onset counts, which bounds the cost.
+//! that did not become pinned memory are taken for cache. A steady surge is reported once, which
+//! bounds the cost.
 
 use std::time::Duration;
 
@@ -10,14 +11,15 @@ use crate::units::{Bytes, Moment};
 /// Readings closer together than this are added up.
 const SHORTEST: Duration = Duration::from_millis(50);
 const LEAST: Bytes = Bytes::mib(16);
-/// Free memory that would be gone within this many seconds is running out.
-const HORIZON: f64 = 2.0;
+/// Free memory that would be gone within this many seconds is running out. It is less than
+/// the rule's own default, so that the rule agrees.
+const HORIZON: f64 = 1.5;
 /// The calm after which a surge is a new one.
 const CALM: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, Debug)]
 pub struct Reading {
-    /// A running total.
+    /// By offline work, as a running total.
     pub charged: Bytes,
     pub pinned: Bytes,
     pub free: Bytes,
@@ -26,10 +28,11 @@ pub struct Reading {
 #[derive(Debug, Default)]
 pub struct State {
     last: Option<(Reading, Moment)>,
-    surged_at: Option<Moment>,
+    /// Free memory when it was last reported, and when it was last seen.
+    surge: Option<(Bytes, Moment)>,
 }
 
-/// Whether a surge has just begun.
+/// Whether a surge has just begun, or has halved free memory since it was reported.
 pub fn step(state: &mut State, reading: Reading, now: Moment) -> bool {
     let (before, then) = *state.last.get_or_insert((reading, now));
     if now.since(then) < SHORTEST {
@@ -39,5 +42,11 @@ pub fn step(state: &mut State, reading: Reading, now: Moment) -> bool {
     let cached = reading.charged - before.charged - (reading.pinned - before.pinned);
     let surges =
         cached >= LEAST && cached.times(HORIZON / now.since(then).as_secs_f64()) > reading.free;
-    surges && state.surged_at.replace(now).is_none_or(|at| now.since(at) >= CALM)
+    if !surges {
+        return false;
+    }
+    let earlier = state.surge.filter(|(_, at)| now.since(*at) < CALM).map(|(free, _)| free);
+    let is_news = earlier.is_none_or(|free| reading.free + LEAST < free.times(0.5));
+    state.surge = Some((earlier.filter(|_| !is_news).unwrap_or(reading.free), now));
+    is_news
 }

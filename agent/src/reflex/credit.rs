@@ -12,8 +12,8 @@ const SHARE_WINDOW: Duration = Duration::from_millis(100);
 /// A line's totals. Taken before measuring, so that charges made meanwhile count against the grant.
 #[derive(Clone, Copy, Default)]
 pub struct Spent {
-    pub all: u64,
-    holdable: u64,
+    all: u64,
+    pub holdable: u64,
     at: Moment,
 }
 

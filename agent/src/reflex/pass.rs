@@ -116,7 +116,7 @@ impl Guard {
         self.pools = pools;
         self.release_due_holds();
         if let Some(NodeMemory { pinned, free, .. }) = round.node {
-            let charged = Bytes(spent[NODE_LINE as usize].unwrap_or_default().all);
+            let charged = Bytes(spent[NODE_LINE as usize].unwrap_or_default().holdable);
             if surge::step(&mut self.surge, surge::Reading { charged, pinned, free }, now) {
                 self.link.emit(Event::Surge);
             }

@@ -20,6 +20,8 @@ use crate::build::Programs;
 use crate::shell::{step, target_dir};
 
 const TRIAL_DEADLINE: Duration = Duration::from_secs(10);
+/// What a scenario says if it has left something behind.
+const UNCLEAN: &str = "cannot clean up";
 
 /// How a guest is started. A scenario's module chooses.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -137,7 +139,7 @@ impl Guest {
     }
 
     /// Runs every job, and returns the names of those that did not end as they should. A failure
-    /// may leave a guest in any state, so the next job gets a new one.
+    /// may leave a guest in any state, so unless it was expected the next job gets a new one.
     pub fn run_all(&self, boot: Boot, mut jobs: &[Job]) -> Result<Vec<String>> {
         let mut wrong = Vec::new();
         while !jobs.is_empty() {
@@ -162,7 +164,9 @@ impl Guest {
                     wrong.push(job.name.clone());
                 }
                 std::io::stdout().flush()?;
-                if verdict != Verdict::Passed {
+                let has_cleaned_up =
+                    job.unguarded && verdict == Verdict::Failed && !output.contains(UNCLEAN);
+                if verdict != Verdict::Passed && !has_cleaned_up {
                     break;
                 }
             }
