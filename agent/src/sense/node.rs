@@ -13,6 +13,7 @@ use std::io::{Read, Seek};
 
 use anyhow::{Context, Result};
 use levee_policies::units::Bytes;
+use nix::sys::sysinfo::sysinfo;
 
 const ZONEINFO: &str = "/proc/zoneinfo";
 
@@ -42,7 +43,12 @@ impl NodeSensor {
         self.text.clear();
         self.file.rewind().ok()?;
         (&self.file).take(u64::MAX).read_to_string(&mut self.text).ok()?;
-        parse(&self.text, procfs::page_size())
+        let zones = parse(&self.text, procfs::page_size())?;
+        // Memory that the kernel sets up only when it is needed is free, but in no zone yet.
+        let spare = Bytes(sysinfo().ok()?.ram_total()) - zones.total;
+        let [total, available, free] =
+            [zones.total, zones.available, zones.free].map(|it| it + spare);
+        Some(NodeMemory { total, available, free, ..zones })
     }
 }
 

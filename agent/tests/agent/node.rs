@@ -1,4 +1,4 @@
-use levee::sense::node::parse;
+use levee::sense::node::{NodeSensor, parse};
 use levee_policies::units::Bytes;
 
 /// One zone, of pages that are one byte long.
@@ -33,4 +33,11 @@ fn where_free_pages_lie_makes_no_difference_to_what_is_available() {
 fn what_cannot_be_read_is_missing_rather_than_zero() {
     assert_eq!(parse("", 1), None);
     assert_eq!(parse(&zoneinfo(5000, 0, 0, 0).replace("5000", "many"), 1), None);
+}
+
+#[test]
+fn this_machines_total_is_the_kernels_own() {
+    let total = NodeSensor::open().unwrap().read().unwrap().total;
+    let expected = nix::sys::sysinfo::sysinfo().unwrap().ram_total();
+    assert!(total.0.abs_diff(expected) < expected / 100, "{total}");
 }
