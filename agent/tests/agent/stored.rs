@@ -13,8 +13,9 @@ use crate::sample;
 
 #[test]
 fn an_audit_log_of_format_1_opens_whole() {
-    let file = sample("format-1/audit.jsonl");
-    let (text, records) = (fs::read_to_string(&file).unwrap(), audit::read(&file).unwrap());
+    let files = ["format-1/audit.jsonl", "format-1/policy/audit.jsonl"].map(sample);
+    let text: String = files.iter().map(|file| fs::read_to_string(file).unwrap()).collect();
+    let records: Vec<_> = files.iter().flat_map(|file| audit::read(file).unwrap()).collect();
     assert_eq!(records.len(), text.lines().count());
     for (line, record) in text.lines().zip(records) {
         let (stored, read): (Value, _) =
@@ -29,6 +30,9 @@ fn an_audit_log_of_format_1_opens_whole() {
 fn a_checkpoint_of_format_1_opens_and_a_newer_one_is_refused() {
     let checkpoint = Checkpoint::load(&sample("format-1/checkpoint.json")).unwrap();
     assert_eq!(checkpoint.taints[0].taint, Taint::Oom);
+    let full = Checkpoint::load(&sample("format-1/policy/checkpoint.json")).unwrap();
+    assert!(full.paused && full.taint(Taint::NeedToStop).is_some());
+    assert_eq!(full.capacity.unwrap().cpu_millicores.0, 92);
 
     let newer = tempfile::NamedTempFile::new().unwrap();
     fs::write(&newer, r#"{"format": 99}"#).unwrap();
