@@ -20,8 +20,8 @@ fn tier_of(scenario: &str) -> &'static str {
 
 #[derive(Args)]
 pub struct Arguments {
-    /// `unit` (with lints), `guest`, `policy` or `all`. Any other word picks the guest scenarios whose names
-    /// contain it [default: unit guest]
+    /// `unit` (with lints), `guest`, `policy` or `all`. Any other word picks the guest scenarios
+    /// whose names contain it [default: unit guest]
     #[arg(value_name = "TIER|SCENARIO")]
     words: Vec<String>,
     /// List the guest scenarios instead of running them
