@@ -19,8 +19,8 @@ use crate::victims::{self, Need};
 #[derive(Debug, Default)]
 pub struct State {
     previous: Option<Arc<Snapshot>>,
-    /// The last snapshot before the present run of stalls.
-    before_stalls: Option<Arc<Snapshot>>,
+    /// The last snapshot before the present run of stalls, and the time of its stalled intervals.
+    run: Option<(Arc<Snapshot>, Duration)>,
 }
 
 pub fn step(
@@ -33,13 +33,15 @@ pub fn step(
     let mode = settings.mode.min(settings.stall.mode);
     let worst = worst_stall(&previous, snapshot).filter(|(_, share)| *share > settings.stall.above);
     let Some((stalled, share)) = worst.filter(|_| mode != Mode::Off) else {
-        state.before_stalls = None;
+        // Swapping stalls in bursts, so a run ends only once its mean is below the threshold.
+        state.run.take_if(|(before, _)| {
+            worst_stall(before, snapshot).is_none_or(|(_, mean)| mean <= settings.stall.above)
+        });
         return None;
     };
-    let before = state.before_stalls.get_or_insert_with(|| previous.clone());
-    if snapshot.at.since(before.at) < settings.stall.lasting.0
-        || snapshot.node_reclaim? <= before.node_reclaim?
-    {
+    let (before, lasted) = state.run.get_or_insert_with(|| (previous.clone(), Duration::ZERO));
+    *lasted += snapshot.at.since(previous.at);
+    if *lasted < settings.stall.lasting.0 || snapshot.node_reclaim? <= before.node_reclaim? {
         return None;
     }
 
@@ -47,7 +49,7 @@ pub fn step(
     let any = Need { deficit: Bytes(1), worthwhile: Bytes(1) };
     let chosen = victims::ordinary(&growers, protect, any);
     let victim = (*chosen.first()?).clone();
-    state.before_stalls = None;
+    state.run = None;
     let figures = Figures {
         stalled_workload: Some(stalled.workload.name.clone()),
         stalled_percent: Some(share),

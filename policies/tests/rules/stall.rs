@@ -10,18 +10,20 @@ use crate::fixtures::{at, private, sample};
 #[derive(Clone, Copy)]
 struct Rates {
     stalled: f64,
+    /// The service stalls in one second of this many.
+    every: u64,
     limit_hits: u64,
     reclaim: u64,
     growth: u64,
 }
 
-const SHORTAGE: Rates = Rates { stalled: 0.5, limit_hits: 0, reclaim: 1000, growth: 20 };
+const SHORTAGE: Rates = Rates { stalled: 0.5, every: 1, limit_hits: 0, reclaim: 1000, growth: 20 };
 
-/// The first victim within ten seconds, and when it was chosen.
+/// The first victim within thirty seconds, and when it was chosen.
 fn first_victim(rates: Rates) -> Option<(String, u64)> {
     let mut state = State::default();
-    (0..10).find_map(|time| {
-        let stalled_seconds = Some(rates.stalled * time as f64);
+    (0..30).find_map(|time| {
+        let stalled_seconds = Some(rates.stalled * (time / rates.every) as f64);
         let offline =
             |name, size| Sample { memory: private(size), ..sample(name, Some(Traits::default())) };
         let service = Sample {
@@ -45,6 +47,12 @@ fn first_victim(rates: Rates) -> Option<(String, u64)> {
 #[test]
 fn lasting_stalls_evict_the_workload_that_grew() {
     assert_eq!(first_victim(SHORTAGE), Some(("grower".into(), 3)));
+}
+
+#[test]
+fn bursts_add_up_unless_they_are_rare() {
+    assert_eq!(first_victim(Rates { every: 3, ..SHORTAGE }), Some(("grower".into(), 9)));
+    assert_eq!(first_victim(Rates { every: 7, ..SHORTAGE }), None);
 }
 
 #[test]
