@@ -37,7 +37,7 @@ pub struct Roster {
     pub members: Vec<Member>,
     pub roots: Vec<OfflineRoot>,
     /// The cgroups above the workloads, other than the roots.
-    pub branches: Vec<Arc<Cgroup>>,
+    branches: Vec<Arc<Cgroup>>,
     pub limits: Vec<SharedLimit>,
 }
 
@@ -98,6 +98,11 @@ impl Roster {
 
     pub fn offline(&self) -> impl Iterator<Item = &Member> {
         self.members.iter().filter(|member| member.workload.offline.is_some())
+    }
+
+    /// Every cgroup above a workload.
+    pub fn parents(&self) -> impl Iterator<Item = &Arc<Cgroup>> {
+        self.branches.iter().chain(self.roots.iter().map(|root| &root.cgroup))
     }
 
     /// The offline roots, and the offline workloads that are below none.

@@ -121,7 +121,7 @@ impl<'a> Docket<'a> {
 
     pub fn stoppable(&self) -> impl Iterator<Item = &'a Sample> + use<'a> {
         let may_end = |it: &Sample| it.workload.offline.as_ref().is_some_and(|it| !it.never_kill);
-        self.snapshot.workloads.iter().filter(move |sample| sample.populated && may_end(sample))
+        self.snapshot.running_offline().filter(move |sample| may_end(sample))
     }
 
     fn eviction(&self, sample: &Sample, rule: Rule, mode: Mode, case: Arc<Case>) -> Eviction {

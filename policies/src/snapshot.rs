@@ -220,6 +220,13 @@ pub struct Snapshot {
     pub workloads: Vec<Sample>,
 }
 
+impl Snapshot {
+    /// The offline workloads that have processes.
+    pub fn running_offline(&self) -> impl Iterator<Item = &Sample> {
+        self.workloads.iter().filter(|it| it.populated && it.workload.offline.is_some())
+    }
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct NodeCpu {
     pub cores: u32,

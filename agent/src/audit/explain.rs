@@ -123,15 +123,8 @@ impl Record {
     }
 
     pub fn of_capacity(old: &Capacity, new: &Capacity, tainted: bool, mode: Mode) -> Self {
-        let plans: String = new.plans.iter().map(|name| format!(", plan {name}")).collect();
-        let summary = format!(
-            "from {} to {}: CPU {}, memory {}{plans}{}",
-            old.offered,
-            new.offered,
-            new.cpu_verdict,
-            new.memory_verdict,
-            if tainted { ", tainted" } else { "" }
-        );
+        let taint = if tainted { ", tainted" } else { "" };
+        let summary = format!("from {} to {}: {}{taint}", old.offered, new.offered, new.grounds());
         let (dry_run, rule) = (mode != Mode::Enforce, Some(new.model.to_string()));
         Self { dry_run, rule, ..Self::new(Action::Capacity, summary) }
     }

@@ -12,15 +12,20 @@ const MAX_PROCESSES_WEIGHED: usize = 256;
 impl Cgroup {
     /// By the memory controller or, where the cgroup has none, by its processes.
     pub fn usage(&self) -> Option<Usage> {
-        self.memory().0
+        self.usage_by(&self.read("memory.stat"))
     }
 
     /// That, and its page cache.
     pub fn memory(&self) -> (Option<Usage>, Option<Cache>) {
-        match self.read("memory.stat") {
-            Ok(stat) => (self.usage_from(&stat), cache_from(&stat)),
-            Err(error) if is_gone(&error) => (self.usage_of_processes(), None),
-            Err(_) => (None, None),
+        let stat = self.read("memory.stat");
+        (self.usage_by(&stat), stat.ok().and_then(|stat| cache_from(&stat)))
+    }
+
+    fn usage_by(&self, stat: &std::io::Result<String>) -> Option<Usage> {
+        match stat {
+            Ok(stat) => self.usage_from(stat),
+            Err(error) if is_gone(error) => self.usage_of_processes(),
+            Err(_) => None,
         }
     }
 

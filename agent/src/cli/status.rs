@@ -56,9 +56,7 @@ fn write(status: Status, out: &mut impl Write) -> io::Result<()> {
         .iter()
         .try_for_each(|name| writeln!(out, "Memory:  {name} cannot be read"))?;
     if let Some(it) = &status.capacity {
-        let plans: String = it.plans.iter().map(|name| format!(", plan {name}")).collect();
-        let verdicts = format!("CPU {}, memory {}", it.cpu_verdict, it.memory_verdict);
-        writeln!(out, "Offers:  {} ({} model; {verdicts}{plans})", it.offered, it.model)?;
+        writeln!(out, "Offers:  {} ({} model; {})", it.offered, it.model, it.grounds())?;
     }
     for volume in &status.scratch {
         writeln!(out, "Scratch: {} is {} full", volume.name, volume.used())?;

@@ -35,9 +35,7 @@ pub type Noted = (Record, Option<Cause>);
 impl Recorder {
     /// Counts the offline workloads that have begun, which the eviction rate is a share of.
     pub fn count_arrivals(&mut self, snapshot: &Snapshot) {
-        let running = snapshot.workloads.iter().filter(|it| it.populated).map(|it| &it.workload);
-        let running: HashSet<_> =
-            running.filter(|it| it.offline.is_some()).map(|it| it.id).collect();
+        let running: HashSet<_> = snapshot.running_offline().map(|it| it.workload.id).collect();
         self.totals.offline_workloads += running.difference(&self.counted).count() as u64;
         self.counted = running;
     }

@@ -121,7 +121,7 @@ fn controllers(config: &Config, roster: &Roster) -> Vec<(Arc<Cgroup>, &'static s
         return Vec::new();
     }
     let mut wanted = Vec::new();
-    for parent in roster.branches.iter().chain(roster.roots.iter().map(|root| &root.cgroup)) {
+    for parent in roster.parents() {
         let holds_offline = || roster.offline_tops().any(|it| it.path().starts_with(parent.path()));
         if config.cpu.mode == Mode::Enforce && holds_offline() {
             wanted.push((parent.clone(), "cpu"));

@@ -84,9 +84,8 @@ impl Scanner {
 
 /// A directory is named after a job, or after a workload's cgroup, with or without a unit's suffix.
 fn owners(snapshot: &Snapshot) -> Owners {
-    let running = snapshot.workloads.iter().filter(|it| it.populated).map(|it| &it.workload);
     let mut owners = Owners::new();
-    for workload in running.filter(|workload| workload.offline.is_some()) {
+    for workload in snapshot.running_offline().map(|it| &it.workload) {
         let own = workload.name.as_str().rsplit('/').next().unwrap_or_default();
         let bare = own.strip_suffix(".service").or(own.strip_suffix(".scope")).unwrap_or(own);
         let names = [own, bare, workload.job().as_str()];

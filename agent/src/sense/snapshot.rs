@@ -14,7 +14,8 @@ pub fn take(roster: &Roster, probes: &mut Probes, vmstat: &str) -> Snapshot {
     let read = probes.loaded.as_mut().map(|loaded| loaded.counters.read(roster));
     let mut totals = read.unwrap_or_default();
     let scanned = |by| keyed(vmstat, by);
-    let quotas: Vec<_> = (roster.branches.iter().chain(roster.roots.iter().map(|it| &it.cgroup)))
+    let quotas: Vec<_> = roster
+        .parents()
         .map(|parent| (parent.path(), parent.throttled_periods()))
         .filter(|(_, periods)| *periods > 0)
         .collect();

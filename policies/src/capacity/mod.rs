@@ -140,6 +140,12 @@ pub struct Capacity {
 }
 
 impl Capacity {
+    /// The verdicts and the plans behind it, in words.
+    pub fn grounds(&self) -> String {
+        let plans: String = self.plans.iter().map(|name| format!(", plan {name}")).collect();
+        format!("CPU {}, memory {}{plans}", self.cpu_verdict, self.memory_verdict)
+    }
+
     /// The offline use that the node owes to overcommit, given what its scheduler has allocated.
     pub fn gain(&self, allocated: Resources) -> Resources {
         let gain = |of: fn(&Resources) -> f64| {
