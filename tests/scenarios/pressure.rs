@@ -17,7 +17,8 @@ fn m9_ignores_a_service_that_thrashes_and_dies_at_its_own_limit() -> Result<()> 
         job.run(Load::resident(mib(40)))?;
         agent.settle()?;
     }
-    assert!(agent.metric("levee_workload_stalled_seconds_total", &["service"])? > 0.3);
+    let stalled = || agent.metric("levee_workload_stalled_seconds_total", &["service"]);
+    wait_until("the service to have stalled", || Ok(stalled()? > 0.3))?;
     let second = node.start("service", Load::growing())?;
     second.wait_until_exited()?;
 

@@ -146,12 +146,13 @@ impl Node {
     }
 
     fn clean_up(&mut self) -> Result<()> {
+        // Workloads first: detaching a probe waits for any task that never leaves the kernel.
+        let mut cgroups = self.cgroups.take();
+        cgroups.retain(|dir| kernel::write(dir.join("cgroup.kill"), 1).is_ok());
         self.agent = None;
         if self.shows_log {
             print!("{}", fs::read_to_string(LOG).unwrap_or_default());
         }
-        let mut cgroups = self.cgroups.take();
-        cgroups.retain(|dir| kernel::write(dir.join("cgroup.kill"), 1).is_ok());
         // A scenario may have undone its change already.
         let mut undo = self.undo.take();
         undo.reverse();

@@ -3,6 +3,7 @@
 mod build;
 #[path = "../../ebpf/compile.rs"]
 mod compile;
+mod debian;
 mod guest;
 mod setup;
 mod shell;

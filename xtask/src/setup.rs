@@ -63,7 +63,6 @@ fn missing_packages(needs: &[Need], llvm: &str) -> Vec<Package> {
         (library("libelf"), "libelf-dev", "libelf's development files"),
         (library("zlib"), "zlib1g-dev", "zlib's development files"),
         (compile::has_linker() || llvm_bin(llvm).is_some(), &llvm_package, &llvm_name),
-        (!guests || program("qemu-system-x86_64"), "qemu-system-x86", "QEMU for x86-64"),
         (!guests || program("mmdebstrap"), "mmdebstrap", "mmdebstrap, with apt and dpkg"),
         (!guests || keyring.exists(), "debian-archive-keyring", "Debian's archive keyring"),
         (!guests || program("mke2fs"), "e2fsprogs", "e2fsprogs"),

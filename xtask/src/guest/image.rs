@@ -3,13 +3,12 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
 use crate::build::Programs;
-use crate::shell::{Run, command, step};
+use crate::debian;
+use crate::shell::{Run, command};
 
-/// Debian 13, whose kernel is 6.12. Its C library is new enough for programs built on it or on 12.
-const SUITE: &str = "trixie";
 const PACKAGES: &str = "linux-image-cloud-amd64,base-files,busybox,dbus,dmsetup,e2fsprogs,fdisk,fio,kmod,\
                         libelf1t64,libgcc-s1,redis-server,stress-ng,systemd,util-linux";
 const PROGRAMS: &str = "opt/levee";
@@ -38,28 +37,9 @@ pub struct Image {
 }
 
 impl Image {
-    /// Downloads and unpacks Debian, unless that has been done. It needs no privileges.
     pub fn unpack(dir: &Path) -> Result<Self> {
-        ensure!(std::env::consts::ARCH == "x86_64", "guests run on x86-64 hosts only");
-        let (tree, stamp) = (dir.join("root"), dir.join("root.stamp"));
-        let recipe = format!("{SUITE} {PACKAGES}");
-        if fs::read_to_string(&stamp).ok().as_ref() != Some(&recipe) {
-            step("Downloading Debian for the guest. It is only unpacked: no package's scripts run");
-            if tree.exists() {
-                fs::remove_dir_all(&tree)?;
-            }
-            fs::create_dir_all(dir)?;
-            command("mmdebstrap")
-                .args([
-                    "--variant=extract",
-                    "--mode=chrootless",
-                    &format!("--include={PACKAGES}"),
-                    SUITE,
-                ])
-                .arg(&tree)
-                .run()?;
-            fs::write(&stamp, recipe)?;
-        }
+        let tree = dir.join("root");
+        debian::unpack(&tree, PACKAGES, "the guest's system")?;
         for path in [PROGRAMS, "scratch", "etc/systemd/system"] {
             fs::create_dir_all(tree.join(path))?;
         }

@@ -14,7 +14,7 @@ use anyhow::{Result, bail};
 use serde_json::json;
 
 use self::image::Image;
-use self::qemu::{Machine, Qemu};
+use self::qemu::{Emulator, Machine, Qemu};
 use self::verdict::Verdict;
 use crate::build::Programs;
 use crate::shell::{step, target_dir};
@@ -83,6 +83,7 @@ impl Job {
 pub struct Guest {
     dir: PathBuf,
     image: Image,
+    emulator: Emulator,
     kvm: bool,
     boots: Cell<usize>,
     /// Guests share their disks' files, and would slow each other.
@@ -98,7 +99,8 @@ impl Guest {
             step("Waiting for another guest to finish");
             lock.lock()?;
         }
-        Ok(Self { image: Image::unpack(&dir)?, dir, kvm: false, boots: Cell::new(0), _lock: lock })
+        let (image, emulator) = (Image::unpack(&dir)?, Emulator::unpack(&dir)?);
+        Ok(Self { image, emulator, dir, kvm: false, boots: Cell::new(0), _lock: lock })
     }
 
     /// Gives the guest our programs, and finds out how fast it can run.
@@ -138,7 +140,7 @@ impl Guest {
         }
     }
 
-    /// Runs every job, and returns the names of those that did not end as they should. A failure
+    /// Runs every job, and returns a line on each that did not end as it should. A failure
     /// may leave a guest in any state, so unless it was expected the next job gets a new one.
     pub fn run_all(&self, boot: Boot, mut jobs: &[Job]) -> Result<Vec<String>> {
         let mut wrong = Vec::new();
@@ -161,7 +163,7 @@ impl Guest {
                 if verdict != if job.unguarded { Verdict::Failed } else { Verdict::Passed } {
                     print!("{output}");
                     println!("The console log is {}", console.display());
-                    wrong.push(job.name.clone());
+                    wrong.push(format!("{} {verdict}{}", job.name, verdict::reason(&output)));
                 }
                 std::io::stdout().flush()?;
                 let has_cleaned_up =
@@ -187,6 +189,7 @@ impl Guest {
         let console_log = self.logs().join(format!("console-{}.log", self.boots.get()));
         File::create(&console_log)?;
         let machine = Machine {
+            emulator: &self.emulator,
             kernel: self.image.kernel()?,
             arguments: boot.arguments(),
             disks: self.image.disks(&serde_json::to_string(&jobs)?)?,

@@ -2,14 +2,14 @@
 
 use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
-use std::process::{Child, Stdio};
+use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::thread;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
 
-use crate::shell::command;
+use crate::debian;
 
 /// QEMU emulates `rep movsb` a byte at a time, so the guest must not be told that it is fast.
 const EMULATED_CPU: &str = "max,erms=off,la57=off";
@@ -17,7 +17,28 @@ const EMULATED_CPU: &str = "max,erms=off,la57=off";
 /// Makes a disk that can be contended.
 const SLOW: &str = ",throttling.iops-total=500,throttling.bps-total=20000000";
 
+/// Debian 13's QEMU, whatever the host has. When one emulated CPU patches code that another is
+/// running, as attaching a probe does, QEMU 7.2 can keep the stale translation and crash the guest.
+pub struct Emulator(PathBuf);
+
+impl Emulator {
+    pub fn unpack(dir: &Path) -> Result<Self> {
+        let tree = dir.join("qemu");
+        debian::unpack(&tree, "qemu-system-x86", "QEMU").map(|()| Self(tree.join("usr")))
+    }
+
+    /// With its own loader, libraries and firmware.
+    fn command(&self) -> Command {
+        let mut qemu = Command::new(self.0.join("lib64/ld-linux-x86-64.so.2"));
+        qemu.arg("--library-path").arg(self.0.join("lib/x86_64-linux-gnu"));
+        qemu.arg(self.0.join("bin/qemu-system-x86_64"));
+        qemu.arg("-L").arg(self.0.join("share/seabios")).arg("-L").arg(self.0.join("share/qemu"));
+        qemu
+    }
+}
+
 pub struct Machine<'a> {
+    pub emulator: &'a Emulator,
     pub kernel: PathBuf,
     pub arguments: &'a str,
     pub disks: [PathBuf; 3],
@@ -41,7 +62,7 @@ impl Machine<'_> {
         // Without the last two, an emulated guest spends much of its time on barriers and timers.
         let arguments = "console=ttyS0 loglevel=5 panic=-1 oops=panic root=/dev/nvme0n1 rw \
                          levee.guest mitigations=off tsc=reliable";
-        let mut qemu = command("qemu-system-x86_64");
+        let mut qemu = self.emulator.command();
         qemu.args(["-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"])
             .args(["-accel", accelerator[0], "-cpu", accelerator[1], "-smp", "2"])
             // Memory that the host has yet to provide is several times slower to touch.

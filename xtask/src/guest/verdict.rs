@@ -56,6 +56,12 @@ pub fn await_for(
     }
 }
 
+/// What a failed job gave as its reason, for a summary.
+pub fn reason(output: &str) -> String {
+    let is_other = |line: &&str| !line.starts_with("Error: ") && !line.contains(" panicked at ");
+    output.lines().skip_while(is_other).take(4).flat_map(|line| [" | ", line]).collect()
+}
+
 #[cfg(test)]
 mod tests {
     use RecvTimeoutError::{Disconnected, Timeout};
