@@ -1,35 +1,71 @@
 //! The roster: an immutable list of the workloads, and of the limits that they share.
 
 use std::collections::HashSet;
+use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
 use levee_common::{MAX_LINES, NODE_LINE};
 use levee_policies::snapshot::{Traits, Workload};
-use levee_policies::units::CgroupId;
+use levee_policies::units::{CgroupId, Name};
 
 use crate::cgroup::Cgroup;
-use crate::platform::{OfflineRoot, Survey};
+use crate::platform::{OfflineRoot, Survey, Terms, Threshold};
 
 /// A workload, with the handle through which it is read and ended.
 #[derive(Clone, Debug)]
 pub struct Member {
     pub workload: Workload,
     pub cgroup: Arc<Cgroup>,
+    /// Its place among the node's platforms.
+    pub platform: usize,
+    /// For offline work of a platform that has a say in what becomes of it.
+    pub terms: Option<Arc<Terms>>,
 }
 
 impl Member {
     pub fn new(cgroup: Arc<Cgroup>, offline: Option<Arc<Traits>>) -> Self {
-        Self { workload: Workload { id: cgroup.id(), name: cgroup.name(), offline }, cgroup }
+        let workload = Workload { id: cgroup.id(), name: cgroup.name(), offline };
+        Self { workload, cgroup, platform: 0, terms: None }
+    }
+
+    /// Whether it has processes that an eviction would end.
+    pub fn is_populated(&self) -> bool {
+        let parts = || self.parts().is_none_or(|parts| parts.iter().any(Cgroup::is_populated));
+        self.cgroup.is_populated() && parts()
+    }
+
+    /// As [`Cgroup::kill`]. A part may start at any time, so killing by parts must be repeated.
+    pub fn kill(&self) -> io::Result<bool> {
+        let Some(parts) = self.parts() else { return self.cgroup.kill() };
+        // Every one is tried before any failure is reported.
+        let outcomes: Vec<_> = parts.iter().map(Cgroup::kill).collect();
+        outcomes.into_iter().try_for_each(|it| it.map(drop)).map(|()| false)
+    }
+
+    fn parts(&self) -> Option<Vec<Cgroup>> {
+        (self.terms.as_ref()?.parts)(&self.cgroup)
     }
 }
 
-/// A cgroup with a memory limit that holds both online and offline work.
+/// A cgroup with a memory limit that holds both online and offline work, or with a threshold.
 #[derive(Clone, Debug)]
 pub struct SharedLimit {
     pub cgroup: Arc<Cgroup>,
+    pub threshold: Option<Threshold>,
     /// Its index among the probe's lines.
     pub line: u32,
+}
+
+impl SharedLimit {
+    pub fn name(&self) -> Name {
+        let own = || format!("/{}", self.cgroup.name()).into();
+        self.threshold.as_ref().map_or_else(own, |threshold| threshold.name.clone())
+    }
+
+    pub fn is_same(&self, other: &Self) -> bool {
+        self.cgroup.id() == other.cgroup.id() && self.name() == other.name()
+    }
 }
 
 #[derive(Default)]
@@ -50,22 +86,20 @@ impl Roster {
             Self { members, roots, branches: survey.branches.clone(), limits: Vec::new() };
         let shared =
             survey.branches.iter().filter(|it| roster.is_shared(it) && it.limit().is_some());
-        let shared: Vec<_> = shared.cloned().collect();
+        let thresholds = survey.thresholds.iter().map(|(cgroup, it)| (cgroup, Some(it.clone())));
+        let wanted: Vec<_> = (thresholds.chain(shared.map(|cgroup| (cgroup, None))))
+            .map(|(cgroup, threshold)| SharedLimit { cgroup: cgroup.clone(), threshold, line: 0 })
+            .collect();
 
-        let kept =
-            previous.limits.iter().filter(|old| shared.iter().any(|it| it.id() == old.cgroup.id()));
-        roster.limits.extend(kept.cloned());
-        for cgroup in shared {
-            if roster.limits.iter().any(|limit| limit.cgroup.id() == cgroup.id()) {
-                continue;
-            }
-            match (NODE_LINE + 1..MAX_LINES)
-                .find(|line| roster.limits.iter().all(|it| it.line != *line))
-            {
-                Some(line) => roster.limits.push(SharedLimit { cgroup, line }),
+        let old = |new: &SharedLimit| Some(previous.limits.iter().find(|it| it.is_same(new))?.line);
+        let mut free = (NODE_LINE + 1..MAX_LINES)
+            .filter(|line| wanted.iter().all(|limit| old(limit) != Some(*line)));
+        for limit in &wanted {
+            match old(limit).or_else(|| free.next()) {
+                Some(line) => roster.limits.push(SharedLimit { line, ..limit.clone() }),
                 None => survey.warnings.push(format!(
                     "the limit of {} is not guarded: at most {} shared limits are",
-                    cgroup.name(),
+                    limit.cgroup.name(),
                     MAX_LINES - 1
                 )),
             }

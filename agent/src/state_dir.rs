@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 /// Taken by every agent that enforces, whatever its state directory: two would each evict for the
 /// same shortage.
-const HOST_LOCK: &str = "/run/levee.lock";
+pub const HOST_LOCK: &str = "/run/levee.lock";
 
 #[derive(Clone, Debug)]
 pub struct StateDir {
@@ -32,6 +32,10 @@ impl StateDir {
         self.runtime == self.durable
     }
 
+    pub fn lock(&self) -> PathBuf {
+        self.runtime.join("lock")
+    }
+
     pub fn journal(&self) -> PathBuf {
         self.runtime.join("journal.json")
     }
@@ -44,20 +48,21 @@ impl StateDir {
         self.durable.join("checkpoint.json")
     }
 
+    /// What a platform keeps through restarts.
+    pub fn platform_checkpoint(&self, platform: &str) -> PathBuf {
+        self.durable.join(format!("{platform}.json"))
+    }
+
     pub fn audit_log(&self) -> PathBuf {
         self.durable.join("audit.jsonl")
     }
 
     /// Locks the directory until the result is dropped, or says who holds it.
     pub fn try_lock(&self) -> Result<Lock> {
-        create_private_dir(&self.runtime)
-            .and_then(|()| try_lock(&self.runtime.join("lock")))
-            .with_context(|| {
-                let dir = self.runtime.display();
-                format!(
-                    "cannot use {dir}: run as root, or name a writable directory with --state-dir"
-                )
-            })
+        create_private_dir(&self.runtime).and_then(|()| try_lock(&self.lock())).with_context(|| {
+            let dir = self.runtime.display();
+            format!("cannot use {dir}: run as root, or name a writable directory with --state-dir")
+        })
     }
 }
 
@@ -144,4 +149,10 @@ pub fn remove(path: &Path) -> Result<()> {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
         removed => removed.with_context(|| format!("removing {}", path.display())),
     }
+}
+
+/// Keeps a file that cannot be read from being overwritten, and returns where it is then.
+pub fn set_aside(file: &Path) -> PathBuf {
+    let aside = file.with_added_extension("unreadable");
+    if fs::rename(file, &aside).is_ok() { aside } else { file.into() }
 }

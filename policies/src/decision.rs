@@ -81,6 +81,28 @@ pub struct Eviction {
     pub case: Arc<Case>,
 }
 
+impl Eviction {
+    /// It answers a memory emergency.
+    pub fn is_urgent(&self) -> bool {
+        self.rule.is_extreme()
+            || matches!(self.rule, Rule::Reserve | Rule::Slope | Rule::Stall | Rule::Overrun)
+    }
+
+    /// Whether the victim's platform can be asked first. One that overruns its hold cannot wait.
+    pub fn can_wait(&self) -> bool {
+        self.mode == Mode::Enforce && !self.victim.overrunning && self.rule != Rule::LastResort
+    }
+
+    /// Whether it stands although the platform refuses: in a memory emergency, when the victim is
+    /// the cause or has been chosen again because no other will do.
+    pub fn insists(&self) -> bool {
+        let others_may_do = matches!(self.rule, Rule::Reserve | Rule::Slope)
+            && !self.victim.held
+            && !self.victim.refused;
+        self.is_urgent() && !others_may_do
+    }
+}
+
 /// The grounds for a decision.
 #[derive(Clone, Debug, Default)]
 pub struct Case {
@@ -154,6 +176,7 @@ pub enum Verdict {
     Protected,
     NeverKill,
     Unmeasured,
+    Refused,
 }
 
 impl Display for Verdict {
@@ -165,6 +188,7 @@ impl Display for Verdict {
             Self::Protected => "protected",
             Self::NeverKill => "may never be killed",
             Self::Unmeasured => "its memory cannot be read",
+            Self::Refused => "its platform refused",
         })
     }
 }

@@ -65,6 +65,8 @@ pub struct Docket<'a> {
     pub history: &'a History,
     /// Victims that have yet to go.
     pub leaving: &'a [CgroupId],
+    /// Those whose platform has lately refused to evict them.
+    pub refused: &'a [CgroupId],
     /// What is left of it.
     pub budget: usize,
     pub snapshot: &'a Snapshot,
@@ -77,7 +79,11 @@ impl<'a> Docket<'a> {
 
     pub fn may_evict(&self, sample: &Sample) -> bool {
         let traits = sample.workload.offline.as_deref();
-        traits.is_some_and(|it| !self.protect.covers(it)) && !self.is_leaving(sample)
+        traits.is_some_and(|it| !self.protect.covers(it)) && self.may_ask(sample)
+    }
+
+    fn may_ask(&self, sample: &Sample) -> bool {
+        !self.is_leaving(sample) && !self.refused.contains(&sample.workload.id)
     }
 
     /// One of `parts`, unless all are protected or leaving.
@@ -105,6 +111,7 @@ impl<'a> Docket<'a> {
         let verdict = |part: &Part<'_>, traits: &Traits| match self.protect.covers(traits) {
             true => Verdict::Protected,
             false if goes(part) => Verdict::Chosen,
+            false if self.refused.contains(&part.sample.workload.id) => Verdict::Refused,
             false => Verdict::NotNeeded,
         };
         let case = Arc::new(Case { figures, candidates: explain(parts, verdict) });
@@ -115,7 +122,7 @@ impl<'a> Docket<'a> {
     /// The whole offline tier, protected or not, except what may never be killed.
     pub fn everyone(&self, rule: Rule, mode: Mode, figures: Figures) -> Vec<Eviction> {
         let case = Arc::new(Case { figures, candidates: Vec::new() });
-        let staying = self.stoppable().filter(|sample| !self.is_leaving(sample));
+        let staying = self.stoppable().filter(|sample| self.may_ask(sample));
         staying.map(|sample| self.eviction(sample, rule, mode, case.clone())).collect()
     }
 
@@ -229,8 +236,7 @@ impl Budget {
 
     /// Whether the eviction may go ahead.
     pub fn admit(&mut self, settings: &Settings, eviction: &Eviction, now: Moment) -> bool {
-        let rationed = matches!(eviction.rule, Rule::Cpu | Rule::Disk | Rule::Scratch);
-        if !rationed || eviction.mode != Mode::Enforce {
+        if !is_rationed(eviction) {
             return true;
         }
         self.spent.retain(|at| now.since(*at) < settings.budget_period.0);
@@ -238,4 +244,14 @@ impl Budget {
         self.spent.extend(admitted.then_some(now));
         admitted
     }
+
+    /// For one that was admitted, and did not happen.
+    pub fn refund(&mut self, eviction: &Eviction) {
+        self.spent.pop_back_if(|_| is_rationed(eviction));
+    }
+}
+
+fn is_rationed(eviction: &Eviction) -> bool {
+    matches!(eviction.rule, Rule::Cpu | Rule::Disk | Rule::Scratch)
+        && eviction.mode == Mode::Enforce
 }

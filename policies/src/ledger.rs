@@ -2,13 +2,15 @@
 //!
 //! A victim takes time to exit. Until it has, or until a deadline, what it still holds counts as
 //! returned; otherwise one shortage would claim victim after victim. A victim that has only been
-//! asked to leave counts for nothing, and the memory rules may still kill it.
+//! asked to leave counts for nothing, and the memory rules may still kill it. One whose platform
+//! is being asked counts as dying if the matter is urgent, and otherwise as leaving.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use crate::decision::Eviction;
 use crate::settings::Mode;
+use crate::snapshot::Candidate;
 use crate::units::{Bytes, CgroupId, Moment, Name};
 
 /// The kernel uncharges pages just before it frees them, so a fall in a victim's usage is
@@ -23,6 +25,9 @@ const LATELY: Duration = Duration::from_secs(3600);
 const MAX_HISTORY: usize = 256;
 /// A whole tier may be leaving at once, and looking at each must not slow every pass.
 const LOOK_AT_LEAVERS: Duration = Duration::from_millis(250);
+
+/// After a platform's refusal, others are preferred for this long.
+const REFUSAL: Duration = Duration::from_secs(30);
 
 /// Which jobs have been evicted lately.
 #[derive(Debug, Default)]
@@ -80,6 +85,7 @@ pub struct Pending {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Stage {
     Imagined,
+    Asking { urgent: bool },
     Leaving(Duration),
     Dying,
     Stuck,
@@ -99,6 +105,7 @@ struct Entry {
 #[derive(Debug, Default)]
 pub struct Ledger {
     entries: BTreeMap<CgroupId, Entry>,
+    refusals: BTreeMap<CgroupId, Moment>,
     pub history: History,
 }
 
@@ -115,11 +122,7 @@ impl Ledger {
         if self.excludes(victim.workload.id, *mode) || (was_leaving && stage != Stage::Dying) {
             return None;
         }
-        let counted = victim.relief().unwrap_or_default();
-        let may_strand = victim.usage.is_some_and(|usage| usage.shared_bytes > usage.private_bytes);
-        let (since, looked, settling, lowest) = (now, now, None, None);
-        let entry = Entry { stage, since, looked, counted, settling, lowest, may_strand };
-        self.entries.insert(victim.workload.id, entry);
+        self.entries.insert(victim.workload.id, Entry::new(victim, stage, now));
         if was_leaving {
             return Some(Admission::Hastened);
         }
@@ -127,10 +130,54 @@ impl Ledger {
         Some(Admission::New)
     }
 
+    /// Enters a victim whose platform is to be asked, until [`Self::end_asking`]. Returns false,
+    /// and changes nothing, if it has been asked already or is past asking.
+    pub fn ask(&mut self, eviction: &Eviction, now: Moment) -> bool {
+        let (victim, urgent) = (&eviction.victim, eviction.is_urgent());
+        let is_due = match self.stage(victim.workload.id) {
+            None | Some(Stage::Imagined) => true,
+            Some(Stage::Asking { urgent: was }) => urgent && !was,
+            Some(Stage::Leaving(_) | Stage::Dying | Stage::Stuck) => false,
+        };
+        if is_due {
+            let entry = Entry::new(victim, Stage::Asking { urgent }, now);
+            self.entries.insert(victim.workload.id, entry);
+        }
+        is_due
+    }
+
+    pub fn end_asking(&mut self, id: CgroupId) {
+        if matches!(self.stage(id), Some(Stage::Asking { .. })) {
+            self.entries.remove(&id);
+        }
+    }
+
+    pub fn note_refusal(&mut self, id: CgroupId, now: Moment) {
+        self.refusals.insert(id, now);
+    }
+
+    /// Those whose platform has refused lately.
+    pub fn refused(&self) -> Vec<CgroupId> {
+        self.refusals.keys().copied().collect()
+    }
+
+    pub fn is_refused(&self, id: CgroupId) -> bool {
+        self.refusals.contains_key(&id)
+    }
+
+    fn stage(&self, id: CgroupId) -> Option<Stage> {
+        self.entries.get(&id).map(|entry| entry.stage)
+    }
+
     /// Whether a memory rule in `mode` has no reason to consider the workload again. One that is
     /// leaving, or would be were its rule enforced, stays within reach of the rules that enforce.
     pub fn excludes(&self, id: CgroupId, mode: Mode) -> bool {
-        self.entries.get(&id).is_some_and(|it| it.is_killed() || mode != Mode::Enforce)
+        self.is_doomed(id) || (self.entries.contains_key(&id) && mode != Mode::Enforce)
+    }
+
+    /// It has been killed, or is about to be, and so stays held.
+    pub fn is_doomed(&self, id: CgroupId) -> bool {
+        self.was_killed(id) || self.stage(id) == Some(Stage::Asking { urgent: true })
     }
 
     pub fn was_killed(&self, id: CgroupId) -> bool {
@@ -164,9 +211,11 @@ impl Ledger {
         deadline: Duration,
         now: Moment,
     ) -> Vec<(CgroupId, Fate)> {
+        self.refusals.retain(|_, at| now.since(*at) < REFUSAL);
         let mut fates = Vec::new();
         self.entries.retain(|&id, entry| {
-            if entry.is_leaving() && now.since(entry.looked) < LOOK_AT_LEAVERS {
+            let is_slow = entry.is_leaving() || entry.stage == Stage::Asking { urgent: false };
+            if is_slow && now.since(entry.looked) < LOOK_AT_LEAVERS {
                 return true;
             }
             entry.looked = now;
@@ -183,11 +232,11 @@ impl Ledger {
         for (_, entry) in self.entries.iter().filter(|(id, _)| within(**id)) {
             match entry.stage {
                 Stage::Imagined => pending.imagined = pending.imagined + entry.counted,
-                Stage::Dying => {
+                Stage::Dying | Stage::Asking { urgent: true } => {
                     pending.returning = pending.returning + entry.counted;
                     pending.dying += 1;
                 }
-                Stage::Leaving(_) | Stage::Stuck => {}
+                Stage::Asking { urgent: false } | Stage::Leaving(_) | Stage::Stuck => {}
             }
         }
         pending
@@ -199,6 +248,12 @@ impl Ledger {
 }
 
 impl Entry {
+    fn new(victim: &Candidate, stage: Stage, now: Moment) -> Self {
+        let counted = victim.relief().unwrap_or_default();
+        let may_strand = victim.usage.is_some_and(|usage| usage.shared_bytes > usage.private_bytes);
+        Self { stage, since: now, looked: now, counted, settling: None, lowest: None, may_strand }
+    }
+
     fn is_leaving(&self) -> bool {
         matches!(self.stage, Stage::Leaving(_))
     }

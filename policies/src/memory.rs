@@ -59,6 +59,18 @@ pub struct State {
     conceded: Bytes,
     weighed: Moment,
     reported: Option<Moment>,
+    /// Headroom when the present wait for a platform began.
+    asked_at: Option<Headroom>,
+}
+
+impl State {
+    /// Whether victims whose platform is being asked must be killed now, as headroom still falls.
+    pub fn has_waited_enough(&mut self, input: &Input<'_>, is_asking: bool) -> bool {
+        let Input { pool, settings, .. } = input;
+        self.asked_at = is_asking.then(|| self.asked_at.unwrap_or(pool.headroom()));
+        let fall = settings.extreme_kill.danger.of(pool.reserve_bytes).max(SLACK);
+        self.asked_at.is_some_and(|then| pool.headroom() + fall <= then)
+    }
 }
 
 impl Default for State {
@@ -68,6 +80,7 @@ impl Default for State {
             conceded: Bytes::ZERO,
             weighed: Moment::default(),
             reported: None,
+            asked_at: None,
         }
     }
 }

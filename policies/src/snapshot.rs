@@ -84,13 +84,21 @@ pub struct Candidate {
     /// It keeps charging although it is held.
     pub overrunning: bool,
     pub evicted_often: bool,
+    /// Its platform has lately refused to evict it.
+    pub refused: bool,
 }
 
 impl Candidate {
     /// A workload of which nothing else is known.
     pub fn unmeasured(workload: Workload) -> Self {
         let (growing, held, overrunning, evicted_often) = (false, false, false, false);
-        Self { workload, usage: None, growing, held, overrunning, evicted_often }
+        Self { workload, usage: None, growing, held, overrunning, evicted_often, refused: false }
+    }
+
+    /// A refusal moves it behind all others, unless it is itself allocating at the line: evicting
+    /// them would only feed it.
+    pub fn goes_last(&self) -> bool {
+        self.refused && !self.held
     }
 
     /// What ending it would do for a shortage. Files on tmpfs do not come back, but they count

@@ -19,6 +19,8 @@ const MATERIAL: f64 = 0.1;
 pub enum Limit {
     /// Run only when no sibling wants to.
     Idle,
+    /// The nearest to that for a cgroup whose owner must still be able to write its weight.
+    LeastWeight,
     Cpu {
         quota_millicores: Millicores,
     },
@@ -31,18 +33,23 @@ pub enum Limit {
     Cache {
         memory_bytes: Bytes,
     },
+    /// What it has requested, which its platform does not enforce.
+    Memory {
+        memory_bytes: Bytes,
+    },
 }
 
 impl Limit {
-    pub const KINDS: [&str; 4] = ["idle", "cpu", "disk", "cache"];
+    pub const KINDS: [&str; 5] = ["idle", "cpu", "disk", "cache", "memory"];
 
     pub fn kind(&self) -> &'static str {
-        let [idle, cpu, disk, cache] = Self::KINDS;
+        let [idle, cpu, disk, cache, memory] = Self::KINDS;
         match self {
-            Self::Idle => idle,
+            Self::Idle | Self::LeastWeight => idle,
             Self::Cpu { .. } => cpu,
             Self::Disk { .. } => disk,
             Self::Cache { .. } => cache,
+            Self::Memory { .. } => memory,
         }
     }
 }
@@ -51,6 +58,8 @@ impl Display for Limit {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Idle => f.write_str("idle priority"),
+            Self::LeastWeight => f.write_str("the least CPU weight"),
+            Self::Memory { memory_bytes } => write!(f, "{memory_bytes} of memory"),
             Self::Cpu { quota_millicores } => write!(f, "{quota_millicores} of CPU"),
             Self::Disk { device, direction, bytes_per_second } => {
                 write!(f, "{bytes_per_second} a second of {direction}s on {device}")

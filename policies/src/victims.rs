@@ -34,7 +34,7 @@ pub fn ordinary<'a>(all: &'a [Candidate], protect: &Protect, need: Need) -> Vec<
     ranked.sort_by_key(|(candidate, traits, relief)| {
         // Halving moves an often evicted job behind its equals, but not behind small bystanders.
         let size = if candidate.evicted_often { relief.times(0.5) } else { *relief };
-        (traits.priority, Reverse(size), candidate.workload.id)
+        (candidate.goes_last(), traits.priority, Reverse(size), candidate.workload.id)
     });
     let all_of_them: Bytes = ranked.iter().map(|(_, _, relief)| *relief).sum();
     if all_of_them < need.least() {
@@ -85,6 +85,8 @@ pub fn explain(all: &[Candidate], protect: &Protect, chosen: &[&Candidate]) -> V
             Verdict::Protected
         } else if candidate.usage.is_none() {
             Verdict::Unmeasured
+        } else if candidate.goes_last() {
+            Verdict::Refused
         } else if chosen.is_empty() {
             Verdict::WouldNotHelp
         } else {

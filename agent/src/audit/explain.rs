@@ -9,6 +9,7 @@ use levee_policies::eviction;
 use levee_policies::settings::Mode;
 use levee_policies::taints::Taint;
 use levee_policies::throttle::{Lift, Notice, Throttle};
+use levee_policies::units::Name;
 
 use super::grounds::{describe, harm, reason, standing};
 use super::{Action, Record};
@@ -83,6 +84,25 @@ impl Record {
             reason(eviction.rule, &eviction.case.figures)
         );
         Self { action: Action::OverBudget, summary, ..Self::of_eviction(eviction, None) }
+    }
+
+    /// `why` is in the platform's words.
+    pub fn of_veto(eviction: &Eviction, why: &str) -> Self {
+        let summary = format!(
+            "spared {}, as its platform did not let it go ({}): {}",
+            eviction.victim.workload.name,
+            Name::new(why),
+            reason(eviction.rule, &eviction.case.figures)
+        );
+        Self { action: Action::Refused, summary, risky: false, ..Self::of_eviction(eviction, None) }
+    }
+
+    pub fn of_override(workload: Name, why: &str) -> Self {
+        let summary = format!(
+            "removed {workload} in a memory emergency, although its platform refused ({})",
+            Name::new(why)
+        );
+        Self { risky: true, workload: Some(workload), ..Self::new(Action::Override, summary) }
     }
 
     pub fn of_notice(notice: &Notice, mode: Mode) -> Self {

@@ -29,6 +29,11 @@ impl AuditLog {
         Self { rotate_at, ..self }
     }
 
+    /// All that it may have.
+    pub fn files(&self) -> Vec<PathBuf> {
+        (0..=OLDER_FILES).map(|age| aged(&self.path, age)).collect()
+    }
+
     pub fn append(&self, record: &Record) -> Result<()> {
         self.try_append(record).with_context(|| format!("writing {}", self.path.display()))
     }

@@ -31,6 +31,10 @@ pub enum Action {
     /// The end of a graceful eviction that the victim did not heed in time.
     Kill,
     OverBudget,
+    /// The victim's platform did not let it go.
+    Refused,
+    /// It had to go nonetheless.
+    Override,
     Throttle,
     Unthrottle,
     Capacity,

@@ -34,6 +34,11 @@ impl Cgroup {
         self.usage_from(&self.read("memory.stat").ok()?)
     }
 
+    /// All that it is charged for, other than inactive files.
+    pub fn working_set(&self) -> Option<Bytes> {
+        Some(self.size("memory.current")? - Bytes(self.counter("memory.stat", "inactive_file")?))
+    }
+
     /// The lower of `memory.max` and `memory.high`, if either is set.
     pub fn limit(&self) -> Option<Bytes> {
         ["memory.max", "memory.high"].into_iter().filter_map(|file| self.size(file)).min()

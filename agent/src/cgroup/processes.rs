@@ -56,7 +56,7 @@ impl Cgroup {
         Ok(signalled)
     }
 
-    pub(super) fn pids(&self) -> io::Result<BTreeSet<i32>> {
+    pub fn pids(&self) -> io::Result<BTreeSet<i32>> {
         let mut pids = BTreeSet::new();
         self.collect_pids(&mut pids, MAX_NESTING)?;
         Ok(pids)

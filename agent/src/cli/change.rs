@@ -59,8 +59,12 @@ fn deliver(dir: &StateDir, command: Command) -> Result<&'static str> {
     let is_known = !dir.is_chosen() || dir.runtime.try_exists().unwrap_or(true);
     ensure!(is_known, "no agent has kept its files in {}", dir.runtime.display());
     let Lock::Ours(_lock) = dir.try_lock()? else {
-        socket::ask(dir, &command)?;
-        return Ok("");
+        let stays = socket::ask(dir, &command)?.paused && command == Command::Resume;
+        return Ok(if stays {
+            " A pause that was set through the node's platform still holds."
+        } else {
+            ""
+        });
     };
     let mut checkpoint = Checkpoint::load(&dir.checkpoint())?;
     let records = checkpoint.obey(command);

@@ -25,15 +25,16 @@ pub struct Arguments {
 
 pub fn run(Arguments { file, json }: Arguments, out: &mut impl Write) -> Result<()> {
     let config = Config::read(&file)?.in_effect(false);
-    let rules = Rules::new(&config.host, &[]);
-    let selectors: Vec<_> = rules.declared().iter().map(ToString::to_string).collect();
+    let rules = Rules::new(&config.host);
+    let mut selectors: Vec<_> = rules.declared().iter().map(ToString::to_string).collect();
+    selectors.extend(config.kubernetes.describe());
     let reserve =
         config.memory.reserve.map_or("5% of memory, at least 256 MiB".into(), |it| it.to_string());
 
     // A file may be meant for another host, so only a refusal is an error.
     let (offline, warnings): (Vec<Name>, _) = match Cgroup::root() {
         Ok(root) => {
-            let survey = Host::new(rules).survey(&Arc::new(root));
+            let survey = Host::new(&config.host).survey(&Arc::new(root), &[]);
             if let Some(refusal) = survey.refusals.first() {
                 bail!("{}: {refusal}", file.display());
             }

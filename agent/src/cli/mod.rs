@@ -6,6 +6,7 @@ mod check;
 mod exec;
 mod run;
 mod status;
+mod uninstall;
 
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
@@ -47,6 +48,8 @@ enum Command {
     Resume(Location),
     /// Undo whatever an agent has left held or throttled
     Reset(change::ResetArguments),
+    /// Once the agents have gone, remove all that they left on this host or in a cluster
+    Uninstall(uninstall::Arguments),
 }
 
 #[derive(Args)]
@@ -95,6 +98,7 @@ fn dispatch(cli: Cli) -> Result<ExitCode> {
         Command::Pause(location) => change::pause(location, true, out),
         Command::Resume(location) => change::pause(location, false, out),
         Command::Reset(arguments) => change::reset(arguments, out),
+        Command::Uninstall(arguments) => uninstall::run(arguments, out),
     }
     .map(|()| ExitCode::SUCCESS)
 }

@@ -1,6 +1,8 @@
 //! `levee run`
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Result;
 use clap::Args;
@@ -8,9 +10,10 @@ use levee_policies::units::Amount;
 use tracing::Level;
 use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
 
-use crate::config::{Config, DEFAULT_FILE, Listen};
-use crate::platform::host::{Host, PathPattern, Rules};
-use crate::{control, privileges};
+use crate::config::{Config, DEFAULT_FILE, Listen, watch};
+use crate::control::{self, Source};
+use crate::platform::host::PathPattern;
+use crate::privileges;
 
 #[derive(Args, Default)]
 pub struct Arguments {
@@ -23,6 +26,12 @@ pub struct Arguments {
     /// Memory that offline work may never take, such as 512MiB or 5%
     #[arg(long, value_name = "SIZE")]
     memory_reserve: Option<Amount>,
+    /// Guard this Kubernetes node, which NODE_NAME names, through the pod's account or KUBECONFIG
+    #[arg(long)]
+    kubernetes: bool,
+    /// Reload the configuration whenever the file changes, as on SIGHUP
+    #[arg(long, requires = "config")]
+    watch_config: bool,
     /// Where to serve /metrics, /healthz and /readyz [default: 127.0.0.1:9631]
     #[arg(long, value_name = "ADDR")]
     listen: Option<Listen>,
@@ -44,11 +53,15 @@ pub fn run(arguments: Arguments) -> Result<()> {
     let _log = start_logging(arguments.log_level.unwrap_or(Level::INFO));
     weaknesses.iter().for_each(|warning| tracing::warn!("{warning}"));
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    runtime.block_on(control::run(Box::new(move || {
-        let config = arguments.config()?;
-        let host = Host::new(Rules::new(&config.host, &arguments.offline));
-        Ok((config, Box::new(host)))
-    })))
+    let changed = Arc::default();
+    if let Some(file) = arguments.config.clone().filter(|_| arguments.watch_config) {
+        watch::start(file, Arc::clone(&changed))?;
+    }
+    let read = Box::new(move || arguments.config());
+    let outcome = runtime.block_on(control::run(Source { read, changed }));
+    // A write to a hung disk must not keep the process.
+    runtime.shutdown_timeout(Duration::from_secs(5));
+    outcome
 }
 
 impl Arguments {
@@ -61,6 +74,8 @@ impl Arguments {
         config.listen = self.listen.unwrap_or(config.listen);
         config.state_dir = self.state_dir.clone().or(config.state_dir);
         config.dry_run |= self.dry_run;
+        config.kubernetes.enabled |= self.kubernetes;
+        config.host.flags = self.offline.clone();
         Ok(config)
     }
 }

@@ -45,7 +45,7 @@ fn write(status: Status, out: &mut impl Write) -> io::Result<()> {
     let Status { version, pid, memory, totals, .. } = &status;
     let state = match &status.not_ready {
         Some(reason) => format!("not ready: {reason}"),
-        None if status.paused => "paused until `levee resume`".into(),
+        None if status.paused => "paused by an operator".into(),
         None if status.dry_run => "dry run".into(),
         None => format!("ready, mode {}", status.mode),
     };
@@ -90,7 +90,7 @@ fn write(status: Status, out: &mut impl Write) -> io::Result<()> {
     writeln!(out, "\n{}", workloads(status.workloads))
 }
 
-fn describe(PoolStatus { pool, outlook, unrelieved }: &PoolStatus) -> String {
+fn describe(PoolStatus { pool, outlook, unrelieved, .. }: &PoolStatus) -> String {
     let mut text = format!(
         "{} has {} of headroom ({} of {} available, reserve {})",
         pool.name,

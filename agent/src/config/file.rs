@@ -54,8 +54,11 @@ fn parse(text: &str) -> Result<Config, Fault> {
 /// Lets keys be written in any letter case, and with `-` for `_`.
 fn fold_keys(table: &mut DeTable<'_>) -> Result<(), Fault> {
     for (key, mut value) in std::mem::take(table) {
-        fold_keys_within(value.get_mut())?;
         let folded = key.get_ref().to_ascii_lowercase().replace('-', "_");
+        // The keys of these tables are a pod's own.
+        if !["labels", "annotations"].contains(&folded.as_str()) {
+            fold_keys_within(value.get_mut())?;
+        }
         let message = format!("{folded}: set twice, in different spellings");
         if table.insert(Spanned::new(key.span(), folded.into()), value).is_some() {
             return Err(Fault { span: key.span(), message });

@@ -1,6 +1,7 @@
 //! The configuration: its shape, and how flags override it.
 
 mod file;
+pub mod watch;
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
@@ -11,7 +12,7 @@ use levee_policies::units::Name;
 use levee_policies::{cache, capacity, cpu, disk, eviction, scratch, taints};
 use serde::Deserialize;
 
-use crate::platform::host;
+use crate::platform::{host, kubernetes};
 
 pub const DEFAULT_FILE: &str = "/etc/levee/levee.toml";
 
@@ -35,6 +36,7 @@ pub struct Config {
     pub taints: taints::Settings,
     pub node: NodeSettings,
     pub host: host::Settings,
+    pub kubernetes: kubernetes::Settings,
     pub probes: ProbeSettings,
 }
 
@@ -56,6 +58,7 @@ impl Default for Config {
             taints: Default::default(),
             node: Default::default(),
             host: host::Settings::default(),
+            kubernetes: Default::default(),
             probes: ProbeSettings::default(),
         }
     }
@@ -65,6 +68,7 @@ impl Config {
     /// A pause lets the rules that hold, throttle or evict only observe. A dry run does so to all.
     pub fn in_effect(&self, paused: bool) -> Self {
         let mut config = self.clone();
+        config.kubernetes.capacity.write_limits &= !paused && !self.dry_run;
         let Self { memory, cpu, disk, cache, scratch, capacity, taints, dry_run, .. } = &mut config;
         let taints::Settings { oom, high_load, high_disk, low_resource, need_to_stop } = taints;
         let restrain = |mode: &mut Mode| *mode = Mode::Observe.min(*mode);
@@ -104,6 +108,7 @@ impl Config {
             ("listen", keep(&mut self.listen, &running.listen)),
             ("state_dir", keep(&mut self.state_dir, &running.state_dir)),
             ("dry_run", keep(&mut self.dry_run, &running.dry_run)),
+            ("kubernetes.enabled", keep(&mut self.kubernetes.enabled, &running.kubernetes.enabled)),
             ("probes", keep(&mut self.probes, &running.probes)),
         ];
         keys.into_iter().filter_map(|(key, differed)| differed.then_some(key)).collect()
@@ -116,7 +121,8 @@ impl Config {
             relative.map(|dir| ("scratch.dirs".into(), format!("{dir:?} must begin with /")));
         let within = |table| move |(key, why)| (format!("{table}.{key}"), why);
         let capacity = self.capacity.conflict().map(within("capacity"));
-        self.taints.conflict().map(within("taints")).or(capacity).or(relative)
+        let kubernetes = self.kubernetes.conflict().map(within("kubernetes"));
+        self.taints.conflict().map(within("taints")).or(capacity).or(kubernetes).or(relative)
     }
 }
 

@@ -57,11 +57,11 @@ impl Control {
     }
 
     fn try_reload(&mut self) -> Result<String> {
-        let (mut config, mut platform) = (self.source)()?;
-        start::vet(&config, &mut *platform, &self.discovery.root)?;
+        let mut config = (self.source.read)()?;
+        start::vet(&config, &self.discovery.root)?;
         let kept = config.keep_what_needs_a_restart(&self.configured);
         self.attributes = Attributes::of_this_node(&config.node);
-        (self.configured, self.discovery.platform) = (config, platform);
+        self.configured = config;
         self.apply_config();
         self.order_throttles();
         Ok(match kept[..] {
@@ -73,9 +73,28 @@ impl Control {
         })
     }
 
+    pub(super) fn is_paused(&self) -> bool {
+        self.store.checkpoint.paused || self.paused_by_platform
+    }
+
+    /// Follows a pause that was begun or ended through a platform.
+    pub(super) fn heed_platforms(&mut self) {
+        if self.discovery.platforms.is_paused() == self.paused_by_platform {
+            return;
+        }
+        let was_paused = self.is_paused();
+        self.apply_config();
+        self.order_throttles();
+        if self.is_paused() != was_paused {
+            self.store.audit(Record::of_pause(!was_paused));
+        }
+    }
+
     /// The marks go first, so that nothing is held after the reflex has let go.
     fn apply_config(&mut self) {
-        self.config = self.configured.in_effect(self.store.checkpoint.paused);
+        self.paused_by_platform = self.discovery.platforms.is_paused();
+        self.config = self.configured.in_effect(self.is_paused());
+        self.discovery.platforms.configure(&self.config);
         self.discovery.arming.memory = self.config.memory.clone();
         self.scan();
         self.reflex.link.request(Request::Configure(Box::new(self.config.clone())));

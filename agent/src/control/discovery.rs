@@ -4,6 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
+use levee_policies::capacity::Resources;
 use levee_policies::settings::{self, Mode};
 use levee_policies::units::CgroupId;
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify, WatchDescriptor};
@@ -11,7 +12,7 @@ use tracing::warn;
 
 use crate::cgroup::Cgroup;
 use crate::journal::Journal;
-use crate::platform::Platform;
+use crate::platform::Platforms;
 use crate::probes::{Marks, Permits};
 use crate::roster::Roster;
 
@@ -31,24 +32,37 @@ pub struct Discovery {
     pub births: Arc<Inotify>,
     watches: HashMap<CgroupId, WatchDescriptor>,
     pub entrances: Vec<String>,
-    pub platform: Box<dyn Platform>,
+    pub allocated: Option<Resources>,
+    pub not_ready: Option<String>,
+    pub platforms: Platforms,
     pub arming: Arming,
 }
 
 impl Discovery {
-    pub fn new(root: Arc<Cgroup>, platform: Box<dyn Platform>, arming: Arming) -> Result<Self> {
+    pub fn new(root: Arc<Cgroup>, platforms: Platforms, arming: Arming) -> Result<Self> {
         let births = Inotify::init(InitFlags::IN_CLOEXEC | InitFlags::IN_NONBLOCK)
             .context("cannot watch for new cgroups: raise fs.inotify.max_user_instances")?;
-        let (births, (roster, warnings, watches, entrances)) =
+        let (births, (roster, warnings, watches, entrances, allocated, not_ready)) =
             (Arc::new(births), Default::default());
-        Ok(Self { root, roster, warnings, births, watches, entrances, platform, arming })
+        Ok(Self {
+            root,
+            roster,
+            warnings,
+            births,
+            watches,
+            entrances,
+            allocated,
+            not_ready,
+            platforms,
+            arming,
+        })
     }
 
     pub fn scan(&mut self, marks: Option<&mut Marks>) {
-        let mut survey = self.platform.survey(&self.root);
+        let mut survey = self.platforms.survey(&self.root);
         // What was born below a branch before it was watched raised no event.
         if self.watch(survey.branches.iter().chain(survey.roots.iter().map(|root| &root.cgroup))) {
-            survey = self.platform.survey(&self.root);
+            survey = self.platforms.survey(&self.root);
         }
         let roster = Roster::new(&mut survey, &self.roster);
         let mut warnings: BTreeSet<_> =
@@ -61,6 +75,7 @@ impl Discovery {
         }
         (self.roster, self.warnings, self.entrances) =
             (Arc::new(roster), warnings, survey.entrances);
+        (self.allocated, self.not_ready) = (survey.allocated, survey.not_ready);
     }
 
     fn arm(&mut self, roster: &Roster, marks: &mut Marks) -> Vec<anyhow::Error> {

@@ -44,7 +44,7 @@ impl Recorder {
         let name_of = |id: u64| roster.member(CgroupId(id)).map(|it| it.workload.name.clone());
         let dry_run = mode != Mode::Enforce;
         Some(match event {
-            Event::Evicted { eviction, reaction, failure } => {
+            Event::Evicted { eviction, reaction, failure, .. } => {
                 let record = Record::of_eviction(&eviction, reaction);
                 let Totals { evictions, observed_evictions, .. } = &mut self.totals;
                 match failure {
@@ -76,7 +76,7 @@ impl Recorder {
                     Record { workload: Some(workload), ..Record::new(Action::Kill, summary) };
                 (record.unless(failure), None)
             }
-            Event::Surge => return None,
+            Event::Asking(_) | Event::Surge => return None,
             Event::Stuck(name) => {
                 let summary = format!(
                     "{name} was killed but still has processes; its memory no longer counts as returning"

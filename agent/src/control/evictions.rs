@@ -1,4 +1,4 @@
-//! The slower rules' evictions: keeping to the budget, asking victims to leave, and taking a
+//! The slower rules' evictions: keeping to the budget, asking platforms and victims, and taking a
 //! deadline back when the operator has removed its grounds.
 
 use std::collections::{HashMap, VecDeque};
@@ -22,6 +22,7 @@ use crate::sys;
 /// A refusal for one workload is audited at most this often.
 const REFUSAL_GAP: Duration = Duration::from_secs(60);
 const MAX_DISK_HEAVY: usize = 32;
+const GONE: &str = "it had gone, or its grounds had, before it was asked";
 
 #[derive(Default)]
 pub struct Evictions {
@@ -31,9 +32,17 @@ pub struct Evictions {
     /// Those that have been asked to leave, and by which rule.
     leavers: HashMap<CgroupId, Rule>,
     refused: HashMap<CgroupId, Moment>,
+    /// Those whose platform has yet to answer.
+    asked: HashMap<CgroupId, Eviction>,
 }
 
 impl Evictions {
+    /// Whether a refusal for this workload is worth a record.
+    fn is_news(&mut self, id: CgroupId, now: Moment) -> bool {
+        self.refused.retain(|_, at| now.since(*at) < REFUSAL_GAP);
+        *self.refused.entry(id).or_insert(now) == now
+    }
+
     /// Returns whether there were some, and all of them will really be carried out.
     pub fn request(
         &mut self,
@@ -42,13 +51,10 @@ impl Evictions {
         (link, store, totals): (&Link, &Store, &mut Totals),
     ) -> bool {
         let now = sys::now();
-        self.refused.retain(|_, at| now.since(*at) < REFUSAL_GAP);
         let asked = evictions.len();
         evictions.retain(|eviction| {
             let admitted = self.budget.admit(settings, eviction, now);
-            let id = eviction.victim.workload.id;
-            if !admitted && !self.refused.contains_key(&id) {
-                self.refused.insert(id, now);
+            if !admitted && self.is_news(eviction.victim.workload.id, now) {
                 totals.refused_evictions += 1;
                 store.audit(Record::of_refusal(eviction, settings));
             }
@@ -70,15 +76,42 @@ impl Evictions {
 }
 
 impl Control {
-    /// Begins a graceful eviction that the reflex has entered.
-    pub(super) fn ask_to_leave(&mut self, eviction: &Eviction) -> io::Result<()> {
-        let id = eviction.victim.workload.id;
-        self.evictions.leavers.insert(id, eviction.rule);
-        let Some(member) = self.still_due(id, eviction.rule) else {
-            self.reprieve();
-            return Err(io::Error::other("it had gone, or its grounds had, before it was asked"));
+    pub(super) fn ask_platform(&mut self, eviction: &Eviction) {
+        let (id, roster) = (eviction.victim.workload.id, self.discovery.roster.clone());
+        self.evictions.asked.insert(id, eviction.clone());
+        let is_due = eviction.is_urgent() || self.still_due(id, eviction.rule).is_some();
+        match roster.member(id).filter(|member| member.terms.is_some() && is_due) {
+            Some(member) => self.discovery.platforms.ask(member, eviction),
+            None => self.hear(id, Some(GONE.into())),
+        }
+    }
+
+    pub(super) fn hear(&mut self, workload: CgroupId, refusal: Option<String>) {
+        self.reflex.link.request(Request::Answer { workload, refused: refusal.is_some() });
+        let Some((eviction, why)) = self.evictions.asked.remove(&workload).zip(refusal) else {
+            return;
         };
-        self.discovery.platform.ask_to_leave(member)
+        self.evictions.budget.refund(&eviction);
+        if eviction.rule == Rule::Scratch {
+            self.scratch = Default::default();
+        }
+        if !eviction.insists() && self.evictions.is_news(workload, sys::now()) {
+            self.store.audit(Record::of_veto(&eviction, &why));
+        }
+    }
+
+    /// Tells the platform of an eviction that the reflex has entered. `asked` if it has agreed.
+    pub(super) fn follow_up(&mut self, eviction: &Eviction, asked: bool) -> io::Result<()> {
+        let (id, roster) = (eviction.victim.workload.id, self.discovery.roster.clone());
+        self.evictions.asked.remove(&id);
+        if !eviction.grace.is_zero() {
+            self.evictions.leavers.insert(id, eviction.rule);
+            if self.still_due(id, eviction.rule).is_none() {
+                self.reprieve();
+                return if asked { Ok(()) } else { Err(io::Error::other(GONE)) };
+            }
+        }
+        roster.member(id).map_or(Ok(()), |it| self.discovery.platforms.evicted(it, eviction))
     }
 
     pub(super) fn reprieve(&mut self) {

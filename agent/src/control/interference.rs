@@ -1,5 +1,6 @@
 //! Running the CPU, disk and cache rules, and turning what they want into the throttler's orders.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use levee_policies::decision::Eviction;
@@ -92,10 +93,18 @@ impl Interference {
         };
         let beside_strays =
             roster.offline().filter(|it| roster.root_of(it).is_some_and(|root| root.has_strays));
+        let terms: BTreeMap<_, _> = (roster.offline())
+            .filter_map(|it| Some((it.workload.id, (&it.cgroup, it.terms.as_ref()?))))
+            .collect();
         let idle = (roster.offline_tops().filter(|top| !is_mixed(top)))
             .chain(beside_strays.map(|member| &member.cgroup))
             .filter(|_| config.cpu.mode == Mode::Enforce && config.cpu.idle)
-            .map(|cgroup| (cgroup.clone(), Limit::Idle));
+            .map(|cgroup| {
+                (
+                    cgroup.clone(),
+                    terms.get(&cgroup.id()).map_or(Limit::Idle, |it| it.1.idle.clone()),
+                )
+            });
         let throttles = [
             self.cpu.enforced(config.cpu.mode),
             self.disk.enforced(config.disk.mode),
@@ -108,10 +117,24 @@ impl Interference {
                     roster.member(workload.id).filter(|it| it.workload.offline.is_some())?;
                 Some((member.cgroup.clone(), limit.clone()))
             });
-        Orders {
-            controllers: controllers(config, roster),
-            limits: idle.chain(throttles).filter(|(cgroup, _)| is_free(cgroup)).collect(),
+        let mut limits: Vec<_> = idle.chain(throttles).collect();
+        for (cgroup, terms) in terms.values() {
+            terms.limits.iter().for_each(|limit| impose(&mut limits, cgroup, limit));
         }
+        limits.retain(|(cgroup, _)| is_free(cgroup));
+        Orders { controllers: controllers(config, roster), limits }
+    }
+}
+
+/// Of two quotas for one cgroup, the lower holds.
+fn impose(limits: &mut Vec<(Arc<Cgroup>, Limit)>, cgroup: &Arc<Cgroup>, limit: &Limit) {
+    let same =
+        limits.iter_mut().find(|(it, old)| it.id() == cgroup.id() && old.kind() == limit.kind());
+    match (same, limit) {
+        (Some((_, Limit::Cpu { quota_millicores: old })), Limit::Cpu { quota_millicores: new }) => {
+            *old = (*old).min(*new);
+        }
+        _ => limits.push((cgroup.clone(), limit.clone())),
     }
 }
 

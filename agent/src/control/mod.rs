@@ -24,7 +24,7 @@ use levee_policies::snapshot::Snapshot;
 use levee_policies::{scratch, stall};
 use tokio::io::unix::AsyncFd;
 use tokio::signal::unix::{Signal, SignalKind, signal};
-use tokio::sync::{mpsc, oneshot, watch};
+use tokio::sync::{Notify, mpsc, oneshot, watch};
 use tokio::time::{Instant, MissedTickBehavior, interval, sleep_until};
 use tracing::{info, warn};
 
@@ -37,7 +37,7 @@ use self::interference::Interference;
 use self::store::Store;
 use self::taints::Taints;
 use crate::config::Config;
-use crate::platform::Platform;
+use crate::platform::News;
 use crate::probes::{KernelLog, Probes};
 use crate::reflex::{Event, Reflex, Report};
 use crate::sense::machine::Attributes;
@@ -55,8 +55,13 @@ const SURGE_TICK: Duration = Duration::from_millis(150);
 /// A storm of new cgroups gets at most one part in this many of the loop's time.
 const SCAN_DUTY: u32 = 5;
 
-/// Reads the configuration, at the start and at each reload.
-pub type Source = Box<dyn Fn() -> Result<(Config, Box<dyn Platform>)>>;
+/// Where the configuration comes from.
+pub struct Source {
+    /// Called at the start and at each reload.
+    pub read: Box<dyn Fn() -> Result<Config>>,
+    /// Told when the file has changed.
+    pub changed: Arc<Notify>,
+}
 
 struct Control {
     source: Source,
@@ -64,6 +69,7 @@ struct Control {
     configured: Config,
     config: Config,
     reload_error: Option<String>,
+    paused_by_platform: bool,
     attributes: Attributes,
 
     probes: Probes,
@@ -99,6 +105,7 @@ impl Control {
         &mut self,
         status: &watch::Sender<Arc<Status>>,
         mut orders: mpsc::Receiver<Order>,
+        (mut news, changed): (mpsc::UnboundedReceiver<News>, Arc<Notify>),
         mut hangup: Signal,
     ) -> Result<()> {
         let events = sys::watch(&self.reflex.link.to_control)?;
@@ -110,7 +117,7 @@ impl Control {
         let mut interrupt = signal(SignalKind::interrupt())?;
         let mut ticks = interval(TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        let mut next_scan = Instant::now();
+        let (mut next_scan, edited) = (Instant::now(), self.source.changed.clone());
 
         loop {
             tokio::select! {
@@ -123,11 +130,18 @@ impl Control {
                 ready = async { sleep_until(next_scan).await; births.readable().await } => {
                     ready?.clear_ready();
                     while self.discovery.births.read_events().is_ok() {}
-                    let began = Instant::now();
-                    self.scan();
-                    next_scan = began + began.elapsed() * SCAN_DUTY;
+                    next_scan = self.timed_scan();
                     continue;
                 }
+                _ = async { sleep_until(next_scan).await; changed.notified().await } => {
+                    next_scan = self.timed_scan();
+                    self.heed_platforms();
+                }
+                Some(news) = news.recv() => match news {
+                    News::Answer { workload, refusal } => self.hear(workload, refusal),
+                    News::Record(record) => self.store.audit(*record),
+                },
+                _ = edited.notified() => self.reload(),
                 Some(order) = orders.recv() => self.obey(order),
                 _ = hangup.recv() => self.reload(),
                 _ = terminate.recv() => break,
@@ -140,10 +154,19 @@ impl Control {
                 }
                 ticks.reset_after(SURGE_TICK);
             }
-            status.send_replace(self.status());
+            let latest = self.status();
+            self.discovery.platforms.publish(&latest, &self.store.recent.take());
+            status.send_replace(latest);
         }
         info!("stopping");
         Ok(())
+    }
+
+    /// Returns when the next may begin.
+    fn timed_scan(&mut self) -> Instant {
+        let began = Instant::now();
+        self.scan();
+        began + began.elapsed() * SCAN_DUTY
     }
 
     fn scan(&mut self) {
@@ -161,10 +184,11 @@ impl Control {
         }
         while let Some(mut event) = self.reflex.link.next_event() {
             match &mut event {
-                Event::Evicted { eviction, failure, .. }
-                    if eviction.mode == Mode::Enforce && !eviction.grace.is_zero() =>
+                Event::Asking(eviction) => self.ask_platform(eviction),
+                Event::Evicted { eviction, asked, failure, .. }
+                    if eviction.mode == Mode::Enforce =>
                 {
-                    *failure = self.ask_to_leave(eviction).err();
+                    *failure = self.follow_up(eviction, *asked).err().or(failure.take());
                 }
                 Event::Surge => self.surged = self.config.cache.mode != Mode::Off,
                 _ => {}

@@ -22,7 +22,8 @@ impl Control {
             Some("memory.mode is \"off\"".to_owned())
         } else {
             self.report.pools.is_empty().then(|| "the node's memory cannot be read".to_owned())
-        };
+        }
+        .or_else(|| self.discovery.not_ready.clone());
         let throttles = self.throttler.report();
         let unsaved =
             "the checkpoint cannot be written, so a restart would lose taints and a pause";
@@ -37,14 +38,16 @@ impl Control {
             pid: std::process::id(),
             dry_run: self.config.dry_run,
             mode: self.config.memory.mode,
-            paused: self.store.checkpoint.paused,
+            paused: self.is_paused(),
             not_ready,
             warnings: warnings.collect(),
             config_ok: self.reload_error.is_none(),
             taints: self.store.checkpoint.taints.clone(),
             memory: self.report.clone(),
             // No scheduler tells a plain host what it has allocated, so the offer stands for that.
-            gain: capacity.as_ref().map(|capacity| capacity.gain(capacity.offered)),
+            gain: capacity.as_ref().map(|capacity| {
+                capacity.gain(self.discovery.allocated.unwrap_or(capacity.offered))
+            }),
             capacity,
             load_per_core: self.taints.load.load_per_core,
             scratch: self.disks.volumes.iter().flatten().cloned().collect(),

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 use levee_policies::settings::Mode;
 use levee_policies::units::Bytes;
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::{mpsc, watch};
+use tokio::sync::{Notify, mpsc, watch};
 use tracing::{info, warn};
 
 use super::capacity::Offer;
@@ -20,7 +20,8 @@ use crate::audit::Record;
 use crate::cgroup::Cgroup;
 use crate::config::Config;
 use crate::journal::{self, Journal};
-use crate::platform::Platform;
+use crate::platform::host::Host;
+use crate::platform::{Outbox, Platform, Platforms};
 use crate::probes::Probes;
 use crate::reflex::Reflex;
 use crate::sense::machine::Attributes;
@@ -35,15 +36,18 @@ const PATIENCE: Duration = Duration::from_secs(5);
 pub async fn run(source: Source) -> Result<()> {
     // At once, since its default action would end the agent.
     let hangup = signal(SignalKind::hangup())?;
-    let (config, mut platform) = source()?;
+    let config = (source.read)()?;
     if !config.dry_run {
         privileges::require_for_enforcing()?;
     }
     let root = Arc::new(Cgroup::root()?);
-    let reserve = vet(&config, &mut *platform, &root)?;
+    let reserve = vet(&config, &root)?;
 
     let dir = StateDir::new(config.state_dir.as_deref());
     let _locks = lock(&config, &dir)?;
+    let ((news, pending_news), changed) = (mpsc::unbounded_channel(), Arc::<Notify>::default());
+    let outbox = Outbox { news, changed: changed.clone() };
+    let platforms = Platforms::start(&config, &dir, outbox).await?;
     let store = Store::start(&dir, config.dry_run)?;
     // A dry run changes nothing, so it leaves an earlier agent's journals to `levee reset`.
     if !config.dry_run {
@@ -52,26 +56,26 @@ pub async fn run(source: Source) -> Result<()> {
     let http = serve::http::bind(config.listen.0).await?;
     let socket = serve::socket::bind(&dir)?;
 
-    let mut control = arm((source, config, platform), root, &dir, store)?;
+    let mut control = arm((source, config, platforms), root, &dir, store)?;
     let (status, watcher) = watch::channel(control.status());
     let (orders, pending_orders) = mpsc::channel(4);
     let purpose = match control.config.memory.mode {
-        _ if control.store.checkpoint.paused => "paused until `levee resume`, with",
+        _ if control.is_paused() => "paused by an operator, with",
         Mode::Enforce => "guarding",
         Mode::Observe | Mode::Off => "only observing, with",
     };
     info!("{purpose} a reserve of {reserve}; metrics are on http://{}/metrics", http.local_addr()?);
     tokio::spawn(serve::http::serve(http, watcher.clone()));
     tokio::spawn(serve::socket::serve(socket, watcher, orders));
-    let outcome = control.serve(&status, pending_orders, hangup).await;
+    let outcome = control.serve(&status, pending_orders, (pending_news, changed), hangup).await;
 
     serve::socket::unbind(&dir);
     disarm(control, &dir).and(outcome)
 }
 
 /// Refuses a configuration that is wrong for this host, and otherwise returns its reserve.
-pub fn vet(config: &Config, platform: &mut dyn Platform, root: &Arc<Cgroup>) -> Result<Bytes> {
-    if let Some(refusal) = platform.survey(root).refusals.first() {
+pub fn vet(config: &Config, root: &Arc<Cgroup>) -> Result<Bytes> {
+    if let Some(refusal) = Host::new(&config.host).survey(root, &[]).refusals.first() {
         bail!("{refusal}: choose a cgroup that holds only batch work");
     }
     let total = NodeSensor::open()?.read().context("cannot understand /proc/zoneinfo")?.total;
@@ -106,12 +110,14 @@ fn undo(dir: &StateDir, root: &Cgroup, store: &Store) {
 }
 
 fn arm(
-    (source, configured, platform): (Source, Config, Box<dyn Platform>),
+    (source, configured, mut platforms): (Source, Config, Platforms),
     root: Arc<Cgroup>,
     dir: &StateDir,
     store: Store,
 ) -> Result<Control> {
-    let config = configured.in_effect(store.checkpoint.paused);
+    let paused_by_platform = platforms.is_paused();
+    let config = configured.in_effect(store.checkpoint.paused || paused_by_platform);
+    platforms.configure(&config);
     // The probe reports process ids of the host's namespace, which mean nothing in another.
     let can_resume = privileges::in_host_pid_namespace();
     let armed = !config.dry_run && can_resume;
@@ -126,7 +132,7 @@ fn arm(
 
     let journal = armed.then(|| Journal::new(dir.journal())).transpose()?;
     let arming = Arming { journal, memory: config.memory.clone() };
-    let mut discovery = Discovery::new(root, platform, arming)?;
+    let mut discovery = Discovery::new(root, platforms, arming)?;
     discovery.scan(probes.loaded.as_mut().map(|loaded| &mut loaded.marks));
     let reflex = Reflex::start(&config, &mut probes, can_resume, discovery.roster.clone())?;
     Ok(Control {
@@ -144,6 +150,7 @@ fn arm(
         reflex,
         store,
         reload_error: None,
+        paused_by_platform,
         oom_counters: Default::default(),
         snapshot: Arc::default(),
         disks: Default::default(),

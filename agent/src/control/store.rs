@@ -1,6 +1,7 @@
 //! Writing the audit log and the checkpoint on a thread of their own, so that a full or hung disk
 //! delays nothing else.
 
+use std::cell::RefCell;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
@@ -14,7 +15,7 @@ use tracing::{info, warn};
 
 use crate::audit::{AuditLog, Record};
 use crate::checkpoint::Checkpoint;
-use crate::state_dir::StateDir;
+use crate::state_dir::{self, StateDir};
 
 const BACKLOG: usize = 1024;
 
@@ -35,6 +36,8 @@ pub struct Store {
     /// Disconnects when the thread has finished.
     finished: Receiver<()>,
     lost: Arc<AtomicU64>,
+    /// For the platforms.
+    pub recent: RefCell<Vec<Record>>,
 }
 
 impl Store {
@@ -64,7 +67,7 @@ impl Store {
             }
         })?;
         let checkpoint = saved.clone().unwrap_or_default();
-        Ok(Self { checkpoint, saved, unsaved, jobs, finished, lost })
+        Ok(Self { checkpoint, saved, unsaved, jobs, finished, lost, recent: RefCell::default() })
     }
 
     /// Logs the record, and adds it to the audit log.
@@ -75,6 +78,7 @@ impl Store {
         } else {
             warn!(%id, "{action}: {summary}");
         }
+        self.recent.borrow_mut().push(record.clone());
         self.send(Job::Audit(Box::new(record)));
     }
 
@@ -118,8 +122,7 @@ impl Store {
 
 fn restore(file: &Path) -> Checkpoint {
     Checkpoint::load(file).unwrap_or_else(|error| {
-        let aside = file.with_added_extension("unreadable");
-        let kept = std::fs::rename(file, &aside).map_or(file, |()| &aside);
+        let kept = state_dir::set_aside(file);
         warn!(
             "{error:#}. Starting without taints or a pause; the file is kept as {}",
             kept.display()

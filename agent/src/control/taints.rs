@@ -58,7 +58,8 @@ impl Taints {
         store: &mut Store,
     ) {
         let lasting = report.pools.iter().any(|it| it.unrelieved).then_some(Cause::NoRelief);
-        let pools: Vec<_> = report.pools.iter().map(|status| status.pool.clone()).collect();
+        let pools = report.pools.iter().filter(|status| !status.is_threshold);
+        let pools: Vec<_> = pools.map(|status| status.pool.clone()).collect();
         let pools = report.unreadable_pools.is_empty().then_some(&pools[..]);
         self.apply(settings, Taint::Oom, oom::read(&settings.oom, cause.or(lasting), pools), store);
     }

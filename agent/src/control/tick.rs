@@ -57,6 +57,7 @@ impl Control {
             protect: &config.protect,
             history: &recorder.history,
             leaving: &report.victims,
+            refused: &report.refused,
             budget: self.evictions.budget.left(&config.eviction, interval.now()),
             snapshot: interval.after,
         };
@@ -78,7 +79,7 @@ impl Control {
         };
         request(evictions);
 
-        self.disks = self.scanner.poll(&config.scratch, interval.after);
+        self.disks = self.scanner.poll(&config.scratch, interval.after, &self.discovery.roster);
         self.scratch.watch(&config.scratch, self.disks.volumes.iter().flatten());
         for scan in self.disks.scans.drain(..) {
             if request(scratch::step(&self.scratch, &config.scratch, &scan, &docket)) {

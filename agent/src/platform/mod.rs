@@ -1,22 +1,67 @@
 //! Platforms: who owns the workloads. Nothing outside a platform's folder knows which one it is.
 
 pub mod host;
+pub mod kubernetes;
+mod set;
 
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
+use levee_policies::capacity::Resources;
+use levee_policies::decision::Eviction;
 use levee_policies::snapshot::Traits;
+use levee_policies::throttle::Limit;
+use levee_policies::units::{Bytes, CgroupId, Name};
+use procfs::process::Process;
+use tokio::sync::{Notify, mpsc};
 
+use crate::audit::Record;
 use crate::cgroup::Cgroup;
+use crate::config::Config;
 use crate::roster::Member;
+use crate::status::Status;
 
+pub use set::Platforms;
+
+/// No method may wait for anything remote.
 pub trait Platform {
-    /// Lists the workloads as they are now. One that cannot be read affects no other.
-    fn survey(&mut self, root: &Arc<Cgroup>) -> Survey;
+    fn configure(&mut self, config: &Config);
 
-    /// Begins a graceful eviction. The reflex kills whatever is left at the deadline.
-    fn ask_to_leave(&self, member: &Member) -> io::Result<()>;
+    /// Lists the workloads as they are now, other than those below `claimed`. One that cannot be
+    /// read affects no other.
+    fn survey(&mut self, root: &Arc<Cgroup>, claimed: &[PathBuf]) -> Survey;
+
+    /// Puts an eviction to the owner of a member that has [`Terms`]. The answer comes as [`News`].
+    fn ask(&mut self, _eviction: &Eviction) {}
+
+    /// The reflex has killed the member, or will at the end of its grace.
+    fn evicted(&mut self, member: &Member, eviction: &Eviction) -> io::Result<()>;
+
+    /// Passes on capacity and taints, and what has been done since the last call.
+    fn publish(&mut self, _status: &Status, _records: &[Record]) {}
+
+    /// An operator has paused the node through the platform.
+    fn is_paused(&self) -> bool {
+        false
+    }
+}
+
+/// How a platform reaches the control loop.
+#[derive(Clone)]
+pub struct Outbox {
+    /// It has one message at most for each eviction.
+    pub news: mpsc::UnboundedSender<News>,
+    /// A survey would now find something new.
+    pub changed: Arc<Notify>,
+}
+
+pub enum News {
+    /// To [`Platform::ask`], with the reason if the workload may not go.
+    Answer { workload: CgroupId, refusal: Option<String> },
+    /// Something that the platform has done, for the audit log.
+    Record(Box<Record>),
 }
 
 #[derive(Default)]
@@ -25,11 +70,41 @@ pub struct Survey {
     pub roots: Vec<OfflineRoot>,
     /// The cgroups in which a workload may appear, other than the offline roots.
     pub branches: Vec<Arc<Cgroup>>,
+    /// The subtrees that are this platform's alone.
+    pub claimed: Vec<PathBuf>,
+    pub thresholds: Vec<(Arc<Cgroup>, Threshold)>,
     /// The offline roots below which `levee exec` may start work, whether or not they exist yet.
     pub entrances: Vec<String>,
+    /// What a scheduler has given out of the capacity that it is offered.
+    pub allocated: Option<Resources>,
+    /// Why the platform's offline work cannot be told yet.
+    pub not_ready: Option<String>,
     /// Cgroups that were declared offline and must not be, with the reason.
     pub refusals: Vec<String>,
     pub warnings: Vec<String>,
+}
+
+/// How an offline workload is treated if its platform has a say.
+#[derive(Debug)]
+pub struct Terms {
+    /// How long an urgent eviction waits for the platform's answer.
+    pub patience: Duration,
+    /// The cgroups below it that a kill ends. `None` for the whole.
+    pub parts: fn(&Cgroup) -> Option<Vec<Cgroup>>,
+    /// What stands for idle priority.
+    pub idle: Limit,
+    /// Those that it has asked for, and that its platform does not set.
+    pub limits: Vec<Limit>,
+    /// The name of its directory on a scratch disk.
+    pub scratch_dir: Name,
+}
+
+/// A platform evicts by itself when a cgroup's limit, or the node's memory, less its working set
+/// is small. Levee keeps a reserve of that measure too, so that it acts first.
+#[derive(Clone, Debug)]
+pub struct Threshold {
+    pub name: Name,
+    pub reserve: Bytes,
 }
 
 /// A cgroup whose children are offline workloads from birth.
@@ -46,3 +121,13 @@ pub struct OfflineRoot {
 
 /// Gives the traits of an offline root's child from its path, without IO.
 pub type Describe = Arc<dyn Fn(&Path) -> Arc<Traits> + Send + Sync>;
+
+/// The cgroups that must stay online, and what each holds.
+fn vital_cgroups() -> Vec<(PathBuf, &'static str)> {
+    let home = |process: procfs::ProcResult<Process>| {
+        let cgroup = process.ok()?.cgroups().ok()?.into_iter().find(|it| it.hierarchy == 0)?;
+        Some(PathBuf::from(cgroup.pathname.trim_start_matches('/')))
+    };
+    let homes = [(home(Process::myself()), "Levee itself"), (home(Process::new(1)), "PID 1")];
+    homes.into_iter().filter_map(|(path, who)| Some((path?, who))).collect()
+}

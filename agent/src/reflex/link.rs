@@ -25,14 +25,23 @@ pub enum Request {
     Configure(Box<Config>),
     /// Do not kill these, which have been asked to leave.
     Reprieve(Vec<CgroupId>),
+    /// A platform's answer to [`Event::Asking`].
+    Answer {
+        workload: CgroupId,
+        refused: bool,
+    },
 }
 
 pub enum Event {
+    /// The victim's platform is to be asked. An urgent eviction waits only briefly for the answer.
+    Asking(Box<Eviction>),
     /// A graceful one is only entered: the control loop asks the victim to leave.
     Evicted {
         eviction: Box<Eviction>,
         /// From the probe's alarm to the kill, where an alarm began it.
         reaction: Option<Duration>,
+        /// The victim's platform has a say, and so has been asked.
+        asked: bool,
         failure: Option<std::io::Error>,
     },
     /// A victim that was leaving has been killed by a memory rule.
@@ -67,6 +76,9 @@ pub struct PoolStatus {
     pub outlook: Outlook,
     /// The reserve is in use, and no eviction can restore it.
     pub unrelieved: bool,
+    /// It is measured as a platform measures it, which says nothing of how full the node is.
+    #[serde(skip)]
+    pub is_threshold: bool,
 }
 
 /// The reflex's view after its latest pass.
@@ -86,6 +98,8 @@ pub struct Report {
     pub victims: Vec<CgroupId>,
     #[serde(skip)]
     pub dying: Vec<CgroupId>,
+    #[serde(skip)]
+    pub refused: Vec<CgroupId>,
 }
 
 impl Report {
@@ -115,7 +129,7 @@ impl Link {
             roster: ArrayQueue::new(1),
             weights: ArrayQueue::new(1),
             report: ArrayQueue::new(1),
-            requests: ArrayQueue::new(64),
+            requests: ArrayQueue::new(256),
             stop: AtomicBool::new(false),
             to_reflex: bell()?,
             events: ArrayQueue::new(4096),

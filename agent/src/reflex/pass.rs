@@ -18,7 +18,6 @@ use super::holds::Holds;
 use super::link::{Event, Link, PoolStatus, Report};
 use super::pool::Guarded;
 use super::weights::Weights;
-use crate::cgroup::Cgroup;
 use crate::roster::{Member, Roster};
 use crate::sense::node::{NodeMemory, NodeSensor};
 use crate::sys::{self, MappedLines};
@@ -60,13 +59,11 @@ struct Round {
 
 impl Guard {
     pub fn set_roster(&mut self, roster: Arc<Roster>) {
-        let is_listed = |pool: &Guarded| {
-            pool.limit.as_ref().is_none_or(|old| {
-                roster
-                    .limits
-                    .iter()
-                    .any(|new| new.line == old.line && new.cgroup.id() == old.cgroup.id())
-            })
+        // A threshold's level may have changed.
+        let is_listed = |pool: &mut Guarded| {
+            let Some(old) = &mut pool.limit else { return true };
+            let new = roster.limits.iter().find(|new| new.line == old.line && new.is_same(old));
+            new.map(|new| old.clone_from(new)).is_some()
         };
         let gone: Vec<_> = self.pools.extract_if(.., |pool| !is_listed(pool)).collect();
         gone.iter().filter_map(|pool| self.line(pool.line())).for_each(credit::withdraw);
@@ -83,6 +80,7 @@ impl Guard {
     pub fn pass(&mut self, alarm: Option<Moment>) -> Report {
         let now = sys::now();
         self.holds.refresh();
+        self.evictor.stop_waiting_by(now, &self.link);
         // Victims are read before the node. What they return in between then counts twice, which
         // delays an eviction by one pass; the other order would cause a needless one.
         let stranding = self.evictor.follow(self.settings.return_deadline.0, now, &self.link);
@@ -127,6 +125,7 @@ impl Guard {
         report.holds_total = self.holds.total();
         (report.victims, report.dying) =
             (self.evictor.ledger.victims(), self.evictor.ledger.dying());
+        report.refused = self.evictor.ledger.refused();
         report.stuck_victims = self.evictor.ledger.stuck();
         report
     }
@@ -141,7 +140,7 @@ impl Guard {
         let can_hold = self.kernel.as_ref().is_some_and(|kernel| kernel.can_hold);
         let unholdable = spent.filter(|_| can_hold).map(|spent| guarded.spending.unholdable(spent));
         let (path, line) = (guarded.path().to_owned(), guarded.line());
-        let overrun = self.holds.overrunning(line).any(|id| !self.evictor.was_killed(id));
+        let overrun = self.holds.overrunning(line).any(|id| !self.evictor.ledger.was_killed(id));
         let input = memory::Input {
             settings: &self.settings,
             protect: &self.protect,
@@ -151,7 +150,7 @@ impl Guard {
             overrun_limit: overrun.then_some(Bytes(OVERRUN_DEFICIT)),
             stranded: round.stranding.iter().any(|member| member.cgroup.path().starts_with(&path)),
         };
-        let (mut members, mut recalled) = (Vec::new(), Vec::<Arc<Cgroup>>::new());
+        let (mut members, mut recalled) = (Vec::new(), Vec::<Member>::new());
         let outcome = loop {
             let candidates = || {
                 members = self.roster.offline_now();
@@ -164,11 +163,11 @@ impl Guard {
             };
             let outcome = memory::step(&mut guarded.memory, &input, candidates, round.now);
             let has_shrunk = |Eviction { victim, .. }: &Eviction| {
-                let cgroup = recalled.iter().find(|it| it.id() == victim.workload.id);
+                let member = recalled.iter().find(|it| it.workload.id == victim.workload.id);
                 let size = |usage: Option<Usage>| usage.map(|it| it.total());
-                cgroup.is_some_and(|it| {
+                member.is_some_and(|it| {
                     !it.is_populated()
-                        || size(it.usage()).map(|now| now + SHRINKAGE) < size(victim.usage)
+                        || size(it.cgroup.usage()).map(|now| now + SHRINKAGE) < size(victim.usage)
                 })
             };
             if !outcome.evictions.iter().any(has_shrunk) {
@@ -180,6 +179,9 @@ impl Guard {
             let member = members.iter().find(|it| it.workload.id == eviction.victim.workload.id);
             self.evictor.evict(eviction, member, round.alarm, &self.link);
         }
+        if guarded.memory.has_waited_enough(&input, self.evictor.is_asking_within(&path)) {
+            self.evictor.stop_waiting_within(&path, &self.link);
+        }
         if let Some(case) = outcome.report {
             self.link.emit(Event::NoRelief(Box::new(case)));
         }
@@ -187,8 +189,11 @@ impl Guard {
 
         let mut outlook =
             drop_off::step(&mut guarded.drop_off, &self.settings.drop_off, &pool, round.now);
-        outlook.drop_off = outlook.drop_off.filter(|_| self.settings.mode != Mode::Off);
-        let status = PoolStatus { pool, outlook, unrelieved: outcome.unrelieved };
+        let is_threshold = guarded.is_threshold();
+        let counts = |cause: &drop_off::Cause| !is_threshold || *cause == drop_off::Cause::Reserve;
+        outlook.drop_off =
+            outlook.drop_off.filter(counts).filter(|_| self.settings.mode != Mode::Off);
+        let status = PoolStatus { pool, outlook, unrelieved: outcome.unrelieved, is_threshold };
         if guarded.dropping_off != status.outlook.drop_off.is_some() {
             guarded.dropping_off ^= true;
             self.link.emit(Event::DropOff(Box::new(status.clone())));
@@ -202,17 +207,17 @@ impl Guard {
         member: &Member,
         line: u32,
         now: Moment,
-        recalled: &mut Vec<Arc<Cgroup>>,
+        recalled: &mut Vec<Member>,
     ) -> Option<Candidate> {
         let id = member.workload.id;
         let counters = self.kernel.as_ref().map(|it| it.counters.get(&id.0, 0).unwrap_or_default());
         let usage = match counters.and_then(|it| self.weights.recall(id, Bytes(it.charged))) {
             Some(usage) => {
                 let usage = usage?;
-                recalled.push(member.cgroup.clone());
+                recalled.push(member.clone());
                 Some(usage)
             }
-            None => member.cgroup.is_populated().then(|| member.cgroup.usage())?,
+            None => member.is_populated().then(|| member.cgroup.usage())?,
         };
         let held = self.holds.holds(id);
         Some(Candidate {
@@ -222,6 +227,7 @@ impl Guard {
             held,
             overrunning: self.holds.overrunning(line).any(|it| it == id),
             evicted_often: self.evictor.ledger.history.evicted_often(member.workload.job(), now),
+            refused: self.evictor.ledger.is_refused(id),
         })
     }
 
@@ -230,7 +236,7 @@ impl Guard {
         let id = CgroupId(alarm.workload);
         let member = self.roster.offline_now().into_iter().find(|member| member.workload.id == id);
         let victim = match &member {
-            Some(Member { workload, cgroup }) => Candidate {
+            Some(Member { workload, cgroup, .. }) => Candidate {
                 usage: cgroup.usage(),
                 growing: true,
                 ..Candidate::unmeasured(workload.clone())
@@ -265,11 +271,12 @@ impl Guard {
         let due = |hold: &Hold| {
             let expired = now.since(Moment(hold.held_at)) >= self.settings.max_hold.0;
             let ended = expired || self.settings.mode != Mode::Enforce;
-            ended || !(is_short(hold.line) || self.evictor.was_killed(CgroupId(hold.workload)))
+            ended
+                || !(is_short(hold.line) || self.evictor.ledger.is_doomed(CgroupId(hold.workload)))
         };
         for hold in self.holds.release(due, now) {
             let (workload, after) = (CgroupId(hold.workload), now.since(Moment(hold.held_at)));
-            if !self.evictor.was_killed(workload) {
+            if !self.evictor.ledger.was_killed(workload) {
                 self.link.emit(Event::Resumed { workload, after });
             }
         }

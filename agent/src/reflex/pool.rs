@@ -28,10 +28,10 @@ pub struct Guarded {
 
 impl Guarded {
     pub fn new(limit: Option<SharedLimit>) -> Self {
-        let name = limit.as_ref().map_or(NODE.into(), |it| format!("/{}", it.cgroup.name()));
+        let name = limit.as_ref().map_or(Name::new(NODE), SharedLimit::name);
         Self {
             limit,
-            name: name.into(),
+            name,
             memory: memory::State::default(),
             drop_off: drop_off::State::default(),
             dropping_off: false,
@@ -44,6 +44,11 @@ impl Guarded {
         self.limit.as_ref().map_or(NODE_LINE, |limit| limit.line)
     }
 
+    /// It stands for a platform's own threshold, and so counts page cache that is in use.
+    pub fn is_threshold(&self) -> bool {
+        self.limit.as_ref().is_some_and(|limit| limit.threshold.is_some())
+    }
+
     /// Every cgroup that draws on the pool lies below this path.
     pub fn path(&self) -> &Path {
         self.limit.as_ref().map_or(Path::new(""), |limit| limit.cgroup.path())
@@ -52,6 +57,13 @@ impl Guarded {
     pub fn measure(&self, node: Option<NodeMemory>, settings: &settings::Memory) -> Option<Pool> {
         let (total_bytes, available_bytes, reserve_bytes) = match &self.limit {
             None => (node?.total, node?.available, settings.node_reserve(node?.total)),
+            Some(SharedLimit { cgroup, threshold: Some(threshold), .. }) => {
+                let (total, used) = match cgroup.path().parent() {
+                    None => (node?.total, node?.working_set),
+                    Some(_) => (cgroup.limit()?, cgroup.working_set()?),
+                };
+                (total, total - used, threshold.reserve)
+            }
             Some(SharedLimit { cgroup, .. }) => {
                 let limit = cgroup.limit()?;
                 (limit, limit - cgroup.charged_usage()?.total(), settings.shared_reserve(limit))

@@ -25,6 +25,8 @@ pub struct NodeMemory {
     pub free: Bytes,
     /// What the probe follows: anonymous and unevictable pages, and unreclaimable slab.
     pub pinned: Bytes,
+    /// Anonymous pages and page cache, other than inactive files.
+    pub working_set: Bytes,
 }
 
 /// Keeps the file open and its buffer grown, so that a reading needs no new memory.
@@ -63,12 +65,14 @@ struct Zone {
 
 pub fn parse(zoneinfo: &str, page_size: u64) -> Option<NodeMemory> {
     let [mut total, mut free, mut kept, mut low, mut cache, mut slab, mut pinned] = [0_u64; 7];
-    let mut zone = Zone::default();
+    let (mut zone, mut in_use, mut inactive) = (Zone::default(), 0, 0);
     for line in zoneinfo.lines() {
         let (key, rest) = line.trim_ascii_start().split_once(' ').unwrap_or_default();
         let number = || rest.rsplit(' ').next()?.parse::<u64>().ok();
         match key {
-            "nr_active_file" | "nr_inactive_file" => cache += number()?,
+            "nr_active_file" => cache += number()?,
+            "nr_inactive_file" => inactive += number()?,
+            "nr_anon_pages" | "nr_file_pages" => in_use += number()?,
             "nr_slab_reclaimable" | "nr_kernel_misc_reclaimable" => slab += number()?,
             "nr_active_anon" | "nr_inactive_anon" | "nr_unevictable" | "nr_slab_unreclaimable" => {
                 pinned += number()?;
@@ -92,12 +96,14 @@ pub fn parse(zoneinfo: &str, page_size: u64) -> Option<NodeMemory> {
             _ => {}
         }
     }
-    let available = (free + cache + slab).saturating_sub(kept + low + (slab / 2).min(low));
+    let available =
+        (free + cache + inactive + slab).saturating_sub(kept + low + (slab / 2).min(low));
     let bytes = |pages: u64| Bytes(pages * page_size);
     (total > 0).then(|| NodeMemory {
         total: bytes(total),
         available: bytes(available),
         free: bytes(free.saturating_sub(kept)),
         pinned: bytes(pinned),
+        working_set: bytes(u64::saturating_sub(in_use, inactive)),
     })
 }

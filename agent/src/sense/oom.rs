@@ -28,8 +28,8 @@ impl OomCounters {
     pub fn look(&mut self, vmstat: &str, root: &Cgroup, roster: &Roster) -> Option<Kills> {
         // `memory.events` includes descendants, so the top level covers every limit.
         let top_level = root.children().ok()?.into_iter().filter_map(|(_, it)| root.open(it).ok());
-        let shared =
-            roster.limits.iter().map(|limit| limit.cgroup.counter("memory.events.local", "oom"));
+        let limits = roster.limits.iter().filter(|limit| limit.threshold.is_none());
+        let shared = limits.map(|limit| limit.cgroup.counter("memory.events.local", "oom"));
         let now = Counts {
             kills: keyed(vmstat, "oom_kill")?,
             at_limits: top_level.filter_map(|cgroup| cgroup.counter("memory.events", "oom")).sum(),

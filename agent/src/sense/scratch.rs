@@ -21,6 +21,8 @@ use nix::sys::stat::{major, minor};
 use nix::sys::statvfs::statvfs;
 use walkdir::WalkDir;
 
+use crate::roster::Roster;
+
 const MAX_DEPTH: usize = 32;
 /// A scan rests after this many entries, for as long as they took.
 const STRIDE: usize = 100;
@@ -62,7 +64,7 @@ impl Scanner {
     }
 
     /// Returns the last reading, with each scan only once, and asks for the next.
-    pub fn poll(&mut self, settings: &Settings, snapshot: &Snapshot) -> Reading {
+    pub fn poll(&mut self, settings: &Settings, snapshot: &Snapshot, roster: &Roster) -> Reading {
         if settings.dirs.is_empty() {
             return Reading::default();
         }
@@ -70,7 +72,7 @@ impl Scanner {
             self.latest = Some((reading, Instant::now()));
         }
         // It is refused while the thread is busy.
-        let _ = self.requests.try_send((settings.clone(), owners(snapshot)));
+        let _ = self.requests.try_send((settings.clone(), owners(snapshot, roster)));
         let unknown = || Reading { volumes: vec![None], ..Reading::default() };
         let (reading, at) = self.latest.get_or_insert_with(|| (unknown(), Instant::now()));
         if at.elapsed() >= STALE {
@@ -82,10 +84,15 @@ impl Scanner {
     }
 }
 
-/// A directory is named after a job, or after a workload's cgroup, with or without a unit's suffix.
-fn owners(snapshot: &Snapshot) -> Owners {
+/// A directory is named after a job, or after a workload's cgroup, with or without a unit's suffix,
+/// unless its platform names it.
+fn owners(snapshot: &Snapshot, roster: &Roster) -> Owners {
     let mut owners = Owners::new();
     for workload in snapshot.running_offline().map(|it| &it.workload) {
+        if let Some(terms) = roster.member(workload.id).and_then(|it| it.terms.as_ref()) {
+            owners.insert(terms.scratch_dir.clone(), workload.job().clone());
+            continue;
+        }
         let own = workload.name.as_str().rsplit('/').next().unwrap_or_default();
         let bare = own.strip_suffix(".service").or(own.strip_suffix(".scope")).unwrap_or(own);
         let names = [own, bare, workload.job().as_str()];

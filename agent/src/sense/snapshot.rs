@@ -37,7 +37,7 @@ pub fn take(roster: &Roster, probes: &mut Probes, vmstat: &str) -> Snapshot {
 }
 
 fn sample(member: &Member, probes: &Probes, totals: &mut Totals, throttled_above: u64) -> Sample {
-    let Member { workload, cgroup } = member;
+    let Member { workload, cgroup, .. } = member;
     let counters: Counters = totals.counters.remove(&workload.id).unwrap_or_default();
     let offline = workload.offline.is_some();
     let seconds = |probe, nanoseconds: u64| probes.runs(probe).then_some(nanoseconds as f64 / 1e9);
@@ -60,7 +60,7 @@ fn sample(member: &Member, probes: &Probes, totals: &mut Totals, throttled_above
     let (memory, cache) = cgroup.memory();
     Sample {
         workload: workload.clone(),
-        populated: cgroup.is_populated(),
+        populated: member.is_populated(),
         memory,
         cache,
         cpu: cgroup.cpu(throttled_above),

@@ -20,6 +20,7 @@ pub enum Knob {
     CpuWeight,
     CpuMax,
     MemoryHigh,
+    MemoryMax,
     /// One key on one line of `io.max`.
     IoMax {
         device: String,
@@ -30,7 +31,8 @@ pub enum Knob {
 impl Knob {
     pub fn of(limit: &Limit) -> Self {
         match limit {
-            Limit::Idle => Self::CpuWeight,
+            Limit::Idle | Limit::LeastWeight => Self::CpuWeight,
+            Limit::Memory { .. } => Self::MemoryMax,
             Limit::Cpu { .. } => Self::CpuMax,
             Limit::Cache { .. } => Self::MemoryHigh,
             Limit::Disk { device, direction, .. } => {
@@ -45,6 +47,7 @@ impl Knob {
             Self::CpuWeight => "cpu.idle",
             Self::CpuMax => "cpu.max",
             Self::MemoryHigh => "memory.high",
+            Self::MemoryMax => "memory.max",
             Self::IoMax { .. } => "io.max",
         }
     }
@@ -54,7 +57,7 @@ impl Knob {
         Ok(match self {
             Self::CpuWeight if text.trim() == "1" => IDLE.into(),
             Self::CpuWeight => cgroup.read("cpu.weight")?.trim().into(),
-            Self::CpuMax | Self::MemoryHigh => text.trim().into(),
+            Self::CpuMax | Self::MemoryHigh | Self::MemoryMax => text.trim().into(),
             Self::IoMax { device, key } => {
                 let line = text.lines().find(|line| line.split(' ').next() == Some(device));
                 let mut pairs = line.unwrap_or("").split(' ').filter_map(|it| it.split_once('='));
@@ -69,7 +72,7 @@ impl Knob {
             Self::CpuWeight => {
                 cgroup.write(self.file(), "0").and_then(|()| cgroup.write("cpu.weight", value))
             }
-            Self::CpuMax | Self::MemoryHigh => cgroup.write(self.file(), value),
+            Self::CpuMax | Self::MemoryHigh | Self::MemoryMax => cgroup.write(self.file(), value),
             Self::IoMax { device, key } => {
                 cgroup.write(self.file(), &format!("{device} {key}={value}"))
             }
@@ -82,6 +85,10 @@ pub fn value(limit: &Limit, original: &str) -> Option<String> {
     let (own, period) = original.split_once(' ').unwrap_or((original, ""));
     let wanted = match limit {
         Limit::Idle => return (original != IDLE).then(|| IDLE.into()),
+        Limit::LeastWeight if original == IDLE => return None,
+        Limit::LeastWeight => 1,
+        // The kernel rounds down to a page, and the value must read back the same.
+        Limit::Memory { memory_bytes } => memory_bytes.0.next_multiple_of(procfs::page_size()),
         Limit::Cpu { quota_millicores } => {
             (quota_millicores.0 * period.parse::<u64>().ok()? / 1000).max(LEAST_QUOTA)
         }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use levee::cgroup::Cgroup;
 use levee::platform::Survey;
-use levee::platform::host::{Host, Rules};
+use levee::platform::host::{Host, Settings};
 
 use crate::read_config;
 
@@ -13,9 +13,13 @@ fn survey(config: &str, flags: &[&str], cgroups: &[&str]) -> Result<Survey> {
     let tree = tempfile::tempdir()?;
     cgroups.iter().try_for_each(|path| std::fs::create_dir_all(tree.path().join(path)))?;
     let flags: Vec<_> = flags.iter().flat_map(|flag| flag.parse()).collect();
-    let mut host = Host::new(Rules::new(&read_config(config)?.host, &flags));
+    let mut host = Host::new(&Settings { flags, ..read_config(config)?.host });
     let vital = [("system.slice/levee.service".into(), "Levee itself")];
-    Ok(host.survey_sparing(&Arc::new(Cgroup::root_at(tree.path())?), &vital))
+    Ok(host.survey_sparing(
+        &Arc::new(Cgroup::root_at(tree.path())?),
+        &["kubepods.slice".into()],
+        &vital,
+    ))
 }
 
 /// Each workload's name, with its priority if it is offline.
@@ -78,4 +82,11 @@ fn a10_a_selector_that_matches_nothing_is_a_warning() {
         survey.warnings,
         ["the selector for each child of bacth matches nothing at present"]
     );
+}
+
+#[test]
+fn another_platforms_cgroups_are_left_to_it() {
+    let tree = ["kubepods.slice/pod", "system.slice/web.service"];
+    let survey = survey("[[host.offline]]\nchildren_of = 'kube*'", &[], &tree).unwrap();
+    assert_eq!(classes(&survey), [("system.slice/web.service", None)]);
 }

@@ -32,13 +32,13 @@ prop_compose! {
 
 /// Online workloads are named `online-N`. They have every mark that could draw suspicion.
 fn candidates() -> impl Strategy<Value = Vec<Candidate>> {
-    let one = (option::weighted(0.7, traits()), option::weighted(0.9, usage()), any::<[bool; 4]>());
+    let one = (option::weighted(0.7, traits()), option::weighted(0.9, usage()), any::<[bool; 5]>());
     vec(one, 0..12).prop_map(|all| {
-        let build = |(index, (traits, usage, flags)): (usize, (Option<Traits>, _, [bool; 4]))| {
+        let build = |(index, (traits, usage, flags)): (usize, (Option<Traits>, _, [bool; 5]))| {
             let class = if traits.is_some() { "offline" } else { "online" };
-            let [growing, held, overrunning, evicted_often] = flags;
+            let [growing, held, overrunning, evicted_often, refused] = flags;
             let workload = workload(&format!("{class}-{index}"), traits);
-            Candidate { workload, usage, growing, held, overrunning, evicted_often }
+            Candidate { workload, usage, growing, held, overrunning, evicted_often, refused }
         };
         all.into_iter().enumerate().map(build).collect()
     })

@@ -17,6 +17,7 @@ pub struct World {
     pub eviction: Settings,
     pub history: History,
     pub leaving: Vec<CgroupId>,
+    pub refused: Vec<CgroupId>,
     protect: Protect,
 }
 
@@ -30,8 +31,8 @@ impl World {
             workloads: jobs.chain([sample("service", None)]).collect(),
             ..Snapshot::default()
         };
-        let (before, eviction, history, leaving, protect) = Default::default();
-        Self { now, before, second: 0, eviction, history, leaving, protect }
+        let (before, eviction, history, leaving, refused, protect) = Default::default();
+        Self { now, before, second: 0, eviction, history, leaving, refused, protect }
     }
 
     pub fn of(jobs: &[&str]) -> Self {
@@ -51,12 +52,13 @@ impl World {
     }
 
     pub fn docket(&self) -> Docket<'_> {
-        let Self { eviction, protect, history, leaving, now, .. } = self;
+        let Self { eviction, protect, history, leaving, refused, now, .. } = self;
         Docket {
             settings: eviction,
             protect,
             history,
             leaving,
+            refused,
             budget: eviction.budget,
             snapshot: now,
         }

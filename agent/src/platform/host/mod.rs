@@ -10,15 +10,16 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use levee_policies::decision::Eviction;
 use levee_policies::snapshot::Traits;
 use levee_policies::units::CgroupId;
 use nix::sys::signal::Signal;
-use procfs::process::Process;
 use serde::Deserialize;
 
 use self::selector::{SYSTEM_SLICE, is_slice_path};
-use super::{OfflineRoot, Platform, Survey};
+use super::{OfflineRoot, Platform, Survey, vital_cgroups};
 use crate::cgroup::{Cgroup, is_gone};
+use crate::config::Config;
 use crate::roster::Member;
 
 pub use rules::Rules;
@@ -33,6 +34,9 @@ const MAX_BRANCH_DEPTH: usize = 16;
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
     pub offline: Vec<Selector>,
+    /// From `--offline`.
+    #[serde(skip)]
+    pub flags: Vec<PathPattern>,
 }
 
 pub struct Host {
@@ -42,14 +46,20 @@ pub struct Host {
 }
 
 impl Host {
-    pub fn new(rules: Rules) -> Self {
-        Self { rules: Arc::new(rules), handles: HashMap::new() }
+    pub fn new(settings: &Settings) -> Self {
+        Self { rules: Arc::new(Rules::new(settings)), handles: HashMap::new() }
     }
 
     /// [`Platform::survey`], given the cgroups that must stay online and what each holds.
-    pub fn survey_sparing(&mut self, root: &Arc<Cgroup>, vital: &[(PathBuf, &str)]) -> Survey {
+    pub fn survey_sparing(
+        &mut self,
+        root: &Arc<Cgroup>,
+        claimed: &[PathBuf],
+        vital: &[(PathBuf, &str)],
+    ) -> Survey {
         let mut walk = Walk {
             rules: &self.rules,
+            claimed,
             vital,
             known: std::mem::take(&mut self.handles),
             handles: &mut self.handles,
@@ -64,24 +74,25 @@ impl Host {
 }
 
 impl Platform for Host {
-    fn survey(&mut self, root: &Arc<Cgroup>) -> Survey {
-        let home = |process: procfs::ProcResult<Process>| {
-            let cgroup = process.ok()?.cgroups().ok()?.into_iter().find(|it| it.hierarchy == 0)?;
-            Some(PathBuf::from(cgroup.pathname.trim_start_matches('/')))
-        };
-        let homes = [(home(Process::myself()), "Levee itself"), (home(Process::new(1)), "PID 1")];
-        let vital: Vec<_> =
-            homes.into_iter().filter_map(|(path, who)| Some((path?, who))).collect();
-        self.survey_sparing(root, &vital)
+    fn configure(&mut self, config: &Config) {
+        self.rules = Arc::new(Rules::new(&config.host));
     }
 
-    fn ask_to_leave(&self, member: &Member) -> std::io::Result<()> {
-        member.cgroup.signal(Signal::SIGTERM, |_| true).map(drop)
+    fn survey(&mut self, root: &Arc<Cgroup>, claimed: &[PathBuf]) -> Survey {
+        self.survey_sparing(root, claimed, &vital_cgroups())
+    }
+
+    fn evicted(&mut self, member: &Member, eviction: &Eviction) -> std::io::Result<()> {
+        if !eviction.grace.is_zero() {
+            member.cgroup.signal(Signal::SIGTERM, |_| true)?;
+        }
+        Ok(())
     }
 }
 
 struct Walk<'a> {
     rules: &'a Arc<Rules>,
+    claimed: &'a [PathBuf],
     vital: &'a [(PathBuf, &'a str)],
     known: HashMap<CgroupId, Arc<Cgroup>>,
     handles: &'a mut HashMap<CgroupId, Arc<Cgroup>>,
@@ -96,9 +107,13 @@ impl Walk<'_> {
     fn branch(&mut self, branch: Arc<Cgroup>) {
         for child in self.children(&branch, usize::MAX) {
             let path = child.path();
+            if self.claimed.iter().any(|it| it == path) {
+                continue;
+            }
             let is_root = self.declares(|target| target.is_root(path));
             let is_workload = !is_root && self.declares(|target| target.names(path));
             let leads_on = is_slice_path(path)
+                || self.claimed.iter().any(|it| it.starts_with(path))
                 || self.rules.declared().iter().any(|target| target.could_name_below(path));
             if is_root && self.may_be_offline(&child) {
                 self.offline_root(child);
@@ -150,7 +165,9 @@ impl Walk<'_> {
     fn may_be_offline(&mut self, cgroup: &Cgroup) -> bool {
         let inside = self.vital.iter().find(|(home, _)| home.starts_with(cgroup.path()));
         let system = (cgroup.path() == Path::new(SYSTEM_SLICE)).then_some("the system's services");
-        let Some(who) = inside.map(|(_, who)| *who).or(system) else { return true };
+        let claimed = self.claimed.iter().any(|it| it.starts_with(cgroup.path()));
+        let claimed = claimed.then_some("another platform's workloads");
+        let Some(who) = inside.map(|(_, who)| *who).or(system).or(claimed) else { return true };
         self.survey.refusals.push(format!("{} holds {who}, and cannot be offline", cgroup.name()));
         false
     }

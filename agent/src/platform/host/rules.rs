@@ -6,7 +6,7 @@ use std::sync::Arc;
 use levee_policies::snapshot::Traits;
 
 use super::Settings;
-use super::selector::{PathPattern, Selector, Target};
+use super::selector::{Selector, Target};
 
 const DEFAULT_ROOT: &str = "offline.slice";
 
@@ -23,8 +23,8 @@ pub struct Rules {
 impl Rules {
     /// Roots from `--offline` replace the file's choice of what is offline. The file's priorities
     /// and protections still apply to the workloads that they match.
-    pub fn new(settings: &Settings, flags: &[PathPattern]) -> Self {
-        let mut declared: Vec<_> = flags.iter().cloned().map(Target::ChildrenOf).collect();
+    pub fn new(settings: &Settings) -> Self {
+        let mut declared: Vec<_> = settings.flags.iter().cloned().map(Target::ChildrenOf).collect();
         if declared.is_empty() {
             declared.extend(settings.offline.iter().map(|selector| selector.target.clone()));
         }

@@ -96,7 +96,7 @@ fn throttles(page: &mut Page<'_>, Status { totals, throttles, .. }: &Status) -> 
     let series = |kind: &str, value| (vec![("kind", kind.to_owned())], value);
     let in_force = Limit::KINDS.map(|kind| series(kind, whole(throttles.iter().filter(|it| it.limit.kind() == kind).count())));
     page.family(Gauge, "active_throttles", "Limits that are in force.", in_force)?;
-    let kinds = Limit::KINDS.into_iter().filter(|kind| *kind != Limit::Idle.kind());
+    let kinds = Limit::KINDS.into_iter().filter(|kind| !["idle", "memory"].contains(kind));
     let begun = kinds.map(|kind| series(kind, whole(totals.throttles.get(kind).copied().unwrap_or(0))));
     page.family(Counter, "throttles", "Throttles that began.", begun)
 }

@@ -1,0 +1,31 @@
+//! Noticing that the configuration file has changed.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
+
+use tokio::sync::Notify;
+
+const LOOK_EVERY: Duration = Duration::from_secs(1);
+
+/// It polls, since a ConfigMap changes by swapping a link above the file. A change counts once it
+/// has stood still, so that a file is not read half written.
+pub fn start(file: PathBuf, changed: Arc<Notify>) -> std::io::Result<()> {
+    let look = move || fs::metadata(&file).ok().map(|it| (it.ino(), it.ctime(), it.ctime_nsec()));
+    let mut loaded = look();
+    let watch = move || {
+        let mut last = loaded;
+        loop {
+            thread::sleep(LOOK_EVERY);
+            let now = look();
+            if now == std::mem::replace(&mut last, now) && now != loaded {
+                loaded = now;
+                changed.notify_one();
+            }
+        }
+    };
+    thread::Builder::new().name("config".into()).spawn(watch).map(drop)
+}

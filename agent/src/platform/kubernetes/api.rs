@@ -1,0 +1,102 @@
+//! The connection to the API server, and what the tasks that use it share.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use kube::Client;
+use tokio::sync::watch;
+
+use super::known::Known;
+use super::objects::Node;
+use super::settings::Settings;
+use crate::platform::Outbox;
+
+/// For any request but a watch.
+const DEADLINE: Duration = Duration::from_secs(10);
+/// A watch is renewed sooner than this, so a silence so long is a dead connection.
+const SILENCE: Duration = Duration::from_secs(320);
+const LONGEST_PAUSE: Duration = Duration::from_secs(16);
+
+/// It makes no request, so it works while the API server is down.
+pub async fn client() -> Result<Client> {
+    let mut config = kube::Config::infer().await.context(
+        "cannot find the API server: run in a pod with a service account, or set KUBECONFIG",
+    )?;
+    (config.connect_timeout, config.read_timeout) = (Some(DEADLINE), Some(SILENCE));
+    // It would take a disruption budget's refusal for throttling, and wait.
+    config.default_retry = false;
+    config.try_into().context("cannot use the API server's credentials")
+}
+
+#[derive(Debug)]
+pub enum Failure {
+    /// The API server's own answer.
+    Status(Box<kube::core::Status>),
+    Other(String),
+}
+
+impl Failure {
+    pub fn code(&self) -> u16 {
+        if let Self::Status(status) = self { status.code } else { 0 }
+    }
+}
+
+impl std::fmt::Display for Failure {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Status(status) => write!(f, "{}: {}", status.code, status.message),
+            Self::Other(text) => f.write_str(text),
+        }
+    }
+}
+
+impl std::error::Error for Failure {}
+
+pub async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T, Failure> {
+    match tokio::time::timeout(DEADLINE, request).await {
+        Ok(Ok(reply)) => Ok(reply),
+        Ok(Err(kube::Error::Api(status))) => Err(Failure::Status(status)),
+        Ok(Err(error)) => Err(Failure::Other(error.to_string())),
+        Err(_) => Err(Failure::Other(format!("the API server gave no answer in {DEADLINE:?}"))),
+    }
+}
+
+/// Growing, random pauses, so that a fleet does not return to a recovering server at once.
+#[derive(Default)]
+pub struct Backoff(u32);
+
+impl Backoff {
+    pub async fn wait(&mut self) {
+        let longest = Duration::from_secs(1 << self.0.min(8)).min(LONGEST_PAUSE);
+        self.0 += 1;
+        tokio::time::sleep(longest.mul_f64(0.5 + fastrand::f64() / 2.0)).await;
+    }
+}
+
+pub fn now() -> String {
+    humantime::format_rfc3339_seconds(std::time::SystemTime::now()).to_string()
+}
+
+pub struct Shared {
+    pub client: Client,
+    pub node_name: String,
+    pub known: watch::Sender<Known>,
+    /// `None` until the API server has sent it.
+    pub node: watch::Sender<Option<Arc<Node>>>,
+    /// With whether the memory rule enforces.
+    pub settings: watch::Sender<(Settings, bool)>,
+    /// What is going wrong at present, by the task that it concerns.
+    pub troubles: watch::Sender<BTreeMap<&'static str, String>>,
+    pub outbox: Outbox,
+}
+
+impl Shared {
+    pub fn set_trouble(&self, task: &'static str, trouble: Option<String>) {
+        self.troubles.send_modify(|all| match trouble {
+            Some(trouble) => drop(all.insert(task, trouble)),
+            None => drop(all.remove(task)),
+        });
+    }
+}

@@ -1,0 +1,91 @@
+//! Whether a pod is offline, and how it is then treated. Any doubt leaves it online.
+
+use levee_policies::snapshot::Traits;
+use levee_policies::throttle::Limit;
+use levee_policies::units::{Bytes, Millicores};
+
+use super::pod::{Marks, Pod};
+use super::selector::Marker;
+use super::settings::{Capacity, Settings};
+
+/// That of `system-cluster-critical`, the lower of the two critical classes.
+const CRITICAL: i32 = 2_000_000_000;
+
+/// `None` for an online pod. The error is why one that looks offline stays online.
+pub fn classify(pod: &Pod, settings: &Settings) -> Result<Option<Traits>, String> {
+    if !is_marked(pod, &pod.marks, settings)? {
+        let Capacity { advertise, cpu_resource, memory_resource, .. } = &settings.capacity;
+        let mut ours = [cpu_resource, memory_resource].into_iter().filter(|_| *advertise);
+        return match ours.find(|name| pod.requests.contains_key(&name.0)) {
+            Some(name) => Err(format!("it requests {} but is not marked as offline", name.0)),
+            None => Ok(None),
+        };
+    }
+    if let Some(objection) = objection(pod, settings) {
+        return Err(objection.into());
+    }
+    let mut entries = settings.treat.iter().chain(&settings.offline);
+    let entry = entries.find(|it| it.matches(pod, &pod.marks)).map(|it| &it.0);
+    Ok(Some(Traits {
+        priority: entry.and_then(|it| it.priority).unwrap_or(pod.priority),
+        queue: Some(pod.namespace.clone()),
+        job: pod.owner.as_ref().map(|(_, name)| format!("{}/{name}", pod.namespace).into()),
+        protected: entry.is_some_and(|it| it.protected),
+        never_hold: entry.is_some_and(|it| it.never_hold),
+        never_kill: entry.is_some_and(|it| it.never_kill),
+    }))
+}
+
+/// Levee's own label decides where it is present.
+fn is_marked(pod: &Pod, marks: &Marks, settings: &Settings) -> Result<bool, String> {
+    if let Some(offline) = Marker::LEVEE.read(marks)? {
+        return Ok(offline);
+    }
+    let said =
+        settings.markers().map(|marker| marker.read(marks)).collect::<Result<Vec<_>, _>>()?;
+    let selected = || settings.offline.iter().any(|selector| selector.matches(pod, marks));
+    Ok(!said.contains(&Some(false)) && (said.contains(&Some(true)) || selected()))
+}
+
+fn objection(pod: &Pod, settings: &Settings) -> Option<&'static str> {
+    let Settings { allow, namespaces, .. } = settings;
+    let owned_by = |kind: &str| pod.owner.as_ref().is_some_and(|(it, _)| it == kind);
+    let objections = [
+        (pod.static_uid.is_some(), "it is a static pod"),
+        (pod.priority >= CRITICAL, "it is critical to the node or the cluster"),
+        (
+            !namespaces.is_empty() && !namespaces.contains(&pod.namespace),
+            "kubernetes.namespaces does not list its namespace",
+        ),
+        (
+            owned_by("DaemonSet") && !allow.daemon_sets,
+            "a DaemonSet owns it, and kubernetes.allow.daemon_sets is not set",
+        ),
+        (
+            owned_by("StatefulSet") && !allow.stateful_sets,
+            "a StatefulSet owns it, and kubernetes.allow.stateful_sets is not set",
+        ),
+        (
+            !allow.relabelled
+                && pod
+                    .first_marks
+                    .as_ref()
+                    .is_some_and(|it| is_marked(pod, it, settings) != Ok(true)),
+            "it was marked only once it ran, and kubernetes.allow.relabelled is not set",
+        ),
+    ];
+    objections.into_iter().find_map(|(holds, why)| holds.then_some(why))
+}
+
+/// The kubelet sets no limit for a resource that it does not know.
+pub fn limits(pod: &Pod, capacity: &Capacity) -> Vec<Limit> {
+    let only = |ours: &str, native: &str| {
+        let applies = capacity.advertise && capacity.write_limits && !pod.native.contains(native);
+        pod.limits.get(ours).copied().filter(|amount| applies && *amount > 0)
+    };
+    // The scheduler admits no more than a node has. The bound keeps the arithmetic safe regardless.
+    let cpu = only(&capacity.cpu_resource.0, "cpu").map(|it| Millicores(it.min(u32::MAX.into())));
+    let memory = only(&capacity.memory_resource.0, "memory").map(|it| Bytes(it.min(1 << 60)));
+    let cpu = cpu.map(|quota_millicores| Limit::Cpu { quota_millicores });
+    cpu.into_iter().chain(memory.map(|memory_bytes| Limit::Memory { memory_bytes })).collect()
+}

@@ -1,0 +1,107 @@
+//! Evicting a pod through the API server.
+
+use std::sync::Arc;
+
+use futures_util::future::join_all;
+use kube::Api;
+use kube::api::{DeleteParams, EvictParams, Patch, PatchParams, Preconditions};
+use serde_json::json;
+
+use super::api::{self, Backoff, Failure, Shared, call};
+use super::pod::Pod;
+use super::{class, objects};
+use crate::audit::Record;
+use crate::platform::News;
+
+/// With none, the pod's object would go before its containers are known to have.
+pub const LEAST_GRACE_SECONDS: u64 = 1;
+const GONE: u16 = 404;
+const TOO_MANY: u16 = 429;
+
+/// Once this succeeds the pod has the condition `DisruptionTarget`, and is being deleted.
+pub async fn evict(
+    shared: &Shared,
+    pod: &Pod,
+    grace_seconds: u64,
+    insist: bool,
+) -> Result<(), Failure> {
+    let pods = Api::<objects::Pod>::namespaced(shared.client.clone(), &pod.namespace);
+    let options = DeleteParams {
+        grace_period_seconds: grace_seconds.max(LEAST_GRACE_SECONDS).try_into().ok(),
+        // Its name may have passed to another pod, which may be online.
+        preconditions: Some(Preconditions { uid: Some(pod.uid.clone()), resource_version: None }),
+        ..DeleteParams::default()
+    };
+    let eviction = EvictParams { delete_options: Some(options.clone()), ..EvictParams::default() };
+    let outcome = match call(pods.evict(&pod.name, &eviction)).await {
+        Err(refusal) if insist && is_refusal(&refusal) => {
+            let record = Record::of_override(pod.title(), &refusal.to_string());
+            let removed = remove(&pods, pod, &options, &record.id).await;
+            removed.map(|()| drop(shared.outbox.news.send(News::Record(Box::new(record)))))
+        }
+        outcome => outcome.map(drop),
+    };
+    outcome.or_else(|failure| if failure.code() == GONE { Ok(()) } else { Err(failure) })?;
+    shared.known.send_modify(|known| known.amend(&pod.uid, |pod| pod.terminating = true));
+    Ok(())
+}
+
+/// By a disruption budget, by several at once (500), or by an admission rule.
+pub fn is_refusal(failure: &Failure) -> bool {
+    let Failure::Status(status) = failure else { return false };
+    let mut causes = status.details.iter().flat_map(|details| &details.causes);
+    let by_budget = status.code == TOO_MANY && causes.any(|it| it.reason == "DisruptionBudget");
+    by_budget || [400, 403, 422, 500].contains(&status.code)
+}
+
+/// What the Eviction API does, without asking any budget.
+async fn remove(
+    pods: &Api<objects::Pod>,
+    pod: &Pod,
+    options: &DeleteParams,
+    id: &str,
+) -> Result<(), Failure> {
+    let condition = json!({
+        "type": "DisruptionTarget", "status": "True", "reason": "EvictionByLevee",
+        "message": format!("The node was out of memory (Levee's action {id})"),
+        "lastTransitionTime": api::now(),
+    });
+    // A patch that names another pod's UID is rejected.
+    let patch = json!({"metadata": {"uid": pod.uid}, "status": {"conditions": [condition]}});
+    call(pods.patch_status(&pod.name, &PatchParams::default(), &Patch::Strategic(patch))).await?;
+    call(pods.delete(&pod.name, options)).await.map(drop)
+}
+
+/// Makes sure that each pod which was killed leaves, or the kubelet might start it again.
+pub async fn see_off(shared: Arc<Shared>) {
+    let (mut known, mut settings) = (shared.known.subscribe(), shared.settings.subscribe());
+    let mut backoff = Backoff::default();
+    loop {
+        let (rules, enforces) = settings.borrow_and_update().clone();
+        let is_due = |pod: &&Arc<Pod>| {
+            let is_offline = || matches!(class::classify(pod, &rules), Ok(Some(_)));
+            enforces && pod.killed && !pod.terminating && is_offline()
+        };
+        let due: Vec<_> = known.borrow_and_update().pods().filter(is_due).cloned().collect();
+        let outcomes =
+            join_all(due.iter().map(|pod| evict(&shared, pod, LEAST_GRACE_SECONDS, true))).await;
+        let trouble = due.iter().zip(outcomes).find_map(|(pod, outcome)| {
+            Some(format!(
+                "the pod {} was killed but has yet to leave: {}",
+                pod.title(),
+                outcome.err()?
+            ))
+        });
+        let failed = trouble.is_some();
+        shared.set_trouble("evictions", trouble);
+        if failed {
+            backoff.wait().await;
+            continue;
+        }
+        backoff = Backoff::default();
+        tokio::select! {
+            _ = known.changed() => {}
+            _ = settings.changed() => {}
+        }
+    }
+}

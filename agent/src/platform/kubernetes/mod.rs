@@ -1,0 +1,167 @@
+//! The Kubernetes platform. Each pod is a workload, found by its UID in the kubelet's cgroups.
+//!
+//! Tasks on the control loop's runtime talk to the API server. The platform's methods only read
+//! what those have learned and leave word for them, so protection never waits for it.
+
+mod api;
+pub mod class;
+mod events;
+mod evict;
+pub mod known;
+pub mod layout;
+pub mod node;
+pub mod objects;
+pub mod pod;
+mod publisher;
+mod selector;
+mod settings;
+pub mod survey;
+mod uninstall;
+mod watchers;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::{env, io};
+
+use anyhow::{Context, Result};
+use levee_policies::decision::Eviction;
+use levee_policies::settings::Mode;
+use levee_policies::units::Name;
+use serde_json::Value;
+use tokio::sync::{mpsc, watch};
+use tracing::warn;
+
+use self::api::Shared;
+use self::known::Known;
+use self::node::Wanted;
+use self::survey::Surveyor;
+use super::{News, Outbox, Platform, Survey, vital_cgroups};
+use crate::audit::{Action, Record};
+use crate::cgroup::Cgroup;
+use crate::config::Config;
+use crate::roster::Member;
+use crate::state_dir::StateDir;
+use crate::status::Status;
+
+pub use settings::{Effect, Settings};
+pub use uninstall::uninstall;
+
+pub const NAME: &str = "kubernetes";
+/// Beyond this many, Events are dropped while the API server is away.
+const EVENT_BACKLOG: usize = 256;
+
+pub struct Kubernetes {
+    shared: Arc<Shared>,
+    surveyor: Surveyor,
+    wanted: watch::Sender<Option<Wanted>>,
+    events: mpsc::Sender<Value>,
+}
+
+impl Kubernetes {
+    /// It starts from the checkpoint, and does not wait for the API server.
+    pub async fn start(config: &Config, dir: &StateDir, outbox: Outbox) -> Result<Self> {
+        let node_name = env::var("NODE_NAME").ok().filter(|name| !name.trim().is_empty());
+        let node_name = node_name.context("set NODE_NAME to this node's name in the cluster")?;
+        let file = dir.platform_checkpoint(NAME);
+        let shared = Arc::new(Shared {
+            client: api::client().await?,
+            node_name: node_name.trim().to_ascii_lowercase(),
+            known: watch::Sender::new(if config.dry_run {
+                Known::default()
+            } else {
+                restore(&file)
+            }),
+            node: Default::default(),
+            settings: Default::default(),
+            troubles: Default::default(),
+            outbox,
+        });
+        let unheard = "the API server has yet to list the pods, so their last known classes hold";
+        shared.set_trouble(watchers::PODS, Some(unheard.into()));
+        let ((wanted, goal), (events, backlog)) =
+            (watch::channel(None), mpsc::channel(EVENT_BACKLOG));
+        tokio::spawn(watchers::pods(shared.clone()));
+        tokio::spawn(watchers::node(shared.clone()));
+        if !config.dry_run {
+            tokio::spawn(watchers::checkpoint(shared.clone(), file));
+            tokio::spawn(publisher::run(shared.clone(), goal));
+            tokio::spawn(evict::see_off(shared.clone()));
+            tokio::spawn(events::post(shared.clone(), backlog));
+        }
+        Ok(Self { shared, surveyor: Surveyor::default(), wanted, events })
+    }
+}
+
+fn restore(file: &std::path::Path) -> Known {
+    Known::load(file).unwrap_or_else(|error| {
+        let kept = crate::state_dir::set_aside(file);
+        warn!(
+            "{error:#}. Pods are online until they are listed; the file is kept as {}",
+            kept.display()
+        );
+        Known::default()
+    })
+}
+
+impl Platform for Kubernetes {
+    fn configure(&mut self, config: &Config) {
+        let mut settings = config.kubernetes.clone();
+        settings.capacity.advertise &= config.capacity.mode == Mode::Enforce;
+        self.shared.settings.send_replace((settings, config.memory.mode == Mode::Enforce));
+    }
+
+    fn survey(&mut self, root: &Arc<Cgroup>, _claimed: &[PathBuf]) -> Survey {
+        let Shared { known, settings, troubles, .. } = &*self.shared;
+        let mut survey =
+            self.surveyor.survey(root, (&known.borrow(), &settings.borrow().0), &vital_cgroups());
+        survey.warnings.extend(troubles.borrow().values().map(|it| Name::new(it).to_string()));
+        survey
+    }
+
+    fn ask(&mut self, eviction: &Eviction) {
+        let (workload, shared) = (eviction.victim.workload.id, self.shared.clone());
+        let pod = self.surveyor.pod(workload).cloned();
+        let (grace, urgent, insists) =
+            (eviction.grace.as_secs(), eviction.is_urgent(), eviction.insists());
+        tokio::spawn(async move {
+            let failure = match pod {
+                Some(pod) => {
+                    evict::evict(&shared, &pod, grace.min(pod.grace_seconds), insists).await.err()
+                }
+                None => None,
+            };
+            // Without an answer no budget is known to allow it, and only an emergency goes ahead.
+            let refusal =
+                failure.filter(|it| !urgent || evict::is_refusal(it)).map(|it| it.to_string());
+            let _ = shared.outbox.news.send(News::Answer { workload, refusal });
+        });
+    }
+
+    fn evicted(&mut self, member: &Member, eviction: &Eviction) -> io::Result<()> {
+        if let Some(pod) = self.surveyor.pod(member.workload.id).filter(|_| eviction.is_urgent()) {
+            self.shared.known.send_modify(|known| known.amend(&pod.uid, |pod| pod.killed = true));
+        }
+        Ok(())
+    }
+
+    fn publish(&mut self, status: &Status, records: &[Record]) {
+        let Shared { known, settings, troubles, node_name, .. } = &*self.shared;
+        let (known, settings) = (known.borrow(), &settings.borrow().0);
+        // What pods request must be known before anything is offered.
+        let is_current = !troubles.borrow().contains_key(watchers::PODS);
+        let wanted = is_current.then(|| Wanted::of(status, &known, settings));
+        self.wanted.send_if_modified(|old| std::mem::replace(old, wanted.clone()) != wanted);
+
+        let matters = |it: &&Record| it.action != Action::Capacity || settings.capacity.advertise;
+        for record in records.iter().filter(|record| !record.dry_run).filter(matters) {
+            let pod = record.workload.as_ref().and_then(|title| self.surveyor.pod_named(title));
+            for event in events::of(record, node_name, pod.map(|pod| &**pod)) {
+                let _ = self.events.try_send(event);
+            }
+        }
+    }
+
+    fn is_paused(&self) -> bool {
+        self.shared.known.borrow().is_paused() == Ok(true)
+    }
+}

@@ -1,0 +1,247 @@
+//! What Levee writes on a node, and the patches that get it there. Nothing else is touched.
+
+use std::collections::BTreeMap;
+
+use kube::ResourceExt;
+use levee_policies::settings::Mode;
+use levee_policies::taints::Taint;
+use levee_policies::units::Name;
+use serde_json::{Map, Value, json};
+
+use super::known::Known;
+use super::objects::{Amounts, Node};
+use super::settings::{Effect, Settings};
+use crate::sense::machine::Attributes;
+use crate::status::Status;
+
+const ACCEPTS: &str = "levee.sh/accepts-offline";
+const LABELS: [&str; 6] = [
+    ACCEPTS,
+    "levee.sh/cpuarch",
+    "levee.sh/cpumodel",
+    "levee.sh/disktype",
+    "levee.sh/lifecycle",
+    "levee.sh/cpuperf",
+];
+const DISK_HEAVY: &str = "levee.sh/disk-heavy-jobs";
+/// Lists the resources that are Levee's to remove, whatever they are called by then.
+const RESOURCES: &str = "levee.sh/resources";
+const GUARDING: &str = "LeveeGuarding";
+const MAX_LABEL: usize = 63;
+
+/// The default is a node on which Levee has never run.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Wanted {
+    pub taints: BTreeMap<Taint, Effect>,
+    pub labels: BTreeMap<&'static str, String>,
+    pub disk_heavy: Option<String>,
+    pub conditions: BTreeMap<&'static str, Condition>,
+    pub resources: BTreeMap<String, Offer>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Condition {
+    pub holds: bool,
+    pub reason: &'static str,
+    pub message: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Offer {
+    /// `None` until it has been worked out, which leaves it as it is.
+    pub offered: Option<u64>,
+    /// A kubelet that restarts rejects the running pods that no longer fit, so this is the floor.
+    pub requested: u64,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Patch {
+    Node(Value),
+    Status(Value),
+}
+
+fn taint_key(taint: Taint) -> String {
+    format!("levee.sh/{taint}")
+}
+
+fn condition_type(taint: Taint) -> &'static str {
+    match taint {
+        Taint::Oom => "LeveeOOM",
+        Taint::HighLoad => "LeveeHighLoad",
+        Taint::HighDisk => "LeveeHighDisk",
+        Taint::LowResource => "LeveeLowResource",
+        Taint::NeedToStop => "LeveeNeedToStop",
+    }
+}
+
+/// The nearest valid label value.
+pub fn label_value(text: &str) -> String {
+    let words = text.split(|it: char| !it.is_ascii_alphanumeric() && !"._".contains(it));
+    let mut value = words.filter(|word| !word.is_empty()).collect::<Vec<_>>().join("-");
+    value.truncate(MAX_LABEL);
+    value.trim_matches(|it: char| !it.is_ascii_alphanumeric()).into()
+}
+
+impl Wanted {
+    pub fn of(status: &Status, known: &Known, settings: &Settings) -> Self {
+        let Attributes { cpuarch, cpumodel, disktype, lifecycle, cpuperf } = &status.attributes;
+        let [model, lifecycle, speed] =
+            [cpumodel, lifecycle, cpuperf].map(|it| it.as_ref().map(Name::as_str));
+        let accepts = status.taints.is_empty().to_string();
+        let values = [Some(&*accepts), Some(cpuarch), model, disktype.as_deref(), lifecycle, speed];
+
+        let tainted = Taint::ALL.map(|taint| {
+            let active = status.taints.iter().find(|active| active.taint == taint);
+            let (holds, message) = (active.is_some(), active.map(|it| it.cause.to_string()));
+            let reason = if holds { "Tainted" } else { "Clear" };
+            (
+                condition_type(taint),
+                Condition { holds, reason, message: message.unwrap_or_default() },
+            )
+        });
+        let heavy: Vec<_> = status.disk_heavy_jobs.iter().map(Name::as_str).collect();
+
+        let (names, offered) = (&settings.capacity, status.capacity.as_ref().map(|it| it.offered));
+        let resources = [
+            (&names.cpu_resource.0, offered.map(|it| it.cpu_millicores.0)),
+            (&names.memory_resource.0, offered.map(|it| it.memory_bytes.0)),
+        ]
+        .map(|(name, offered)| (name.clone(), Offer { offered, requested: known.requested(name) }));
+        Self {
+            taints: status.taints.iter().map(|it| (it.taint, settings.taint_effect)).collect(),
+            labels: (LABELS.into_iter().zip(values))
+                .filter_map(|(key, value)| Some((key, label_value(value?))))
+                .collect(),
+            disk_heavy: (!heavy.is_empty()).then(|| heavy.join(",")),
+            conditions: tainted.into_iter().chain([(GUARDING, guarding(status))]).collect(),
+            resources: resources.into_iter().filter(|_| names.advertise).collect(),
+        }
+    }
+
+    /// The next step from `node` to this. It applies to that very version of the node, so that
+    /// nobody else's taints are lost. `now` is in RFC 3339.
+    pub fn next_patch(&self, node: &Node, now: &str) -> Option<Patch> {
+        let version = node.resource_version();
+        let (labels, annotations, taints) =
+            (self.labels(node), self.annotations(node), self.taints(node));
+        if !labels.is_empty() || !annotations.is_empty() || taints.is_some() {
+            let metadata =
+                json!({"resourceVersion": version, "labels": labels, "annotations": annotations});
+            let spec = Map::from_iter(taints.map(|taints| ("taints".into(), taints.into())));
+            return Some(Patch::Node(json!({"metadata": metadata, "spec": spec})));
+        }
+        let (capacity, conditions) = (self.amounts(node), self.conditions(node, now));
+        let mut status = Map::new();
+        if !capacity.is_empty() {
+            // The kubelet would copy it only at its next report.
+            status.insert("allocatable".into(), capacity.clone().into());
+            status.insert("capacity".into(), capacity.into());
+        }
+        status.extend((!conditions.is_empty()).then(|| ("conditions".into(), conditions.into())));
+        let patch = json!({"metadata": {"resourceVersion": version}, "status": status});
+        (!status.is_empty()).then_some(Patch::Status(patch))
+    }
+
+    /// Whether the node advertises less than its pods request, which must not wait.
+    pub fn is_overdrawn(&self, node: &Node) -> bool {
+        let short = |(name, offer): (&String, &Offer)| {
+            amount(&node.status.allocatable, name).is_some_and(|it| it < offer.requested)
+        };
+        self.resources.iter().any(short)
+    }
+
+    fn labels(&self, node: &Node) -> Map<String, Value> {
+        changes(node.labels(), LABELS.map(|key| (key, self.labels.get(key))))
+    }
+
+    /// A resource is listed before it is added, and until it has been removed.
+    fn annotations(&self, node: &Node) -> Map<String, Value> {
+        let present = listed(node).filter(|name| node.status.capacity.contains_key(*name));
+        let mut names: Vec<_> = present.chain(self.resources.keys().map(String::as_str)).collect();
+        names.sort_unstable();
+        names.dedup();
+        let names = (!names.is_empty()).then(|| names.join(","));
+        changes(
+            node.annotations(),
+            [(RESOURCES, names.as_ref()), (DISK_HEAVY, self.disk_heavy.as_ref())],
+        )
+    }
+
+    /// The whole list, if it has to change.
+    fn taints(&self, node: &Node) -> Option<Vec<Value>> {
+        let is_ours =
+            |it: &Value| Taint::ALL.into_iter().any(|taint| it["key"] == taint_key(taint));
+        let (ours, theirs): (Vec<_>, Vec<_>) = node.spec.taints.iter().cloned().partition(is_ours);
+        let wanted: Vec<_> = (self.taints.iter())
+            .map(|(taint, effect)| json!({"key": taint_key(*taint), "effect": effect.to_string()}))
+            .collect();
+        let has = |it: &Value| {
+            ours.iter().any(|old| old["key"] == it["key"] && old["effect"] == it["effect"])
+        };
+        (ours.len() != wanted.len() || !wanted.iter().all(has)).then(|| [theirs, wanted].concat())
+    }
+
+    fn amounts(&self, node: &Node) -> Map<String, Value> {
+        let (capacity, allocatable) = (&node.status.capacity, &node.status.allocatable);
+        let dropped = listed(node)
+            .filter(|name| capacity.contains_key(*name) && !self.resources.contains_key(*name));
+        let set = self.resources.iter().filter_map(|(name, offer)| {
+            let old = amount(capacity, name);
+            let new = offer.offered.or(old).unwrap_or(0).max(offer.requested);
+            let differs = old != Some(new) || amount(allocatable, name) != Some(new);
+            differs.then(|| (name.clone(), new.to_string().into()))
+        });
+        dropped.map(|name| (name.into(), Value::Null)).chain(set).collect()
+    }
+
+    /// They have no heartbeat, which would be a write from an idle node.
+    fn conditions(&self, node: &Node, now: &str) -> Vec<Value> {
+        let change = |kind: &str| {
+            let old = node.status.conditions.iter().find(|it| it["type"] == kind);
+            let Some(Condition { holds, reason, message }) = self.conditions.get(kind) else {
+                return old.map(|_| json!({"type": kind, "$patch": "delete"}));
+            };
+            let (old, status) =
+                (old.unwrap_or(&Value::Null), if *holds { "True" } else { "False" });
+            let since = old["lastTransitionTime"].as_str().filter(|_| old["status"] == status);
+            let is_same =
+                old["reason"] == *reason && old["message"].as_str().unwrap_or("") == message;
+            (since.is_none() || !is_same).then(|| {
+                json!({
+                    "type": kind, "status": status, "reason": reason, "message": message,
+                    "lastHeartbeatTime": now, "lastTransitionTime": since.unwrap_or(now),
+                })
+            })
+        };
+        Taint::ALL.map(condition_type).into_iter().chain([GUARDING]).filter_map(change).collect()
+    }
+}
+
+fn guarding(status: &Status) -> Condition {
+    let (reason, message) = match &status.not_ready {
+        Some(why) => ("NotReady", why.as_str()),
+        None if status.paused => ("Paused", "an operator has paused the agent"),
+        None if status.mode != Mode::Enforce => ("Observing", "the memory rule only observes"),
+        None => ("Armed", "the memory rule enforces"),
+    };
+    Condition { holds: reason == "Armed", reason, message: message.into() }
+}
+
+fn amount(amounts: &Amounts, name: &str) -> Option<u64> {
+    amounts.get(name)?.value()
+}
+
+/// Whatever the annotation says, the kubelet's own resources are not among them.
+fn listed(node: &Node) -> impl Iterator<Item = &str> {
+    let names = node.annotations().get(RESOURCES).into_iter().flat_map(|it| it.split(','));
+    names.filter(|name| name.contains('/'))
+}
+
+/// As a merge patch, in which null removes a key.
+fn changes<'a>(
+    present: &BTreeMap<String, String>,
+    wanted: impl IntoIterator<Item = (&'a str, Option<&'a String>)>,
+) -> Map<String, Value> {
+    let changed = wanted.into_iter().filter(|(key, value)| present.get(*key) != *value);
+    changed.map(|(key, value)| (key.into(), json!(value))).collect()
+}

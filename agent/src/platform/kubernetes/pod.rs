@@ -1,0 +1,132 @@
+//! What Levee keeps of a pod. Its class is worked out from this, so that a checkpoint still holds
+//! under another configuration.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use levee_policies::units::Name;
+use serde::{Deserialize, Serialize};
+
+use super::objects::{self, Amounts, Container, PodSpec};
+use super::selector::Qos;
+
+/// They bound what a pod can make the agent remember. Neither is reached by a marker in real use.
+const MAX_MARKS: usize = 128;
+const MAX_VALUE: usize = 256;
+/// On a static pod's mirror, it has the UID by which the kubelet knows the pod.
+const MIRROR: &str = "kubernetes.io/config.mirror";
+const DEFAULT_GRACE_SECONDS: u64 = 30;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Marks {
+    pub labels: BTreeMap<String, String>,
+    pub annotations: BTreeMap<String, String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Pod {
+    pub uid: String,
+    pub namespace: String,
+    pub name: String,
+    /// The UID in its cgroup's name, where that is another.
+    pub static_uid: Option<String>,
+    pub marks: Marks,
+    /// Those with which it began to run, if they have changed since.
+    pub first_marks: Option<Marks>,
+    /// Its controller's kind and name.
+    pub owner: Option<(String, String)>,
+    pub priority: i32,
+    pub priority_class: String,
+    pub qos_class: String,
+    pub grace_seconds: u64,
+    /// Of each resource that has a domain, as the scheduler counts it.
+    pub requests: BTreeMap<String, u64>,
+    /// The same for limits, of those resources that every container has one for.
+    pub limits: BTreeMap<String, u64>,
+    /// Those of `cpu` and `memory` that any container requests.
+    pub native: BTreeSet<String>,
+    pub started: bool,
+    pub finished: bool,
+    /// The API server has accepted its removal.
+    pub terminating: bool,
+    /// Its containers were killed in a memory emergency, so it must not stay.
+    pub killed: bool,
+}
+
+impl Pod {
+    pub fn new(objects::Pod { metadata, spec, status }: objects::Pod) -> Self {
+        let bounded = |table: Option<BTreeMap<String, String>>| {
+            let pairs = table.into_iter().flatten().take(MAX_MARKS);
+            // A long value is cut, so that a malformed marker is still seen.
+            pairs.map(|(key, value)| (key, value.chars().take(MAX_VALUE).collect())).collect()
+        };
+        let containers = || spec.containers.iter().chain(&spec.init_containers);
+        let requested = containers().flat_map(|it| it.resources.requests.keys());
+        let (extended, native): (BTreeSet<_>, _) = requested.partition(|name| name.contains('/'));
+        let totals = |of: fn(&Container) -> &Amounts| {
+            extended.iter().map(|name| ((*name).clone(), total(&spec, name, of))).collect()
+        };
+        let mut limits: BTreeMap<String, u64> = totals(|it| &it.resources.limits);
+        limits.retain(|name, _| {
+            spec.containers.iter().all(|it| it.resources.limits.contains_key(name))
+        });
+        let owner =
+            metadata.owner_references.into_iter().flatten().find(|it| it.controller == Some(true));
+        Self {
+            uid: metadata.uid.unwrap_or_default(),
+            namespace: metadata.namespace.unwrap_or_default(),
+            name: metadata.name.unwrap_or_default(),
+            static_uid: metadata.annotations.as_ref().and_then(|it| it.get(MIRROR).cloned()),
+            marks: Marks {
+                labels: bounded(metadata.labels),
+                annotations: bounded(metadata.annotations),
+            },
+            first_marks: None,
+            owner: owner.map(|owner| (owner.kind, owner.name)),
+            priority: spec.priority,
+            priority_class: spec.priority_class_name.clone(),
+            qos_class: status.qos_class,
+            grace_seconds: spec.termination_grace_period_seconds.unwrap_or(DEFAULT_GRACE_SECONDS),
+            requests: totals(|it| &it.resources.requests),
+            limits,
+            native: native.into_iter().cloned().collect(),
+            started: !["", "Pending"].contains(&status.phase.as_str()),
+            finished: ["Succeeded", "Failed"].contains(&status.phase.as_str()),
+            terminating: metadata.deletion_timestamp.is_some(),
+            killed: false,
+        }
+    }
+
+    /// Adds what only an earlier sight of the same pod can tell.
+    pub fn after(self, old: &Self) -> Self {
+        let first = old.first_marks.as_ref().unwrap_or(&old.marks);
+        Self {
+            first_marks: (old.started && *first != self.marks).then(|| first.clone()),
+            terminating: self.terminating || old.terminating,
+            killed: old.killed,
+            ..self
+        }
+    }
+
+    /// `NAMESPACE/NAME`
+    pub fn title(&self) -> Name {
+        format!("{}/{}", self.namespace, self.name).into()
+    }
+
+    pub fn qos(&self) -> Option<Qos> {
+        self.qos_class.parse().ok()
+    }
+}
+
+/// The most that runs at once: the containers and sidecars, or one init container and the sidecars
+/// that began before it.
+fn total(spec: &PodSpec, resource: &str, of: fn(&Container) -> &Amounts) -> u64 {
+    let amount = |it: &Container| of(it).get(resource).and_then(|it| it.value()).unwrap_or(0);
+    let (mut sidecars, mut peak) = (0_u64, 0);
+    for container in &spec.init_containers {
+        let now = sidecars.saturating_add(amount(container));
+        peak = peak.max(now);
+        sidecars = if container.restart_policy == "Always" { now } else { sidecars };
+    }
+    peak.max(spec.containers.iter().map(amount).fold(sidecars, u64::saturating_add))
+}

@@ -1,0 +1,76 @@
+//! Keeping the node as it is wanted. It writes only on a difference.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use kube::api::{self as kube_api, PatchParams};
+use kube::{Api, Client, ResourceExt};
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
+
+use super::api::{self, Backoff, Failure, Shared, call};
+use super::node::{Patch, Wanted};
+use super::objects::Node;
+
+pub const CONFLICT: u16 = 409;
+/// For the watch to bring the version that a write lost to.
+const CATCH_UP: Duration = Duration::from_secs(2);
+/// The node, its status, and the node again to drop a resource from the list.
+const MOST_STEPS: usize = 3;
+
+pub async fn run(shared: Arc<Shared>, mut wanted: watch::Receiver<Option<Wanted>>) {
+    let (mut node, mut backoff, mut lost) = (shared.node.subscribe(), Backoff::default(), false);
+    loop {
+        let mut look = || node.borrow_and_update().clone().zip(wanted.borrow_and_update().clone());
+        let due = look().filter(|(node, wanted)| wanted.next_patch(node, "").is_some());
+        let Some((old, goal)) = due else {
+            shared.set_trouble("publisher", None);
+            (backoff, lost) = Default::default();
+            tokio::select! {
+                _ = node.changed() => continue,
+                Ok(()) = wanted.changed() => continue,
+            }
+        };
+        if !std::mem::take(&mut lost) && !goal.is_overdrawn(&old) {
+            let jitter = shared.settings.borrow().0.jitter.0;
+            sleep(jitter.mul_f64(fastrand::f64())).await;
+        }
+        let Some((old, goal)) = look() else { continue };
+        match bring(&shared.client, &old, &goal).await {
+            // Writes that keep being undone must not come ever faster.
+            Ok(()) => {
+                let caught_up = |it: &Option<Arc<Node>>| {
+                    it.as_ref().is_none_or(|it| goal.next_patch(it, "").is_none())
+                };
+                let _ = timeout(CATCH_UP, node.wait_for(caught_up)).await;
+            }
+            Err(failure) if failure.code() == CONFLICT => {
+                lost = timeout(CATCH_UP, node.changed()).await.is_ok();
+            }
+            Err(failure) => {
+                let trouble = format!("cannot write the node's taints and capacity: {failure}");
+                shared.set_trouble("publisher", Some(trouble));
+                backoff.wait().await;
+            }
+        }
+    }
+}
+
+/// Fails with [`CONFLICT`] if the node has changed since `node`.
+pub async fn bring(client: &Client, node: &Node, wanted: &Wanted) -> Result<(), Failure> {
+    let (nodes, name, mut node) = (Api::<Node>::all(client.clone()), node.name_any(), node.clone());
+    let params = PatchParams { field_manager: Some("levee".into()), ..PatchParams::default() };
+    for _ in 0..MOST_STEPS {
+        node = match wanted.next_patch(&node, &api::now()) {
+            None => break,
+            Some(Patch::Node(it)) => {
+                call(nodes.patch(&name, &params, &kube_api::Patch::Merge(it))).await?
+            }
+            // Only this kind of patch merges conditions by their type.
+            Some(Patch::Status(it)) => {
+                call(nodes.patch_status(&name, &params, &kube_api::Patch::Strategic(it))).await?
+            }
+        };
+    }
+    Ok(())
+}

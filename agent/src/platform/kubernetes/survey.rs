@@ -1,0 +1,160 @@
+//! Matching the kubelet's cgroups with the pods that are known.
+
+use std::collections::HashMap;
+use std::ffi::OsStr;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use levee_policies::capacity::Resources;
+use levee_policies::throttle::Limit;
+use levee_policies::units::{Bytes, CgroupId, Millicores, Name};
+
+use super::known::Known;
+use super::pod::Pod;
+use super::selector::Qos;
+use super::settings::Settings;
+use super::{class, layout};
+use crate::cgroup::Cgroup;
+use crate::platform::{Survey, Terms, Threshold};
+use crate::roster::Member;
+
+const KUBELET_DEFAULT: Bytes = Bytes::mib(100);
+
+#[derive(Default)]
+pub struct Surveyor {
+    tops: Vec<Arc<Cgroup>>,
+    /// The last survey's handles, so that a survey opens only what is new.
+    handles: HashMap<CgroupId, Arc<Cgroup>>,
+    /// A pod that is deleted by force keeps its class until its cgroup has gone too.
+    pods: HashMap<CgroupId, Arc<Pod>>,
+}
+
+impl Surveyor {
+    pub fn pod(&self, id: CgroupId) -> Option<&Arc<Pod>> {
+        self.pods.get(&id)
+    }
+
+    pub fn pod_named(&self, title: &Name) -> Option<&Arc<Pod>> {
+        // A name may pass to a new pod while the old one's cgroup is still there.
+        let named = self.pods.iter().filter(|(_, pod)| pod.title() == *title);
+        named.max_by_key(|(id, _)| **id).map(|(_, pod)| pod)
+    }
+
+    /// `vital` are the cgroups that must stay online, and what each holds.
+    pub fn survey(
+        &mut self,
+        root: &Arc<Cgroup>,
+        (known, settings): (&Known, &Settings),
+        vital: &[(PathBuf, &str)],
+    ) -> Survey {
+        let mut survey = Survey::default();
+        let by_uid: HashMap<_, _> =
+            known.pods().map(|pod| (pod.static_uid.as_ref().unwrap_or(&pod.uid), pod)).collect();
+        let mut earlier = std::mem::take(&mut self.pods);
+        for (uid, cgroup) in self.walk(root, &mut survey) {
+            let pod = by_uid.get(&uid).map(|pod| Arc::clone(pod)).or(earlier.remove(&cgroup.id()));
+            let Some(pod) = pod else {
+                survey.members.push(Member::new(cgroup, None));
+                continue;
+            };
+            survey.members.push(member(
+                &pod,
+                cgroup.clone(),
+                settings,
+                vital,
+                &mut survey.warnings,
+            ));
+            self.pods.insert(cgroup.id(), pod);
+        }
+        self.add_thresholds(root, known, settings, &mut survey);
+
+        let capacity = &settings.capacity;
+        survey.allocated = capacity.advertise.then(|| Resources {
+            cpu_millicores: Millicores(known.requested(&capacity.cpu_resource.0)),
+            memory_bytes: Bytes(known.requested(&capacity.memory_resource.0)),
+        });
+        survey.warnings.extend(known.is_paused().err());
+        survey.not_ready = match (&known.pods, &self.tops[..]) {
+            (None, _) => Some("the node's pods have yet to be listed".into()),
+            (_, []) => Some("the kubelet's cgroup, kubepods, is not in sight".into()),
+            _ => None,
+        };
+        survey
+    }
+
+    /// Each pod's cgroup, with the UID in its name.
+    fn walk(&mut self, root: &Cgroup, survey: &mut Survey) -> Vec<(String, Arc<Cgroup>)> {
+        self.tops.retain(|top| root.open(top.path()).is_ok_and(|now| now.id() == top.id()));
+        if self.tops.is_empty() {
+            self.tops = layout::find_tops(root).into_iter().map(Arc::new).collect();
+        }
+        survey.claimed = self.tops.iter().map(|top| top.path().into()).collect();
+
+        let (mut earlier, mut pods) = (std::mem::take(&mut self.handles), Vec::new());
+        let mut branches: Vec<_> = self.tops.iter().map(|top| (top.clone(), true)).collect();
+        while let Some((branch, is_top)) = branches.pop() {
+            for (id, name) in branch.children().unwrap_or_default() {
+                let open = |name: &OsStr| branch.open(name).ok().map(Arc::new);
+                let Some(child) = earlier.remove(&id).or_else(|| open(&name)) else { continue };
+                self.handles.insert(child.id(), child.clone());
+                match layout::pod_uid(&name) {
+                    Some(uid) => pods.push((uid, child)),
+                    None if is_top && layout::is_qos_level(&name) => branches.push((child, false)),
+                    None => survey.members.push(Member::new(child, None)),
+                }
+            }
+            survey.branches.push(branch);
+        }
+        pods
+    }
+
+    /// The kubelet holds one threshold against both the node's memory and the pods' limit.
+    fn add_thresholds(
+        &self,
+        root: &Arc<Cgroup>,
+        known: &Known,
+        settings: &Settings,
+        survey: &mut Survey,
+    ) {
+        let Some(top) = self.tops.first() else { return };
+        let limit = top.limit();
+        // What is allocatable is the pods' limit less the threshold.
+        let inferred = limit.zip(known.allocatable_memory).map(|(limit, less)| limit - less);
+        let level = settings.kubelet_threshold.or(inferred).unwrap_or(KUBELET_DEFAULT);
+        let threshold =
+            |name| Threshold { name: Name::new(name), reserve: level + settings.kubelet_margin };
+        if level > Bytes::ZERO {
+            survey.thresholds.push((root.clone(), threshold("kubelet:node")));
+            survey.thresholds.extend(limit.map(|_| (top.clone(), threshold("kubelet:pods"))));
+        }
+    }
+}
+
+fn member(
+    pod: &Pod,
+    cgroup: Arc<Cgroup>,
+    settings: &Settings,
+    vital: &[(PathBuf, &str)],
+    warnings: &mut Vec<String>,
+) -> Member {
+    let held = vital.iter().find(|(home, _)| home.starts_with(cgroup.path()));
+    let class = match (class::classify(pod, settings), held) {
+        (Ok(Some(_)), Some((_, who))) => Err(format!("it holds {who}")),
+        (class, _) => class,
+    };
+    let warn = |why| warnings.push(format!("the pod {} stays online: {why}", pod.title()));
+    let traits = class.map_err(warn).ok().flatten().map(Arc::new);
+    // Writing the weight of an idle cgroup fails. The kubelet does so when it makes a pod's cgroup
+    // and when it resizes the pod, and a BestEffort pod cannot be resized.
+    let is_settled = pod.qos() == Some(Qos::BestEffort) && pod.started;
+    let terms = traits.is_some().then(|| Terms {
+        patience: settings.eviction_deadline.0,
+        parts: layout::containers,
+        idle: if is_settled { Limit::Idle } else { Limit::LeastWeight },
+        limits: class::limits(pod, &settings.capacity),
+        scratch_dir: Name::new(&pod.uid),
+    });
+    let mut member = Member { terms: terms.map(Arc::new), ..Member::new(cgroup, traits) };
+    member.workload.name = pod.title();
+    member
+}

@@ -1,0 +1,129 @@
+//! Following this node and its pods, and checkpointing what is learned.
+
+use std::collections::BTreeMap;
+use std::fmt::Debug;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures_util::StreamExt;
+use kube::runtime::watcher::{self, Event};
+use kube::{Api, Resource};
+use serde::de::DeserializeOwned;
+
+use super::api::{Backoff, Shared};
+use super::objects::{Node, Pod};
+
+/// The task whose trouble means that the pods come from the checkpoint.
+pub const PODS: &str = "pods";
+const NODE: &str = "node";
+const SAVE_GAP: Duration = Duration::from_secs(1);
+/// A watch that has lasted this long was no part of an outage.
+const STEADY: Duration = Duration::from_secs(60);
+
+pub async fn pods(shared: Arc<Shared>) {
+    let (api, selector) =
+        (Api::<Pod>::all(shared.client.clone()), format!("spec.nodeName={}", shared.node_name));
+    let mut listed = BTreeMap::new();
+    let take = |event: Event<Pod>| {
+        let is_news = shared.known.send_if_modified(|known| match event {
+            Event::Init => {
+                listed.clear();
+                false
+            }
+            Event::InitApply(pod) => {
+                listed.extend([known.merge(pod)]);
+                false
+            }
+            Event::InitDone => {
+                shared.set_trouble(PODS, None);
+                known.pods = Some(std::mem::take(&mut listed));
+                true
+            }
+            Event::Apply(pod) => known.update(pod),
+            Event::Delete(pod) => known
+                .pods
+                .as_mut()
+                .zip(pod.metadata.uid)
+                .is_some_and(|(all, uid)| all.remove(&uid).is_some()),
+        });
+        if is_news {
+            shared.outbox.changed.notify_one();
+        }
+    };
+    follow(&shared, (PODS, api, selector), take).await;
+}
+
+pub async fn node(shared: Arc<Shared>) {
+    let (api, selector) =
+        (Api::<Node>::all(shared.client.clone()), format!("metadata.name={}", shared.node_name));
+    let missing = format!("the cluster has no node {:?}: check NODE_NAME", shared.node_name);
+    let take = |event: Event<Node>| {
+        match event {
+            Event::Init | Event::Delete(_) => drop(shared.node.send_replace(None)),
+            Event::Apply(node) | Event::InitApply(node) => {
+                if shared.known.send_if_modified(|known| known.note_node(&node)) {
+                    shared.outbox.changed.notify_one();
+                }
+                shared.node.send_replace(Some(Arc::new(node)));
+                shared.set_trouble(NODE, None);
+            }
+            Event::InitDone if shared.node.borrow().is_none() => {
+                shared.set_trouble(NODE, Some(missing.clone()));
+            }
+            Event::InitDone => {}
+        };
+    };
+    follow(&shared, (NODE, api, selector), take).await;
+}
+
+/// Any failure leads to a new list, whose end shows that the trouble is over.
+async fn follow<K>(
+    shared: &Shared,
+    (task, api, selector): (&'static str, Api<K>, String),
+    mut take: impl FnMut(Event<K>),
+) where
+    K: Resource + Clone + DeserializeOwned + Debug + Send + 'static,
+{
+    // A list with a limit makes the API server go through all of the cluster's pods.
+    let config =
+        watcher::Config { page_size: None, ..watcher::Config::default().fields(&selector) };
+    let mut backoff = Backoff::default();
+    loop {
+        let (mut events, began) =
+            (watcher::watcher(api.clone(), config.clone()).boxed(), Instant::now());
+        while let Some(event) = events.next().await {
+            match event {
+                Ok(event) => take(event),
+                Err(error) => {
+                    let trouble =
+                        format!("cannot follow the {task}, and go by what was last known: {error}");
+                    shared.set_trouble(task, Some(trouble));
+                    break;
+                }
+            }
+        }
+        drop(events);
+        if began.elapsed() >= STEADY {
+            backoff = Backoff::default();
+        }
+        backoff.wait().await;
+    }
+}
+
+pub async fn checkpoint(shared: Arc<Shared>, file: PathBuf) {
+    let mut known = shared.known.subscribe();
+    known.mark_changed();
+    while known.changed().await.is_ok() {
+        let (latest, file) = (known.borrow_and_update().clone(), file.clone());
+        let stored = tokio::task::spawn_blocking(move || latest.store(&file)).await;
+        let failure = stored.unwrap_or_else(|panic| Err(panic.into())).err();
+        if failure.is_some() {
+            known.mark_changed();
+        }
+        let trouble =
+            failure.map(|error| format!("a restart would forget the pods' classes: {error:#}"));
+        shared.set_trouble("checkpoint", trouble);
+        tokio::time::sleep(SAVE_GAP).await;
+    }
+}
