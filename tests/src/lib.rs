@@ -1,8 +1,10 @@
 //! The harness for whatever runs Levee in a guest: scenarios, the demo and the benchmarks.
 //!
-//! It creates cgroups, exhausts memory and kills, so it refuses to work anywhere else.
+//! It creates cgroups, exhausts memory and kills, so it refuses to work anywhere else. [`cluster`]
+//! alone runs outside, and drives a guest that is a Kubernetes node.
 
 mod agent;
+pub mod cluster;
 mod disk;
 pub mod kernel;
 mod load;

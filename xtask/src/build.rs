@@ -37,7 +37,8 @@ pub fn agent() -> Result<PathBuf> {
 pub fn everything() -> Result<Programs> {
     step("Building the agent and the guest's programs");
     let messages = cargo("build")
-        .args(["--release", "--locked", "--workspace", "--bins", "--test", "scenarios"])
+        .args(["--release", "--locked", "--workspace", "--bins"])
+        .args(["--test", "scenarios", "--test", "kubernetes"])
         .args(["--message-format", "json-render-diagnostics"])
         .read()?;
     let program = |line: &str| {

@@ -5,6 +5,9 @@ mod build;
 mod compile;
 mod debian;
 mod guest;
+mod kubernetes;
+mod oci;
+mod package;
 mod setup;
 mod shell;
 mod tiers;
@@ -15,7 +18,7 @@ use std::process::ExitCode;
 use anyhow::{Result, ensure};
 use clap::{Parser, ValueEnum};
 
-use crate::guest::{Guest, Job};
+use crate::guest::{Guest, Job, System};
 use crate::setup::Need;
 use crate::shell::Run;
 
@@ -34,6 +37,10 @@ enum Task {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         arguments: Vec<String>,
     },
+    /// Write the agent's container image under target/, without Docker
+    Package,
+    /// Write deploy/kubernetes again, from the Helm chart
+    Manifests,
     /// Show Redis beside a runaway batch job in a guest, without Levee and with it
     Demo,
     /// Run the tests
@@ -44,6 +51,8 @@ enum Task {
         #[arg(value_enum)]
         benchmarks: Vec<Benchmark>,
     },
+    #[command(hide = true)]
+    InNamespace(kubernetes::Plan),
 }
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
@@ -58,6 +67,8 @@ enum Benchmark {
     Cache,
     /// A simulated day of overcommit, which needs no guest
     Day,
+    /// The agent's memory and API writes on a node with 110 pods
+    Kubernetes,
 }
 
 fn main() -> ExitCode {
@@ -69,7 +80,7 @@ fn perform(task: Task) -> Result<()> {
     match task {
         Task::Setup => {
             setup::ensure(&[Need::Build, Need::Lints, Need::Guests])?;
-            Guest::prepare().map(drop)
+            Guest::prepare(System::HOST).map(drop)
         }
         Task::BuildEbpf => {
             setup::ensure(&[Need::Build])?;
@@ -85,6 +96,13 @@ fn perform(task: Task) -> Result<()> {
             setup::ensure(&[Need::Build])?;
             Err(shell::as_root(build::agent()?).arg("run").args(arguments).exec().into())
         }
+        Task::Package => {
+            setup::ensure(&[Need::Build])?;
+            println!("{}", package::image(&build::agent()?)?.display());
+            Ok(())
+        }
+        Task::Manifests => package::write_manifests(),
+        Task::InNamespace(plan) => kubernetes::carry_out(&plan),
         Task::Demo => show("demo"),
         Task::Test(arguments) => tiers::run(&arguments),
         Task::Bench { benchmarks } => {
@@ -105,6 +123,7 @@ fn bench(benchmark: Benchmark) -> Result<()> {
         Benchmark::Disk => show("bench-interference disk"),
         Benchmark::Cpu => show("bench-interference cpu"),
         Benchmark::Cache => show("bench-interference cache"),
+        Benchmark::Kubernetes => kubernetes::bench(),
         Benchmark::Day => shell::cargo("bench")
             .args(["--locked", "--package", "levee-policies", "--bench", "day"])
             .run(),
@@ -115,5 +134,5 @@ fn bench(benchmark: Benchmark) -> Result<()> {
 fn show(command: &str) -> Result<()> {
     setup::ensure(&[Need::Build, Need::Guests])?;
     let programs = build::everything()?;
-    Guest::prepare()?.with(&programs)?.show(&Job::program(command))
+    Guest::prepare(System::HOST)?.with(&programs)?.show(&Job::program(command))
 }

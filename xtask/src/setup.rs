@@ -16,6 +16,8 @@ pub enum Need {
     Build,
     Lints,
     Guests,
+    /// Beside `Guests`.
+    Cluster,
 }
 
 /// Something from the distribution.
@@ -54,6 +56,7 @@ pub fn ensure(needs: &[Need]) -> Result<()> {
 fn missing_packages(needs: &[Need], llvm: &str) -> Vec<Package> {
     let library = |name: &str| command("pkg-config").arg(name).succeeds();
     let (program, guests) = (|name: &str| find(name).is_some(), needs.contains(&Need::Guests));
+    let cluster = needs.contains(&Need::Cluster);
     let (llvm_package, llvm_name) =
         (format!("llvm-{llvm}-dev"), format!("LLVM {llvm} and its development files"));
     let keyring = Path::new("/usr/share/keyrings/debian-archive-keyring.gpg");
@@ -66,6 +69,9 @@ fn missing_packages(needs: &[Need], llvm: &str) -> Vec<Package> {
         (!guests || program("mmdebstrap"), "mmdebstrap", "mmdebstrap, with apt and dpkg"),
         (!guests || keyring.exists(), "debian-archive-keyring", "Debian's archive keyring"),
         (!guests || program("mke2fs"), "e2fsprogs", "e2fsprogs"),
+        (!cluster || program("ip"), "iproute2", "iproute2"),
+        (!cluster || program("openssl"), "openssl", "OpenSSL's command"),
+        (!cluster || program("curl"), "curl", "curl"),
     ]
     .into_iter()
     .filter(|(present, ..)| !present)

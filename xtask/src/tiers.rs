@@ -1,14 +1,17 @@
 //! `cargo xtask test`
 
+use std::process::Command;
+
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 
-use crate::build;
-use crate::guest::{Boot, Guest, Job};
+use crate::build::{self, Programs};
+use crate::guest::{Boot, Guest, Job, System};
+use crate::kubernetes;
 use crate::setup::{self, Need};
 use crate::shell::{Run, cargo, step};
 
-const TIERS: [&str; 4] = ["unit", "guest", "policy", "all"];
+const TIERS: [&str; 5] = ["unit", "guest", "policy", "kubernetes", "all"];
 
 /// The rules that take seconds to act have a tier of their own, which keeps the default one short.
 fn tier_of(scenario: &str) -> &'static str {
@@ -20,7 +23,7 @@ fn tier_of(scenario: &str) -> &'static str {
 
 #[derive(Args)]
 pub struct Arguments {
-    /// `unit` (with lints), `guest`, `policy` or `all`. Any other word picks the guest scenarios
+    /// `unit` (with lints), `guest`, `policy`, `kubernetes` or `all`. Any other word picks the scenarios
     /// whose names contain it [default: unit guest]
     #[arg(value_name = "TIER|SCENARIO")]
     words: Vec<String>,
@@ -42,7 +45,7 @@ pub fn run(Arguments { words, list, unguarded }: &Arguments) -> Result<()> {
         unit()?;
     }
     if words.iter().any(|word| word != "unit") {
-        guest(&names, has, *list, *unguarded)?;
+        scenarios(&names, has, *list, *unguarded)?;
     }
     Ok(())
 }
@@ -56,50 +59,63 @@ fn unit() -> Result<()> {
     step("Linting everything else");
     // In release mode, as is all that follows, so that build scripts and macros compile once.
     let all = ["--release", "--locked", "--workspace"];
-    cargo("clippy")
-        .args(all)
-        .args(["--all-targets", "--test", "scenarios", "--", "--deny", "warnings"])
-        .run()?;
+    // `--all-targets` leaves out the tests that do not run by default.
+    for targets in [&["--all-targets"][..], &["--test", "scenarios", "--test", "kubernetes"]] {
+        cargo("clippy").args(all).args(targets).args(["--", "--deny", "warnings"]).run()?;
+    }
     step("Running the unit tests");
     cargo("test").args(all).run()
 }
 
-fn guest(names: &[&String], has: impl Fn(&str) -> bool, list: bool, unguarded: bool) -> Result<()> {
+/// The tests of one of the programs, by name.
+fn list_of(programs: &Programs, name: &str) -> Result<Vec<String>> {
+    let binary = programs.get(name).with_context(|| format!("{name} was not built"))?;
+    let listing = Command::new(binary).args(["--list", "--format", "terse"]).read()?;
+    Ok(listing.lines().filter_map(|line| line.strip_suffix(": test")).map(Into::into).collect())
+}
+
+fn scenarios(
+    names: &[&String],
+    has: impl Fn(&str) -> bool,
+    list: bool,
+    unguarded: bool,
+) -> Result<()> {
     setup::ensure(&[Need::Build, Need::Guests])?;
     let programs = build::everything()?;
-    let binary = programs.get("scenarios").context("the scenarios were not built")?;
-    let listing =
-        std::process::Command::new(binary).args(["--list", "--format", "terse"]).read()?;
-    let mut scenarios: Vec<_> =
-        listing.lines().filter_map(|line| line.strip_suffix(": test")).collect();
+    let (mut on_host, mut in_cluster) =
+        (list_of(&programs, "scenarios")?, list_of(&programs, "kubernetes")?);
     for name in names {
         ensure!(
-            scenarios.iter().any(|scenario| scenario.contains(*name)),
+            on_host.iter().chain(&in_cluster).any(|scenario| scenario.contains(*name)),
             "{name:?} is no tier, and no scenario's name contains it: try --list"
         );
     }
-    scenarios.retain(|it| has(tier_of(it)) || names.iter().any(|name| it.contains(*name)));
+    let is_named = |scenario: &str| names.iter().any(|name| scenario.contains(*name));
+    on_host.retain(|it| has(tier_of(it)) || is_named(it));
+    in_cluster.retain(|it| has("kubernetes") || is_named(it));
     // These test refusals at start-up, which have nothing to do with any rule.
-    scenarios.retain(|scenario| !(unguarded && scenario.starts_with("refusals::")));
-    ensure!(!scenarios.is_empty(), "there are no scenarios to run");
+    on_host.retain(|scenario| !(unguarded && scenario.starts_with("refusals::")));
+    ensure!(on_host.len() + in_cluster.len() > 0, "there are no scenarios to run");
     if list {
-        scenarios.iter().for_each(|scenario| println!("{scenario}"));
+        on_host.iter().chain(&in_cluster).for_each(|scenario| println!("{scenario}"));
         return Ok(());
     }
+    let hosts = if on_host.is_empty() { Ok(()) } else { guest(&programs, &on_host, unguarded) };
+    let cluster = if in_cluster.is_empty() {
+        Ok(())
+    } else {
+        kubernetes::test(&programs, in_cluster, unguarded)
+    };
+    hosts.and(cluster)
+}
 
-    let guest = Guest::prepare()?.with(&programs)?;
+fn guest(programs: &Programs, scenarios: &[String], unguarded: bool) -> Result<()> {
+    let guest = Guest::prepare(System::HOST)?.with(programs)?;
     let mut wrong = Vec::new();
     for boot in Boot::ALL {
         let wanted = scenarios.iter().filter(|scenario| Boot::of(scenario) == boot);
         let jobs: Vec<_> = wanted.map(|scenario| Job::scenario(scenario, unguarded)).collect();
         wrong.extend(guest.run_all(boot, &jobs)?);
     }
-    wrong.iter().for_each(|name| println!("FAILED {name}"));
-    println!(
-        "guest: {} passed, {} failed",
-        scenarios.len().saturating_sub(wrong.len()),
-        wrong.len()
-    );
-    ensure!(wrong.is_empty(), "the logs are in {}", guest.logs().display());
-    Ok(())
+    guest.sum_up("guest", scenarios.len(), &wrong)
 }

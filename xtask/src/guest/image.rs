@@ -9,8 +9,8 @@ use crate::build::Programs;
 use crate::debian;
 use crate::shell::{Run, command};
 
-const PACKAGES: &str = "linux-image-cloud-amd64,base-files,busybox,dbus,dmsetup,e2fsprogs,fdisk,fio,kmod,\
-                        libelf1t64,libgcc-s1,redis-server,stress-ng,systemd,util-linux";
+const PACKAGES: &str =
+    "linux-image-cloud-amd64,base-files,busybox,dbus,kmod,libelf1t64,libgcc-s1,systemd,util-linux";
 const PROGRAMS: &str = "opt/levee";
 
 /// No package's scripts are run, so these stand in for what they would have made.
@@ -31,22 +31,44 @@ const FILES: &[(&str, &str)] = &[
     ("etc/systemd/system/basic.target", "[Unit]\nDefaultDependencies=no\n"),
 ];
 
+/// What a guest is for.
+#[derive(Clone, Copy)]
+pub struct System {
+    name: &'static str,
+    packages: &'static str,
+    disk_size: u64,
+}
+
+impl System {
+    pub const HOST: Self = Self {
+        name: "root",
+        packages: "dmsetup,e2fsprogs,fdisk,fio,redis-server,stress-ng",
+        disk_size: 1 << 30,
+    };
+    pub const KUBERNETES: Self = Self {
+        name: "node",
+        packages: "containerd,containernetworking-plugins,mount,runc",
+        disk_size: 4 << 30,
+    };
+}
+
 pub struct Image {
+    system: System,
     dir: PathBuf,
     tree: PathBuf,
 }
 
 impl Image {
-    pub fn unpack(dir: &Path) -> Result<Self> {
-        let tree = dir.join("root");
-        debian::unpack(&tree, PACKAGES, "the guest's system")?;
+    pub fn unpack(dir: &Path, system: System) -> Result<Self> {
+        let tree = dir.join(system.name);
+        debian::unpack(&tree, &format!("{PACKAGES},{}", system.packages), "the guest's system")?;
         for path in [PROGRAMS, "scratch", "etc/systemd/system"] {
             fs::create_dir_all(tree.join(path))?;
         }
         for (path, text) in FILES {
             fs::write(tree.join(path), text)?;
         }
-        Ok(Self { dir: dir.to_owned(), tree })
+        Ok(Self { system, dir: dir.to_owned(), tree })
     }
 
     pub fn add(&self, programs: &Programs) -> Result<()> {
@@ -69,7 +91,7 @@ impl Image {
         let disks = ["root.img", "scratch.img", "slow.img"].map(|name| self.dir.join(name));
         fs::File::create(&disks[2])?.set_len(4 << 30)?;
         for (disk, tree, size) in
-            [(&disks[0], Some(&self.tree), 1 << 30), (&disks[1], None, 8 << 30)]
+            [(&disks[0], Some(&self.tree), self.system.disk_size), (&disks[1], None, 8 << 30)]
         {
             fs::File::create(disk)?.set_len(size)?;
             let mut mke2fs = command("mke2fs");

@@ -10,14 +10,18 @@ use std::io::Write;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use serde_json::json;
 
 use self::image::Image;
-use self::qemu::{Emulator, Machine, Qemu};
+use self::qemu::{Emulator, Machine};
 use self::verdict::Verdict;
 use crate::build::Programs;
 use crate::shell::{step, target_dir};
+
+pub use image::System;
+pub use qemu::Qemu;
+pub use verdict::reason;
 
 const TRIAL_DEADLINE: Duration = Duration::from_secs(10);
 /// What a scenario says if it has left something behind.
@@ -85,13 +89,15 @@ pub struct Guest {
     image: Image,
     emulator: Emulator,
     kvm: bool,
+    pub memory_gib: u32,
+    pub network: Option<&'static str>,
     boots: Cell<usize>,
     /// Guests share their disks' files, and would slow each other.
     _lock: File,
 }
 
 impl Guest {
-    pub fn prepare() -> Result<Self> {
+    pub fn prepare(system: System) -> Result<Self> {
         let dir = target_dir().join("guest");
         fs::create_dir_all(&dir)?;
         let lock = File::create(dir.join("lock"))?;
@@ -99,8 +105,17 @@ impl Guest {
             step("Waiting for another guest to finish");
             lock.lock()?;
         }
-        let (image, emulator) = (Image::unpack(&dir)?, Emulator::unpack(&dir)?);
-        Ok(Self { image, emulator, dir, kvm: false, boots: Cell::new(0), _lock: lock })
+        let (image, emulator) = (Image::unpack(&dir, system)?, Emulator::unpack(&dir)?);
+        Ok(Self {
+            image,
+            emulator,
+            dir,
+            kvm: false,
+            memory_gib: 2,
+            network: None,
+            boots: Cell::new(0),
+            _lock: lock,
+        })
     }
 
     /// Gives the guest our programs, and finds out how fast it can run.
@@ -163,7 +178,7 @@ impl Guest {
                 if verdict != if job.unguarded { Verdict::Failed } else { Verdict::Passed } {
                     print!("{output}");
                     println!("The console log is {}", console.display());
-                    wrong.push(format!("{} {verdict}{}", job.name, verdict::reason(&output)));
+                    wrong.push(format!("{} {verdict}{}", job.name, reason(&output)));
                 }
                 std::io::stdout().flush()?;
                 let has_cleaned_up =
@@ -174,6 +189,30 @@ impl Guest {
             }
         }
         Ok(wrong)
+    }
+
+    /// Fails if any of `count` jobs went wrong.
+    pub fn sum_up(&self, tier: &str, count: usize, wrong: &[String]) -> Result<()> {
+        wrong.iter().for_each(|line| println!("FAILED {line}"));
+        println!("{tier}: {} passed, {} failed", count.saturating_sub(wrong.len()), wrong.len());
+        ensure!(wrong.is_empty(), "the logs are in {}", self.logs().display());
+        Ok(())
+    }
+
+    /// Starts a job that goes on, with these files beside the programs, and waits until it says
+    /// `ready`.
+    pub fn serve(&self, boot: Boot, job: &Job, files: &Programs) -> Result<Qemu> {
+        self.image.add(files)?;
+        self.announce(boot);
+        let (qemu, console) = self.boot(boot, std::slice::from_ref(job))?;
+        let (deadline, mut output) = (Instant::now() + job.deadline / 4, String::new());
+        while let Ok(line) = qemu.next_line(deadline) {
+            if line == "ready" {
+                return Ok(qemu);
+            }
+            output.extend([&line, "\n"]);
+        }
+        bail!("{} did not get ready; the console log is {}\n{output}", job.name, console.display())
     }
 
     fn announce(&self, boot: Boot) {
@@ -195,6 +234,8 @@ impl Guest {
             disks: self.image.disks(&serde_json::to_string(&jobs)?)?,
             console_log: &console_log,
             kvm: self.kvm,
+            memory_gib: self.memory_gib,
+            network: self.network,
         };
         Ok((machine.start()?, console_log))
     }

@@ -1,4 +1,4 @@
-//! One QEMU process. It has no network, and is killed when dropped.
+//! One QEMU process. It is killed when dropped.
 
 use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
@@ -44,6 +44,9 @@ pub struct Machine<'a> {
     pub disks: [PathBuf; 3],
     pub console_log: &'a Path,
     pub kvm: bool,
+    pub memory_gib: u32,
+    /// QEMU's `-netdev`, for a guest in a network namespace of its own. Others have no network.
+    pub network: Option<&'a str>,
 }
 
 pub struct Qemu {
@@ -66,11 +69,19 @@ impl Machine<'_> {
         qemu.args(["-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"])
             .args(["-accel", accelerator[0], "-cpu", accelerator[1], "-smp", "2"])
             // Memory that the host has yet to provide is several times slower to touch.
-            .args(["-m", "2G", "-mem-prealloc"])
+            .args(["-m", &format!("{}G", self.memory_gib), "-mem-prealloc"])
             .args(["-chardev", &format!("file,id=console,path={}", option(self.console_log))])
             .args(["-serial", "chardev:console", "-serial", "stdio"])
             .args(["-append", &format!("{arguments} {}", self.arguments), "-kernel"])
             .arg(&self.kernel);
+        if let Some(network) = self.network {
+            qemu.args([
+                "-netdev",
+                &format!("{network},id=net"),
+                "-device",
+                "virtio-net-pci,netdev=net",
+            ]);
+        }
         // The kernel has NVMe built in, but numbers such disks in no fixed order.
         let devices = [
             ("nvme,serial=levee", ""),

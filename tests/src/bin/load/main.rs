@@ -1,7 +1,9 @@
 //! A workload. It joins the cgroup that it is given, then reads one [`Load`] from each line of its
-//! input, and answers each with a number when it has finished.
+//! input, and answers each with a number when it has finished. `load pod` takes them from a port
+//! instead, and `load pause` is a pod's sandbox.
 
 mod background;
+mod pod;
 
 use std::fs::File;
 use std::io::{self, BufRead, Read, Write};
@@ -24,7 +26,10 @@ const PAGE: usize = 4096;
 
 fn main() -> Result<()> {
     ensure_guest()?;
-    let cgroup = env::args_os().nth(1).context("usage: load CGROUP")?;
+    let cgroup = env::args_os().nth(1).context("usage: load CGROUP|pod|pause")?;
+    if cgroup == "pod" || cgroup == "pause" {
+        return pod::run(cgroup == "pod");
+    }
     kernel::write(Path::new(&cgroup).join("cgroup.procs"), process::id())?;
     // The runner is exempt from the OOM killer, and children inherit that.
     kernel::write("/proc/self/oom_score_adj", 0)?;

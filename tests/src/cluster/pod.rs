@@ -1,0 +1,161 @@
+//! Pods that run `load`.
+
+use anyhow::{Context, Result};
+use serde_json::{Value, json};
+
+use super::{Cluster, condition, eventually, until};
+use crate::Load;
+
+pub const POD_PORT: u16 = 7000;
+
+/// `base` with `changes` laid over it.
+pub fn merged(mut base: Value, changes: &Value) -> Value {
+    match (&mut base, changes) {
+        (Value::Object(base), Value::Object(changes)) => {
+            changes.iter().for_each(|(key, change)| {
+                let old = base.remove(key).unwrap_or_default();
+                base.insert(key.clone(), merged(old, change));
+            })
+        }
+        _ => base = changes.clone(),
+    }
+    base
+}
+
+/// These changes, and the label.
+pub fn offline(changes: Value) -> Value {
+    merged(json!({"metadata": {"labels": {"levee.sh/class": "offline"}}}), &changes)
+}
+
+/// `changes` may have `resources`, which go to the container.
+pub fn pod_template(name: &str, changes: &Value) -> Value {
+    let container = json!({
+        "name": "load", "image": "localhost/load:test", "command": ["/usr/bin/load", "pod"],
+        "resources": changes["resources"],
+    });
+    let spec = json!({"containers": [container], "automountServiceAccountToken": false});
+    let mut template =
+        merged(json!({"metadata": {"labels": {"app": name}}, "spec": spec}), changes);
+    template.as_object_mut().map(|all| all.remove("resources"));
+    template
+}
+
+impl Cluster {
+    /// It need not be scheduled.
+    pub fn submit(&self, name: &str, changes: Value) -> Result<()> {
+        let head = json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}});
+        self.create(&merged(pod_template(name, &changes), &head))
+    }
+
+    pub fn start(&self, name: &str, changes: Value) -> Result<Pod<'_>> {
+        self.submit(name, changes).and_then(|()| self.pod(name))
+    }
+
+    /// A Deployment, DaemonSet or StatefulSet of one pod.
+    pub fn deploy(&self, kind: &str, name: &str, changes: Value) -> Result<()> {
+        let spec = json!({"selector": {"matchLabels": {"app": name}}, "template": pod_template(name, &changes)});
+        self.create(&json!({"apiVersion": "apps/v1", "kind": kind, "metadata": {"name": name}, "spec": spec}))
+    }
+
+    /// Waits until a pod of this app is running.
+    pub fn pod(&self, app: &str) -> Result<Pod<'_>> {
+        eventually(&format!("a pod of {app} to run"), || {
+            let pods = self.list(&format!("pods --selector=app={app}"))?;
+            let runs = |it: &&Value| {
+                condition(it, "Ready")["status"] == "True"
+                    && it["metadata"]["deletionTimestamp"].is_null()
+            };
+            let pod = |it: &Value| {
+                let (name, uid) = (
+                    it["metadata"]["name"].as_str()?.into(),
+                    it["metadata"]["uid"].as_str()?.into(),
+                );
+                Some(Pod {
+                    cluster: self,
+                    name,
+                    uid,
+                    address: it["status"]["podIP"].as_str()?.into(),
+                })
+            };
+            Ok(pods.iter().filter(runs).find_map(pod))
+        })
+    }
+
+    /// Waits until the scheduler has found no room for it, and returns why.
+    pub fn wait_until_unschedulable(&self, name: &str) -> Result<String> {
+        eventually(&format!("{name} to be turned away"), || {
+            let pod = self.get(&format!("pod {name}"))?;
+            anyhow::ensure!(pod["spec"]["nodeName"].is_null(), "it was scheduled");
+            Ok(condition(&pod, "PodScheduled")["message"].as_str().map(Into::into))
+        })
+    }
+
+    /// A disruption budget that lets none of this app's one pod go.
+    pub fn forbid_eviction(&self, app: &str) -> Result<()> {
+        self.kubectl(&format!("create pdb {app} --selector=app={app} --min-available=1"))?;
+        until("the budget to count its pod", || {
+            Ok(self.get(&format!("pdb {app}"))?["status"]["currentHealthy"] == 1)
+        })
+    }
+}
+
+pub struct Pod<'a> {
+    cluster: &'a Cluster,
+    pub name: String,
+    pub uid: String,
+    address: String,
+}
+
+impl Pod<'_> {
+    /// Levee's name for it.
+    pub fn title(&self) -> String {
+        format!("{}/{}", self.cluster.namespace, self.name)
+    }
+
+    fn order(&self, load: &Load) -> Result<String> {
+        Ok(format!("echo '{}' | nc {} {POD_PORT}", serde_json::to_string(load)?, self.address))
+    }
+
+    pub fn run(&self, load: Load) -> Result<i64> {
+        let answer = self.cluster.shell(&self.order(&load)?)?;
+        answer.parse().with_context(|| format!("{} died during {load:?}", self.name))
+    }
+
+    pub fn start(&self, load: Load) -> Result<()> {
+        self.cluster.shell(&format!("({}) >/dev/null 2>&1 &", self.order(&load)?)).map(drop)
+    }
+
+    pub fn object(&self) -> Result<Option<Value>> {
+        Ok(self.cluster.list(&format!("pods --field-selector=metadata.name={}", self.name))?.pop())
+    }
+
+    /// It answers, has never been restarted, and is not being deleted.
+    pub fn is_untouched(&self) -> Result<bool> {
+        let Some(pod) = self.object()? else { return Ok(false) };
+        Ok(pod["status"]["containerStatuses"][0]["restartCount"] == 0
+            && pod["metadata"]["deletionTimestamp"].is_null()
+            && pod["status"]["phase"] == "Running"
+            && self.run(Load::Rounds).is_ok())
+    }
+
+    /// Its cgroup's directory. Empty once that has gone.
+    pub fn cgroup(&self) -> Result<String> {
+        let name = format!("*pod{}*", self.uid.replace('-', "?"));
+        self.cluster.shell(&format!("ls -d /sys/fs/cgroup/kubepods*/{name} /sys/fs/cgroup/kubepods*/*/{name} 2>/dev/null; true"))
+    }
+
+    pub fn read(&self, file: &str) -> Result<String> {
+        self.cluster.shell(&format!("cat {}/{file}", self.cgroup()?))
+    }
+
+    /// The ids of its processes, the sandbox's among them.
+    pub fn processes(&self) -> Result<Vec<u32>> {
+        Ok(self.read("*/cgroup.procs")?.lines().flat_map(str::parse).collect())
+    }
+
+    pub fn wait_until_gone(&self) -> Result<()> {
+        until(&format!("{} to leave", self.name), || {
+            Ok(self.object()?.is_none() && self.cgroup()?.is_empty())
+        })
+    }
+}

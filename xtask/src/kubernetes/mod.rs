@@ -1,0 +1,161 @@
+//! A real cluster: the control plane on this machine, and a guest as its one node.
+//!
+//! All of it runs in a new network namespace, in which `xtask` calls itself again. The scenarios
+//! run there too, so that kubectl and Helm are not emulated.
+
+mod control_plane;
+mod tools;
+
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::Instant;
+use std::{env, fs};
+
+use anyhow::{Context, Result, ensure};
+use clap::Args;
+
+use self::control_plane::ControlPlane;
+use crate::build::{self, Programs};
+use crate::guest::{self, Boot, Guest, Job, Qemu, System};
+use crate::oci::Image;
+use crate::package;
+use crate::setup::{self, Need};
+use crate::shell::{Run, command, target_dir, workspace};
+
+pub use tools::Tools;
+
+/// The node's kubelet and its shell are reached at the address that it has in the guest.
+const NODE: &str = "10.0.2.20";
+const NETWORK: &str = "user,net=10.0.2.0/24,host=10.0.2.1,ipv6=off,\
+                       hostfwd=tcp:10.0.2.20:10250-10.0.2.20:10250,\
+                       hostfwd=tcp:10.0.2.20:7001-10.0.2.20:7001";
+/// The kubelet's cgroup drivers. A scenario's module may name the second.
+const DRIVERS: [&str; 2] = ["systemd", "cgroupfs"];
+
+/// What is to be done within the namespace.
+#[derive(Args)]
+pub struct Plan {
+    #[arg(long)]
+    unguarded: bool,
+    image: PathBuf,
+    program: PathBuf,
+    /// With none, the program is a benchmark.
+    scenarios: Vec<String>,
+}
+
+pub fn test(programs: &Programs, scenarios: Vec<String>, unguarded: bool) -> Result<()> {
+    enter(programs, "kubernetes", &scenarios, unguarded)
+}
+
+pub fn bench() -> Result<()> {
+    setup::ensure(&[Need::Build, Need::Guests])?;
+    enter(&build::everything()?, "bench-kubernetes", &[], false)
+}
+
+/// Does first whatever needs the network.
+fn enter(programs: &Programs, program: &str, scenarios: &[String], unguarded: bool) -> Result<()> {
+    setup::ensure(&[Need::Guests, Need::Cluster])?;
+    let built = |name: &str| programs.get(name).with_context(|| format!("{name} was not built"));
+    package::check_manifests(&Tools::find()?)?;
+    Guest::prepare(System::KUBERNETES)?
+        .with(&Programs::from([("guest-init".into(), built("guest-init")?.clone())]))?;
+    let load = Image {
+        name: "localhost/load:test",
+        program: built("load")?,
+        entrypoint: &["/usr/bin/load", "pause"],
+        other_files: &[],
+    };
+    load.write(&home().join("load.tar"))?;
+
+    let is_root = Path::new("/proc/self").metadata()?.uid() == 0;
+    let mut inside = command("unshare");
+    inside.arg("--net").args((!is_root).then_some("--map-root-user"));
+    inside.arg(env::current_exe()?).arg("in-namespace").args(unguarded.then_some("--unguarded"));
+    inside.arg(package::image(built("levee")?)?).arg(built(program)?).args(scenarios);
+    ensure!(inside.status()?.success(), "the run in the cluster failed");
+    Ok(())
+}
+
+fn home() -> PathBuf {
+    target_dir().join("kubernetes")
+}
+
+pub fn carry_out(plan: &Plan) -> Result<()> {
+    let links = command("ip").args(["-oneline", "link", "show", "up"]).read()?;
+    ensure!(links.is_empty(), "this runs only in a new network namespace");
+    command("ip").args(["link", "set", "lo", "up"]).run()?;
+    // From the loopback's address, which the guest sees as the gateway's and not as its own.
+    command("ip").args(["route", "add", "local", NODE, "dev", "lo", "src", "127.0.0.1"]).run()?;
+    let mut guest = Guest::prepare(System::KUBERNETES)?.with(&Programs::new())?;
+    guest.network = Some(NETWORK);
+    if plan.scenarios.is_empty() {
+        // Each pod has a shim of its own.
+        guest.memory_gib = 4;
+        return Cluster::start(&guest, plan, DRIVERS[0])?.command(plan).run();
+    }
+
+    let mut wrong = Vec::new();
+    for driver in DRIVERS {
+        let mut cluster = None;
+        let driver_of = |name: &str| DRIVERS[usize::from(name.starts_with(DRIVERS[1]))];
+        for name in plan.scenarios.iter().filter(|name| driver_of(name) == driver) {
+            let running = match cluster.take() {
+                Some(running) => running,
+                None => Cluster::start(&guest, plan, driver)?,
+            };
+            let began = Instant::now();
+            let done = running.command(plan).args(["--exact", name, "--nocapture"]).output()?;
+            let output = String::from_utf8_lossy(&[done.stdout, done.stderr].concat()).into_owned();
+            fs::write(guest.logs().join(format!("{}.log", name.replace("::", "."))), &output)?;
+            let verdict = if done.status.success() { "passed" } else { "failed" };
+            println!("{name} ... {verdict} in {} s", began.elapsed().as_secs());
+            if done.status.success() == plan.unguarded {
+                print!("{output}");
+                wrong.push(format!("{name} {verdict}{}", guest::reason(&output)));
+            }
+            // A failure may leave a cluster in any state.
+            cluster = done.status.success().then_some(running);
+        }
+    }
+    guest.sum_up("kubernetes", plan.scenarios.len(), &wrong)
+}
+
+struct Cluster {
+    _node: Qemu,
+    plane: ControlPlane,
+    tools: Tools,
+}
+
+impl Cluster {
+    fn start(guest: &Guest, plan: &Plan, driver: &str) -> Result<Self> {
+        let tools = Tools::find()?;
+        let plane = ControlPlane::start(&tools, &home().join("cluster"), &guest.logs())?;
+        let files = [
+            ("node.sh", workspace().join("tests/kubernetes/node.sh")),
+            ("kubelet", tools.0.join("kubelet")),
+            ("levee.tar", plan.image.clone()),
+            ("load.tar", home().join("load.tar")),
+            ("node.conf", plane.dir.join("node.conf")),
+            ("apiserver.crt", plane.dir.join("apiserver.crt")),
+        ];
+        let files = files.into_iter().map(|(name, path)| (name.into(), path)).collect();
+        let node =
+            guest.serve(Boot::Systemd, &Job::program(&format!("node.sh {driver}")), &files)?;
+        Ok(Self { _node: node, plane, tools })
+    }
+
+    fn command(&self, plan: &Plan) -> Command {
+        let (mut command, dir) = (Command::new(&plan.program), &self.plane.dir);
+        command
+            .current_dir(workspace())
+            .env("PATH", &self.tools.0)
+            // So that nothing of the user's own is read or written.
+            .env("HOME", dir)
+            .env("KUBECONFIG", dir.join("admin.conf"))
+            .env("LEVEE_CLUSTER", dir)
+            .env("LEVEE_API_SERVER_PID", self.plane.api_server_pid().to_string())
+            .envs(plan.unguarded.then_some(("LEVEE_UNGUARDED", "1")));
+        command
+    }
+}
