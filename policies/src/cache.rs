@@ -1,13 +1,14 @@
 //! An offline reader that pushes online work's files out of the page cache.
 //!
 //! A cap holds a workload to what it cannot give up plus some room for cache, so that it recycles
-//! its own pages. Nothing is evicted. There are two grounds, both in bytes a second:
+//! its own pages. Nothing is evicted. There are three grounds:
 //!
 //! - Refaults: an online workload reads again what reclaim has lately taken from it, and not at a
 //!   limit of its own. Readers are cut to an allowance.
 //! - Precaution: a reader is about to use up free memory while online work holds cache. By the first
 //!   refault most of a hot set is gone, so the reader is kept to the cache that it has. That costs a
 //!   stream nothing. One that rereads its files gets more room, until online work refaults.
+//! - Crowding: the cache brings a platform close to evicting by itself. Any large one is cut.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -18,6 +19,7 @@ use crate::decision::Figures;
 use crate::eviction::throttling_case;
 use crate::interval::{Interval, Pair};
 use crate::settings::{Mode, parsed};
+use crate::snapshot::Pool;
 use crate::throttle::{Lift, Limit, Notice, Outcome, Part, Throttle, material};
 use crate::units::{Amount, Bytes, CgroupId, Moment, Percent, Span};
 
@@ -66,11 +68,13 @@ impl Default for Settings {
 }
 
 /// The node's.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Memory {
     pub total: Bytes,
     /// What can be taken before the kernel begins to reclaim.
     pub free: Bytes,
+    /// A platform's own measure, which counts active cache as used, if its reserve is reached.
+    pub crowded: Option<Pool>,
 }
 
 #[derive(Debug)]
@@ -103,13 +107,16 @@ pub fn step(
     let is_reading = |pair: &Pair<'_>| intake(pair) >= settings.above;
     let soon = |pair: &Pair<'_>| intake(pair).times(settings.look_ahead.0.as_secs_f64());
     let readers = || interval.offline().filter(|pair| is_reading(pair));
-    let harm = state.worst_refaults(interval, settings.above);
+    let crowded = memory.crowded.map(|pool| Figures { pool: Some(pool), ..Figures::default() });
+    let suspects = interval.offline().filter(|pair| crowded.is_some() || is_reading(pair));
+    let suspects: Vec<_> = suspects.collect();
+    let harm = state.worst_refaults(interval, settings.above).or(crowded);
     let uncapped = readers().filter(|pair| !state.caps.contains_key(&pair.after.workload.id));
     let threat = threat(interval, uncapped.map(soon).sum(), memory.free, allowance);
 
     let size =
         |pair: &Pair<'_>| if harm.is_some() { cached(pair) } else { cached(pair) + soon(pair) };
-    let parts: Vec<_> = (readers().filter(|pair| size(pair) > allowance.times(SMALL)))
+    let parts: Vec<_> = (suspects.into_iter().filter(|pair| size(pair) > allowance.times(SMALL)))
         .map(|pair| Part { sample: pair.after, amount: size(pair).0 as f64 })
         .collect();
     let least = material(parts.iter().map(|part| part.amount));

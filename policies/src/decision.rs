@@ -97,7 +97,7 @@ impl Eviction {
     /// the cause or has been chosen again because no other will do.
     pub fn insists(&self) -> bool {
         let others_may_do = matches!(self.rule, Rule::Reserve | Rule::Slope)
-            && !self.victim.held
+            && !self.victim.culprit
             && !self.victim.refused;
         self.is_urgent() && !others_may_do
     }

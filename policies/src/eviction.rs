@@ -205,6 +205,13 @@ impl Escalation {
             return;
         }
         self.breaches.clear();
+        let is_vetoed = |part: &Part<'_>| docket.refused.contains(&part.sample.workload.id);
+        if culprits.iter().any(is_vetoed) && !culprits.iter().any(|it| docket.may_evict(it.sample))
+        {
+            // What a platform has not let go cannot have failed to help.
+            self.evicting_since = None;
+            return;
+        }
         // An eviction that the budget refuses cannot be blamed for bringing no relief.
         let is_refused = docket.budget == 0 && self.evicting_since.is_none();
         if is_refused

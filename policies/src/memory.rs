@@ -59,15 +59,20 @@ pub struct State {
     conceded: Bytes,
     weighed: Moment,
     reported: Option<Moment>,
-    /// Headroom when the present wait for a platform began.
+    /// Headroom when the present wait for a platform began, or zero if that is less.
     asked_at: Option<Headroom>,
 }
 
 impl State {
     /// Whether victims whose platform is being asked must be killed now, as headroom still falls.
-    pub fn has_waited_enough(&mut self, input: &Input<'_>, is_asking: bool) -> bool {
-        let Input { pool, settings, .. } = input;
-        self.asked_at = is_asking.then(|| self.asked_at.unwrap_or(pool.headroom()));
+    pub fn has_waited_enough(
+        &mut self,
+        settings: &settings::Memory,
+        pool: &Pool,
+        is_asking: bool,
+    ) -> bool {
+        self.asked_at =
+            is_asking.then(|| self.asked_at.unwrap_or(pool.headroom().min(Headroom::ZERO)));
         let fall = settings.extreme_kill.danger.of(pool.reserve_bytes).max(SLACK);
         self.asked_at.is_some_and(|then| pool.headroom() + fall <= then)
     }

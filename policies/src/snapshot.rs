@@ -86,19 +86,30 @@ pub struct Candidate {
     pub evicted_often: bool,
     /// Its platform has lately refused to evict it.
     pub refused: bool,
+    /// It is held, and the growth is mostly offline work's.
+    pub culprit: bool,
 }
 
 impl Candidate {
     /// A workload of which nothing else is known.
     pub fn unmeasured(workload: Workload) -> Self {
         let (growing, held, overrunning, evicted_often) = (false, false, false, false);
-        Self { workload, usage: None, growing, held, overrunning, evicted_often, refused: false }
+        Self {
+            workload,
+            usage: None,
+            growing,
+            held,
+            overrunning,
+            evicted_often,
+            refused: false,
+            culprit: false,
+        }
     }
 
-    /// A refusal moves it behind all others, unless it is itself allocating at the line: evicting
-    /// them would only feed it.
+    /// A refusal moves it behind all others, unless it is the culprit: evicting them would only
+    /// feed it.
     pub fn goes_last(&self) -> bool {
-        self.refused && !self.held
+        self.refused && !self.culprit
     }
 
     /// What ending it would do for a shortage. Files on tmpfs do not come back, but they count

@@ -124,6 +124,29 @@ fn k1_a_drain_waits_for_a_budget() -> Result<()> {
 }
 
 #[test]
+fn k1_the_next_largest_job_leaves_a_full_disk_when_the_largest_may_not() -> Result<()> {
+    let cluster = Cluster::new("scratch")?;
+    let rule = json!({"above": "1%", "min_size": "10 MiB", "scan_every": "1h"});
+    let mut levee = cluster.install(json!({}))?;
+    cluster.submit("guarded", offline(json!({})))?;
+    let (free, guarded) = (cluster.start("free", offline(json!({})))?, cluster.pod("guarded")?);
+    cluster.forbid_eviction("guarded")?;
+    guarded.run(Load::Write("/own/file".into(), mib(40)))?;
+    free.run(Load::Write("/own/file".into(), mib(20)))?;
+
+    levee.reconfigure(json!({"scratch": rule}))?;
+
+    free.wait_until_gone()?;
+    levee.wait_for_record("refused", &guarded)?;
+    let listed = || {
+        anyhow::Ok(cluster.node()?["metadata"]["annotations"]["levee.sh/disk-heavy-jobs"].clone())
+    };
+    until("the job to be named on the node", || Ok(listed()? == free.title()))?;
+    assert!(guarded.is_untouched()?);
+    Ok(())
+}
+
+#[test]
 fn k2_k3_guards_through_a_restart_while_the_api_server_hangs_and_the_pod_leaves_later() -> Result<()>
 {
     let cluster = Cluster::new("outage")?;

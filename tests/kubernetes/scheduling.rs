@@ -114,7 +114,7 @@ fn k6_capacity_steers_the_scheduler_and_never_falls_below_what_pods_request() ->
             && allocatable["levee.sh/batch-memory"] == "134217728")
     };
     until("capacity to fall to what is requested", is_just_the_request)?;
-    cluster.submit("next", asks("10", "16Mi"))?;
+    cluster.submit("next", asks("300", "32Mi"))?;
     assert!(cluster.wait_until_unschedulable("next")?.contains("Insufficient"));
 
     cluster.shell("systemctl restart node-kubelet")?;

@@ -45,6 +45,8 @@ pub fn harm(figures: &Figures) -> String {
         format!("{who} waited behind offline work for {share} of its time")
     } else if let Some(rate) = figures.refaulted_bytes_per_second {
         format!("{who} had to read {rate} a second again, as its cache was pushed out")
+    } else if let Some(pool) = &figures.pool {
+        format!("its cache counts as used where {}", describe(pool))
     } else if let Some((cached, free)) = figures.cached_bytes.zip(figures.free_bytes) {
         format!(
             "it was about to use up the last {free} of free memory, and {who} has {cached} cached"

@@ -39,6 +39,10 @@ impl Cgroup {
         Some(self.size("memory.current")? - Bytes(self.counter("memory.stat", "inactive_file")?))
     }
 
+    pub fn active_files(&self) -> Option<Bytes> {
+        self.counter("memory.stat", "active_file").map(Bytes)
+    }
+
     /// The lower of `memory.max` and `memory.high`, if either is set.
     pub fn limit(&self) -> Option<Bytes> {
         ["memory.max", "memory.high"].into_iter().filter_map(|file| self.size(file)).min()

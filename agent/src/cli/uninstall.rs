@@ -28,7 +28,7 @@ pub struct Arguments {
     /// Instead, take Levee's taints, labels, conditions and resources off every node of a cluster
     #[arg(long, conflicts_with_all = ["state_dir", "keep_audit_log"])]
     kubernetes: bool,
-    /// A pod, as JSON, to run once on each node that had any of those
+    /// A pod, as JSON, to run once on each node that had any of those, or that its nodeSelector picks
     #[arg(long, value_name = "JSON", requires = "kubernetes")]
     node_pod: Option<String>,
 }

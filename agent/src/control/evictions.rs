@@ -29,6 +29,8 @@ pub struct Evictions {
     pub budget: Budget,
     /// The latest jobs that were evicted for their use of a scratch disk.
     pub disk_heavy: VecDeque<Name>,
+    /// The last victim of the scratch rule, if its platform has refused.
+    pub scratch_veto: Option<CgroupId>,
     /// Those that have been asked to leave, and by which rule.
     leavers: HashMap<CgroupId, Rule>,
     refused: HashMap<CgroupId, Moment>,
@@ -60,13 +62,6 @@ impl Evictions {
             }
             admitted
         });
-        let heavy = evictions.iter().filter(|it| it.case.figures.volume.is_some());
-        for eviction in heavy.filter(|eviction| eviction.mode == Mode::Enforce) {
-            let job = eviction.victim.workload.job();
-            self.disk_heavy.retain(|earlier| earlier != job);
-            self.disk_heavy.push_front(job.clone());
-            self.disk_heavy.truncate(MAX_DISK_HEAVY);
-        }
         let real = evictions.iter().filter(|eviction| eviction.mode == Mode::Enforce).count();
         if !evictions.is_empty() {
             link.request(Request::Evict(evictions));
@@ -93,7 +88,7 @@ impl Control {
         };
         self.evictions.budget.refund(&eviction);
         if eviction.rule == Rule::Scratch {
-            self.scratch = Default::default();
+            (self.scratch, self.evictions.scratch_veto) = (Default::default(), Some(workload));
         }
         if !eviction.insists() && self.evictions.is_news(workload, sys::now()) {
             self.store.audit(Record::of_veto(&eviction, &why));
@@ -104,6 +99,12 @@ impl Control {
     pub(super) fn follow_up(&mut self, eviction: &Eviction, asked: bool) -> io::Result<()> {
         let (id, roster) = (eviction.victim.workload.id, self.discovery.roster.clone());
         self.evictions.asked.remove(&id);
+        if eviction.rule == Rule::Scratch {
+            let (job, jobs) = (eviction.victim.workload.job(), &mut self.evictions.disk_heavy);
+            jobs.retain(|earlier| earlier != job);
+            jobs.push_front(job.clone());
+            jobs.truncate(MAX_DISK_HEAVY);
+        }
         if !eviction.grace.is_zero() {
             self.evictions.leavers.insert(id, eviction.rule);
             if self.still_due(id, eviction.rule).is_none() {

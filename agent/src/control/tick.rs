@@ -5,6 +5,7 @@ use std::sync::Arc;
 use anyhow::{Result, bail};
 use levee_policies::eviction::Docket;
 use levee_policies::interval::Interval;
+use levee_policies::units::CgroupId;
 use levee_policies::{cache, scratch, stall};
 
 use super::Control;
@@ -51,6 +52,8 @@ impl Control {
     }
 
     fn judge(&mut self, interval: &Interval<'_>) {
+        let is_known = |id: &mut CgroupId| self.report.refused.contains(id);
+        let retries_scratch = self.evictions.scratch_veto.take_if(is_known).is_some();
         let Self { config, store, report, recorder, rules, .. } = self;
         let docket = Docket {
             settings: &config.eviction,
@@ -69,8 +72,9 @@ impl Control {
             &self.snapshot,
         ));
         if let Some(node) = report.node() {
-            let measured =
-                (interval, &docket, cache::Memory { total: node.total_bytes, free: report.free });
+            let crowded = report.pools.iter().find_map(|status| status.crowded.clone());
+            let memory = cache::Memory { total: node.total_bytes, free: report.free, crowded };
+            let measured = (interval, &docket, memory);
             evictions.extend(rules.step(config, measured, store, &mut recorder.totals));
         }
         let mut request = |evictions| {
@@ -81,6 +85,9 @@ impl Control {
 
         self.disks = self.scanner.poll(&config.scratch, interval.after, &self.discovery.roster);
         self.scratch.watch(&config.scratch, self.disks.volumes.iter().flatten());
+        if retries_scratch && self.disks.scans.is_empty() {
+            self.disks.scans = self.scanner.returned().to_vec();
+        }
         for scan in self.disks.scans.drain(..) {
             if request(scratch::step(&self.scratch, &config.scratch, &scan, &docket)) {
                 self.scratch.evicted(scan);

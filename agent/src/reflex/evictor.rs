@@ -110,7 +110,7 @@ impl Evictor {
     }
 
     /// Drops those of the evictions that wait for a platform which `picks` names.
-    pub fn withdraw(&mut self, picks: impl Fn(&Eviction) -> bool) {
+    fn withdraw(&mut self, picks: impl Fn(&Eviction) -> bool) {
         self.take_questions(|question| picks(&question.eviction));
     }
 

@@ -79,6 +79,9 @@ pub struct PoolStatus {
     /// It is measured as a platform measures it, which says nothing of how full the node is.
     #[serde(skip)]
     pub is_threshold: bool,
+    /// Such a pool with offline work's cache counted as used, if its reserve is reached that way.
+    #[serde(skip)]
+    pub crowded: Option<Pool>,
 }
 
 /// The reflex's view after its latest pass.

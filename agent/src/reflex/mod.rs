@@ -20,8 +20,6 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use aya::maps::{MapData, RingBuf};
 use levee_common::Alarm;
-use levee_policies::decision::Eviction;
-use levee_policies::settings::Mode;
 use levee_policies::units::{Bytes, Moment};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
@@ -181,9 +179,6 @@ impl Thread {
             }
             Request::Configure(config) => {
                 (*settings, *protect) = (config.memory, config.protect);
-                if settings.mode != Mode::Enforce {
-                    evictor.withdraw(Eviction::is_urgent);
-                }
             }
             Request::Answer { workload, refused } => evictor.hear(workload, refused, link),
             Request::Reprieve(ids) => evictor.ledger.reprieve(|id| ids.contains(&id)),

@@ -9,7 +9,7 @@ use levee_policies::decision::{Case, Eviction, Figures, Rule};
 use levee_policies::memory::{self, Brake};
 use levee_policies::settings::{self, Mode, Protect};
 use levee_policies::snapshot::{Candidate, Usage, Workload};
-use levee_policies::units::{Bytes, CgroupId, Headroom, Moment};
+use levee_policies::units::{Bytes, CgroupId, Headroom, Moment, Percent};
 use levee_policies::{drop_off, surge, victims};
 
 use super::credit::{self, Spent};
@@ -136,9 +136,22 @@ impl Guard {
         spent: Option<Spent>,
         round: &Round,
     ) -> Option<PoolStatus> {
-        let pool = guarded.measure(round.node, &self.settings)?;
+        let mut pool = guarded.measure(round.node, &self.settings)?;
+        let is_threshold = guarded.is_threshold();
+        let crowded = (is_threshold && pool.headroom() <= Headroom::ZERO).then(|| pool.clone());
+        if crowded.is_some() {
+            // An eviction would not give offline work's cache back, so the cache rule sees to that.
+            let cache = self.roster.offline().filter_map(|member| member.cgroup.active_files());
+            pool.available_bytes = pool.available_bytes + cache.sum();
+        }
+        if !std::mem::replace(&mut guarded.crowded, crowded.is_some()) && crowded.is_some() {
+            self.link.emit(Event::Surge);
+        }
         let can_hold = self.kernel.as_ref().is_some_and(|kernel| kernel.can_hold);
         let unholdable = spent.filter(|_| can_hold).map(|spent| guarded.spending.unholdable(spent));
+        let mostly_offline = unholdable.is_some_and(|share| share < Percent(50.0));
+        // A platform's measure jumps as cache becomes active, so its slope foretells nothing.
+        let unholdable = if is_threshold { Some(Percent(0.0)) } else { unholdable };
         let (path, line) = (guarded.path().to_owned(), guarded.line());
         let overrun = self.holds.overrunning(line).any(|id| !self.evictor.ledger.was_killed(id));
         let input = memory::Input {
@@ -159,7 +172,8 @@ impl Guard {
                         && !self.evictor.ledger.excludes(member.workload.id, self.settings.mode)
                 });
                 let weigh = |member| self.candidate(member, line, round.now, &mut recalled);
-                members.iter().filter_map(weigh).collect()
+                let blame = |it: Candidate| Candidate { culprit: it.held && mostly_offline, ..it };
+                members.iter().filter_map(weigh).map(blame).collect()
             };
             let outcome = memory::step(&mut guarded.memory, &input, candidates, round.now);
             let has_shrunk = |Eviction { victim, .. }: &Eviction| {
@@ -179,7 +193,8 @@ impl Guard {
             let member = members.iter().find(|it| it.workload.id == eviction.victim.workload.id);
             self.evictor.evict(eviction, member, round.alarm, &self.link);
         }
-        if guarded.memory.has_waited_enough(&input, self.evictor.is_asking_within(&path)) {
+        let is_asking = self.evictor.is_asking_within(&path);
+        if guarded.memory.has_waited_enough(&self.settings, &pool, is_asking) {
             self.evictor.stop_waiting_within(&path, &self.link);
         }
         if let Some(case) = outcome.report {
@@ -189,11 +204,11 @@ impl Guard {
 
         let mut outlook =
             drop_off::step(&mut guarded.drop_off, &self.settings.drop_off, &pool, round.now);
-        let is_threshold = guarded.is_threshold();
         let counts = |cause: &drop_off::Cause| !is_threshold || *cause == drop_off::Cause::Reserve;
         outlook.drop_off =
             outlook.drop_off.filter(counts).filter(|_| self.settings.mode != Mode::Off);
-        let status = PoolStatus { pool, outlook, unrelieved: outcome.unrelieved, is_threshold };
+        let status =
+            PoolStatus { pool, outlook, unrelieved: outcome.unrelieved, is_threshold, crowded };
         if guarded.dropping_off != status.outlook.drop_off.is_some() {
             guarded.dropping_off ^= true;
             self.link.emit(Event::DropOff(Box::new(status.clone())));
@@ -228,6 +243,7 @@ impl Guard {
             overrunning: self.holds.overrunning(line).any(|it| it == id),
             evicted_often: self.evictor.ledger.history.evicted_often(member.workload.job(), now),
             refused: self.evictor.ledger.is_refused(id),
+            culprit: false,
         })
     }
 

@@ -21,6 +21,7 @@ pub struct Guarded {
     pub memory: memory::State,
     pub drop_off: drop_off::State,
     pub dropping_off: bool,
+    pub crowded: bool,
     pub spending: SpendingHistory,
     /// The latest grant. `None` while the pool cannot be read.
     pub credit: Option<Headroom>,
@@ -35,6 +36,7 @@ impl Guarded {
             memory: memory::State::default(),
             drop_off: drop_off::State::default(),
             dropping_off: false,
+            crowded: false,
             spending: SpendingHistory::default(),
             credit: None,
         }

@@ -45,6 +45,8 @@ pub struct Scanner {
     requests: SyncSender<(Settings, Owners)>,
     readings: Receiver<Reading>,
     latest: Option<(Reading, Instant)>,
+    /// The scans that were returned last.
+    returned: Vec<Scan>,
 }
 
 impl Scanner {
@@ -60,7 +62,7 @@ impl Scanner {
                 let _ = results.send(reading);
             }
         })?;
-        Ok(Self { requests, readings, latest: None })
+        Ok(Self { requests, readings, latest: None, returned: Vec::new() })
     }
 
     /// Returns the last reading, with each scan only once, and asks for the next.
@@ -80,7 +82,15 @@ impl Scanner {
             return Reading { warnings, ..unknown() };
         }
         let (volumes, warnings) = (reading.volumes.clone(), reading.warnings.clone());
+        if !reading.scans.is_empty() {
+            self.returned = reading.scans.clone();
+        }
         Reading { volumes, scans: std::mem::take(&mut reading.scans), warnings }
+    }
+
+    /// For a scan whose victim was refused, so that another can be chosen without a new one.
+    pub fn returned(&self) -> &[Scan] {
+        &self.returned
     }
 }
 

@@ -49,6 +49,21 @@ fn audit_explains_each_eviction_with_its_candidates() -> Result<()> {
 }
 
 #[test]
+fn uninstall_removes_only_levees_own_files() -> Result<()> {
+    let dir = tempfile::tempdir()?;
+    let state = dir.path().to_string_lossy();
+    std::fs::write(dir.path().join("notes"), "")?;
+    assert!(levee(&["pause", "--state-dir", &state])?.0);
+    let files = || dir.path().read_dir().unwrap().count();
+
+    assert!(levee(&["uninstall", "--keep-audit-log", "--state-dir", &state])?.0);
+    assert!(files() == 2 && dir.path().join("audit.jsonl").exists());
+    assert!(levee(&["uninstall", "--state-dir", &state])?.1.contains("still has files"));
+    assert!(files() == 1 && dir.path().join("notes").exists());
+    Ok(())
+}
+
+#[test]
 fn status_says_when_no_agent_runs() -> Result<()> {
     let dir = tempfile::tempdir()?;
     let (passed, text) = levee(&["status", "--state-dir", &dir.path().to_string_lossy()])?;

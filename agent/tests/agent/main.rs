@@ -3,6 +3,8 @@
 mod cli;
 mod config;
 mod host;
+#[cfg(test)]
+mod kubernetes;
 mod node;
 mod scratch;
 mod stored;

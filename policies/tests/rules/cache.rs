@@ -4,7 +4,7 @@ use levee_policies::surge;
 use levee_policies::throttle::{Limit, Outcome};
 use levee_policies::units::Bytes;
 
-use crate::fixtures::{at, private};
+use crate::fixtures::{at, node, private};
 use crate::world::{World, limit};
 
 /// Mebibytes a second, and how often the service hits its own limit.
@@ -42,7 +42,7 @@ fn second((world, state): &mut (World, State), rates: Rates) -> Outcome {
             state,
             &Settings::default(),
             interval,
-            Memory { total: Bytes::mib(2000), free: Bytes::mib(150) },
+            Memory { total: Bytes::mib(2000), free: Bytes::mib(150), crowded: None },
         )
     })
 }
@@ -114,4 +114,16 @@ fn only_the_onset_of_a_surge_of_cache_brings_a_tick_forward() {
     };
     assert_eq!(onsets(40, 0, 500), [1]);
     assert_eq!([onsets(40, 40, 500), onsets(40, 0, 5000)], [[0; 0]; 2]);
+}
+
+#[test]
+fn a_cache_that_brings_a_platform_close_to_evicting_is_cut_although_nothing_reads() {
+    for (crowded, caps) in [(None, 0), (Some(node(290)), 2)] {
+        let (mut world, mut state) = world();
+        world.tick();
+        let memory = Memory { total: Bytes::mib(2000), free: Bytes::mib(150), crowded };
+        let outcome =
+            world.judge(|interval, _| step(&mut state, &Settings::default(), interval, memory));
+        assert_eq!((outcome.throttles.len(), outcome.evictions.len()), (caps, 0));
+    }
 }

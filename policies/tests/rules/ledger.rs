@@ -91,3 +91,37 @@ fn a_reprieve_takes_the_deadline_back() {
     ledger.reprieve(|_| true);
     assert_eq!(see(&mut ledger, Some(500), 99.0), []);
 }
+
+#[test]
+fn a_victim_counts_as_dying_while_its_platform_is_asked_only_if_that_is_urgent() {
+    let (mut ledger, urgent) = (Ledger::default(), eviction(Mode::Enforce));
+    assert!(ledger.ask(&Eviction { rule: Rule::Cpu, ..urgent.clone() }, at(0.0)));
+    assert_eq!(ledger.pending(|_| true).returning, Bytes::ZERO);
+    assert!(!ledger.excludes(id("victim"), Mode::Enforce));
+
+    assert!(ledger.ask(&urgent, at(0.0)) && !ledger.ask(&urgent, at(0.0)));
+    assert_eq!(ledger.pending(|_| true).returning, Bytes::mib(500));
+    assert!(ledger.is_doomed(id("victim")) && !ledger.was_killed(id("victim")));
+
+    ledger.end_asking(id("victim"));
+    ledger.note_refusal(id("victim"), at(1.0));
+    assert_eq!((ledger.victims(), ledger.refused()), (vec![], vec![id("victim")]));
+    see(&mut ledger, None, 31.0);
+    assert_eq!(ledger.refused(), []);
+}
+
+#[test]
+fn k1_only_a_memory_emergency_that_no_other_victim_can_answer_insists() {
+    for (rule, culprit, refused, insists) in [
+        (Rule::Reserve, false, false, false),
+        (Rule::Reserve, true, false, true),
+        (Rule::Reserve, false, true, true),
+        (Rule::ExtremeKill, false, false, true),
+        (Rule::Cpu, true, true, false),
+        (Rule::NeedToStop, false, true, false),
+    ] {
+        let mut eviction = Eviction { rule, ..eviction(Mode::Enforce) };
+        (eviction.victim.culprit, eviction.victim.refused) = (culprit, refused);
+        assert_eq!(eviction.insists(), insists, "{rule} {culprit} {refused}");
+    }
+}

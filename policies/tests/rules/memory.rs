@@ -5,7 +5,7 @@ use levee_policies::settings::Mode;
 use levee_policies::snapshot::{Candidate, Traits};
 use levee_policies::units::{Bytes, Headroom, Percent};
 
-use crate::fixtures::{Line, job, job_with, protected, victims};
+use crate::fixtures::{Line, job, job_with, node, protected, victims};
 
 #[test]
 fn grants_the_headroom_and_evicts_only_once_it_is_gone() {
@@ -107,4 +107,22 @@ fn an_observing_rule_counts_its_would_be_victims_as_gone() {
     assert!(line.step(200, 0.0).evictions.is_empty());
     line.settings.mode = Mode::Enforce;
     assert_eq!(victims(&line.step(200, 1.0).evictions), ["bystander"]);
+}
+
+#[test]
+fn the_wait_for_a_platform_ends_once_headroom_has_fallen_by_the_danger_level() {
+    let Line { mut state, settings, .. } = Line::over([]);
+    for (available, is_asking, enough) in [
+        (290, true, false),
+        (261, true, false),
+        (260, true, true),
+        (100, false, false),
+        (100, true, false),
+        (900, false, false),
+        (900, true, false),
+        (271, true, false),
+        (270, true, true),
+    ] {
+        assert_eq!(state.has_waited_enough(&settings, &node(available), is_asking), enough);
+    }
 }

@@ -38,7 +38,16 @@ fn candidates() -> impl Strategy<Value = Vec<Candidate>> {
             let class = if traits.is_some() { "offline" } else { "online" };
             let [growing, held, overrunning, evicted_often, refused] = flags;
             let workload = workload(&format!("{class}-{index}"), traits);
-            Candidate { workload, usage, growing, held, overrunning, evicted_often, refused }
+            Candidate {
+                workload,
+                usage,
+                growing,
+                held,
+                overrunning,
+                evicted_often,
+                refused,
+                culprit: held,
+            }
         };
         all.into_iter().enumerate().map(build).collect()
     })

@@ -72,6 +72,14 @@ fn what_a_leaving_victim_holds_counts_as_freed() {
 }
 
 #[test]
+fn k1_another_job_is_tried_after_a_refusal() {
+    let (mut world, scan) = (world(), scan(90, &[("app", 30), ("small", 20)]));
+    world.refused = vec![id("task-1"), id("task-2")];
+    let evictions = step(&State::default(), &Settings::default(), &scan, &world.docket());
+    assert_eq!(victims(&evictions), ["small"]);
+}
+
+#[test]
 fn a_drain_waits_then_stops_all_that_may_be_killed() {
     let immortal = Traits { never_kill: true, ..Traits::default() };
     let mut world = World::with(&[("vip", protected()), ("immortal", immortal)]);

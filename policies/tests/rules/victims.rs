@@ -72,3 +72,12 @@ fn each_kind_of_protection_covers_what_it_says() {
         assert_eq!(protect.covers(&traits), covered, "{traits:?}");
     }
 }
+
+#[test]
+fn k1_a_refusal_moves_a_workload_behind_all_others_unless_it_is_the_allocator() {
+    let refused =
+        |culprit| Candidate { refused: true, culprit, ..job_with("refused", 900, priority(-9)) };
+    assert_eq!(chosen(&[refused(false), job("other", 50)], 5), ["other"]);
+    assert_eq!(chosen(&[refused(false), job("other", 50)], 500), ["refused"]);
+    assert_eq!(chosen(&[refused(true), job("other", 50)], 5), ["refused"]);
+}

@@ -32,8 +32,10 @@ pub fn pod_template(name: &str, changes: &Value) -> Value {
     let container = json!({
         "name": "load", "image": "localhost/load:test", "command": ["/usr/bin/load", "pod"],
         "resources": changes["resources"],
+        "volumeMounts": [{"name": "scratch", "mountPath": "/scratch"}, {"name": "own", "mountPath": "/own"}],
     });
-    let spec = json!({"containers": [container], "automountServiceAccountToken": false});
+    let volumes = json!([{"name": "scratch", "hostPath": {"path": "/scratch"}}, {"name": "own", "emptyDir": {}}]);
+    let spec = json!({"containers": [container], "volumes": volumes, "automountServiceAccountToken": false});
     let mut template =
         merged(json!({"metadata": {"labels": {"app": name}}, "spec": spec}), changes);
     template.as_object_mut().map(|all| all.remove("resources"));

@@ -1,6 +1,7 @@
 //! Evicting a pod through the API server.
 
 use std::sync::Arc;
+use std::time::{Duration, SystemTime};
 
 use futures_util::future::join_all;
 use kube::Api;
@@ -17,6 +18,8 @@ use crate::platform::News;
 pub const LEAST_GRACE_SECONDS: u64 = 1;
 const GONE: u16 = 404;
 const TOO_MANY: u16 = 429;
+/// After this a killed pod must still leave, but no budget is overridden for it.
+const EMERGENCY: Duration = Duration::from_secs(600);
 
 /// Once this succeeds the pod has the condition `DisruptionTarget`, and is being deleted.
 pub async fn evict(
@@ -34,7 +37,7 @@ pub async fn evict(
     };
     let eviction = EvictParams { delete_options: Some(options.clone()), ..EvictParams::default() };
     let outcome = match call(pods.evict(&pod.name, &eviction)).await {
-        Err(refusal) if insist && is_refusal(&refusal) => {
+        Err(refusal) if insist && is_refusal(&refusal) && is_still_due(shared, pod) => {
             let record = Record::of_override(pod.title(), &refusal.to_string());
             let removed = remove(&pods, pod, &options, &record.id).await;
             removed.map(|()| drop(shared.outbox.news.send(News::Record(Box::new(record)))))
@@ -44,6 +47,15 @@ pub async fn evict(
     outcome.or_else(|failure| if failure.code() == GONE { Ok(()) } else { Err(failure) })?;
     shared.known.send_modify(|known| known.amend(&pod.uid, |pod| pod.terminating = true));
     Ok(())
+}
+
+/// An answer may take seconds, in which the agent can be paused or the pod become online.
+fn is_still_due(shared: &Shared, pod: &Pod) -> bool {
+    let (known, settings) = (shared.known.borrow(), shared.settings.borrow());
+    let (rules, enforces) = &*settings;
+    let is_due =
+        |now: &Arc<Pod>| !now.terminating && matches!(class::classify(now, rules), Ok(Some(_)));
+    *enforces && known.pods.as_ref().and_then(|pods| pods.get(&pod.uid)).is_some_and(is_due)
 }
 
 /// By a disruption budget, by several at once (500), or by an admission rule.
@@ -77,14 +89,14 @@ pub async fn see_off(shared: Arc<Shared>) {
     let (mut known, mut settings) = (shared.known.subscribe(), shared.settings.subscribe());
     let mut backoff = Backoff::default();
     loop {
-        let (rules, enforces) = settings.borrow_and_update().clone();
-        let is_due = |pod: &&Arc<Pod>| {
-            let is_offline = || matches!(class::classify(pod, &rules), Ok(Some(_)));
-            enforces && pod.killed && !pod.terminating && is_offline()
-        };
-        let due: Vec<_> = known.borrow_and_update().pods().filter(is_due).cloned().collect();
-        let outcomes =
-            join_all(due.iter().map(|pod| evict(&shared, pod, LEAST_GRACE_SECONDS, true))).await;
+        settings.mark_unchanged();
+        let mut due: Vec<_> =
+            known.borrow_and_update().pods().filter(|it| it.killed_at.is_some()).cloned().collect();
+        due.retain(|pod| is_still_due(&shared, pod));
+        let is_recent = |at: SystemTime| at.elapsed().unwrap_or_default() < EMERGENCY;
+        let ask =
+            |pod| evict(&shared, pod, LEAST_GRACE_SECONDS, pod.killed_at.is_some_and(is_recent));
+        let outcomes = join_all(due.iter().map(Arc::as_ref).map(ask)).await;
         let trouble = due.iter().zip(outcomes).find_map(|(pod, outcome)| {
             Some(format!(
                 "the pod {} was killed but has yet to leave: {}",

@@ -19,8 +19,9 @@ pub mod survey;
 mod uninstall;
 mod watchers;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
 use std::{env, io};
 
 use anyhow::{Context, Result};
@@ -49,12 +50,16 @@ pub use uninstall::uninstall;
 pub const NAME: &str = "kubernetes";
 /// Beyond this many, Events are dropped while the API server is away.
 const EVENT_BACKLOG: usize = 256;
+const UNHEARD: &str = "the API server has yet to list the pods, so their last known classes hold";
+/// For which that is no cause for a warning.
+const FIRST_MOMENTS: Duration = Duration::from_secs(5);
 
 pub struct Kubernetes {
     shared: Arc<Shared>,
     surveyor: Surveyor,
     wanted: watch::Sender<Option<Wanted>>,
     events: mpsc::Sender<Value>,
+    began: Instant,
 }
 
 impl Kubernetes {
@@ -76,8 +81,7 @@ impl Kubernetes {
             troubles: Default::default(),
             outbox,
         });
-        let unheard = "the API server has yet to list the pods, so their last known classes hold";
-        shared.set_trouble(watchers::PODS, Some(unheard.into()));
+        shared.set_trouble(watchers::PODS, Some(UNHEARD.into()));
         let ((wanted, goal), (events, backlog)) =
             (watch::channel(None), mpsc::channel(EVENT_BACKLOG));
         tokio::spawn(watchers::pods(shared.clone()));
@@ -88,11 +92,11 @@ impl Kubernetes {
             tokio::spawn(evict::see_off(shared.clone()));
             tokio::spawn(events::post(shared.clone(), backlog));
         }
-        Ok(Self { shared, surveyor: Surveyor::default(), wanted, events })
+        Ok(Self { shared, surveyor: Surveyor::default(), wanted, events, began: Instant::now() })
     }
 }
 
-fn restore(file: &std::path::Path) -> Known {
+fn restore(file: &Path) -> Known {
     Known::load(file).unwrap_or_else(|error| {
         let kept = crate::state_dir::set_aside(file);
         warn!(
@@ -114,7 +118,10 @@ impl Platform for Kubernetes {
         let Shared { known, settings, troubles, .. } = &*self.shared;
         let mut survey =
             self.surveyor.survey(root, (&known.borrow(), &settings.borrow().0), &vital_cgroups());
-        survey.warnings.extend(troubles.borrow().values().map(|it| Name::new(it).to_string()));
+        let matters = |it: &&String| *it != UNHEARD || self.began.elapsed() >= FIRST_MOMENTS;
+        survey
+            .warnings
+            .extend(troubles.borrow().values().filter(matters).map(|it| Name::new(it).to_string()));
         survey
     }
 
@@ -139,7 +146,9 @@ impl Platform for Kubernetes {
 
     fn evicted(&mut self, member: &Member, eviction: &Eviction) -> io::Result<()> {
         if let Some(pod) = self.surveyor.pod(member.workload.id).filter(|_| eviction.is_urgent()) {
-            self.shared.known.send_modify(|known| known.amend(&pod.uid, |pod| pod.killed = true));
+            self.shared.known.send_modify(|known| {
+                known.amend(&pod.uid, |pod| pod.killed_at = Some(SystemTime::now()))
+            });
         }
         Ok(())
     }

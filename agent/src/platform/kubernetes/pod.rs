@@ -2,12 +2,13 @@
 //! under another configuration.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::SystemTime;
 
 use levee_policies::units::Name;
 use serde::{Deserialize, Serialize};
 
 use super::objects::{self, Amounts, Container, PodSpec};
-use super::selector::Qos;
+use super::selector::{Marker, Qos};
 
 /// They bound what a pod can make the agent remember. Neither is reached by a marker in real use.
 const MAX_MARKS: usize = 128;
@@ -49,16 +50,18 @@ pub struct Pod {
     pub finished: bool,
     /// The API server has accepted its removal.
     pub terminating: bool,
-    /// Its containers were killed in a memory emergency, so it must not stay.
-    pub killed: bool,
+    /// When its containers were killed in a memory emergency, after which it must not stay.
+    pub killed_at: Option<SystemTime>,
 }
 
 impl Pod {
     pub fn new(objects::Pod { metadata, spec, status }: objects::Pod) -> Self {
         let bounded = |table: Option<BTreeMap<String, String>>| {
-            let pairs = table.into_iter().flatten().take(MAX_MARKS);
+            let pairs = table.into_iter().flatten().enumerate();
+            let pairs =
+                pairs.filter(|(index, (key, _))| *index < MAX_MARKS || Marker::has_key(key));
             // A long value is cut, so that a malformed marker is still seen.
-            pairs.map(|(key, value)| (key, value.chars().take(MAX_VALUE).collect())).collect()
+            pairs.map(|(_, (key, value))| (key, value.chars().take(MAX_VALUE).collect())).collect()
         };
         let containers = || spec.containers.iter().chain(&spec.init_containers);
         let requested = containers().flat_map(|it| it.resources.requests.keys());
@@ -93,7 +96,7 @@ impl Pod {
             started: !["", "Pending"].contains(&status.phase.as_str()),
             finished: ["Succeeded", "Failed"].contains(&status.phase.as_str()),
             terminating: metadata.deletion_timestamp.is_some(),
-            killed: false,
+            killed_at: None,
         }
     }
 
@@ -103,7 +106,9 @@ impl Pod {
         Self {
             first_marks: (old.started && *first != self.marks).then(|| first.clone()),
             terminating: self.terminating || old.terminating,
-            killed: old.killed,
+            killed_at: old.killed_at,
+            // A StatefulSet that is deleted may leave its pods behind.
+            owner: self.owner.or_else(|| old.owner.clone()),
             ..self
         }
     }

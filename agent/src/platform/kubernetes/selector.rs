@@ -87,6 +87,10 @@ impl Marker {
         Self { is_label: false, ..Self::label(system, key, offline, online) }
     }
 
+    pub fn has_key(key: &str) -> bool {
+        Self::OTHERS.iter().chain([&Self::LEVEE]).any(|marker| marker.key == key)
+    }
+
     /// Whether it says offline or online, if it is there. The error is a complaint about its value.
     pub fn read(&self, marks: &Marks) -> Result<Option<bool>, String> {
         let table = if self.is_label { &marks.labels } else { &marks.annotations };

@@ -27,6 +27,8 @@ pub struct Surveyor {
     handles: HashMap<CgroupId, Arc<Cgroup>>,
     /// A pod that is deleted by force keeps its class until its cgroup has gone too.
     pods: HashMap<CgroupId, Arc<Pod>>,
+    /// The allocatable memory from which the kubelet's threshold was worked out, and that threshold.
+    inferred: Option<(Bytes, Bytes)>,
 }
 
 impl Surveyor {
@@ -110,7 +112,7 @@ impl Surveyor {
 
     /// The kubelet holds one threshold against both the node's memory and the pods' limit.
     fn add_thresholds(
-        &self,
+        &mut self,
         root: &Arc<Cgroup>,
         known: &Known,
         settings: &Settings,
@@ -118,8 +120,19 @@ impl Surveyor {
     ) {
         let Some(top) = self.tops.first() else { return };
         let limit = top.limit();
-        // What is allocatable is the pods' limit less the threshold.
-        let inferred = limit.zip(known.allocatable_memory).map(|(limit, less)| limit - less);
+        // What is allocatable is the pods' limit less the threshold. A kubelet with new settings
+        // changes the limit first, so that alone is no news.
+        if self.inferred.map(|(from, _)| from) != known.allocatable_memory {
+            self.inferred = limit.zip(known.allocatable_memory).map(|(limit, it)| (it, limit - it));
+        }
+        let mut inferred = self.inferred.map(|(_, level)| level);
+        let absurd = inferred.take_if(|level| limit.is_some_and(|it| level.0 > it.0 / 3));
+        if let Some(level) = absurd.filter(|_| settings.kubelet_threshold.is_none()) {
+            survey.warnings.push(format!(
+                "the kubelet's threshold seems to be {level}, and is taken for its default: set \
+                 kubernetes.kubelet_threshold"
+            ));
+        }
         let level = settings.kubelet_threshold.or(inferred).unwrap_or(KUBELET_DEFAULT);
         let threshold =
             |name| Threshold { name: Name::new(name), reserve: level + settings.kubelet_margin };

@@ -32,7 +32,8 @@ pub async fn uninstall(node_pod: Option<&str>, out: &mut impl Write) -> Result<(
     loop {
         let list = call(nodes.list(&page)).await.context("cannot list the nodes")?;
         let is_marked = |node: &Node| Wanted::default().next_patch(node, "").is_some();
-        marked.extend(list.items.into_iter().filter(is_marked));
+        let is_selected = |node: &Node| template.as_ref().is_some_and(|pod| selects(pod, node));
+        marked.extend(list.items.into_iter().filter(|node| is_marked(node) || is_selected(node)));
         page.continue_token = list.metadata.continue_.filter(|token| !token.is_empty());
         if page.continue_token.is_none() {
             break;
@@ -63,6 +64,13 @@ pub async fn uninstall(node_pod: Option<&str>, out: &mut impl Write) -> Result<(
     }
     ensure!(failed == 0, "{failed} node(s) still have Levee's marks");
     Ok(())
+}
+
+/// A dry run has left files but no marks, so its pod says where it ran.
+fn selects(pod: &Value, node: &Node) -> bool {
+    let has =
+        |(key, value): (&String, &Value)| node.labels().get(key).is_some_and(|it| value == it);
+    pod["spec"]["nodeSelector"].as_object().is_some_and(|labels| labels.iter().all(has))
 }
 
 async fn unmark(client: &Client, name: &str) -> Result<()> {

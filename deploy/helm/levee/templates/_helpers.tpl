@@ -44,6 +44,10 @@ spec:
   automountServiceAccountToken: false
   priorityClassName: {{ .Values.priorityClassName | quote }}
   tolerations: [{operator: Exists}]
+  {{- if .Values.dryRun }}
+  nodeSelector: {{ toJson .Values.nodeSelector }}
+  affinity: {{ toJson .Values.affinity }}
+  {{- end }}
   imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
   containers:
     - name: cleanup
