@@ -4,7 +4,8 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 
 use anyhow::{Result, ensure};
-use nix::sys::mman::{MlockAllFlags, mlockall};
+use nix::sys::mman::{MlockAllFlags, mlockall, munlockall};
+use nix::sys::prctl::set_thp_disable;
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit, setrlimit};
 use procfs::process::Process;
 
@@ -42,6 +43,8 @@ pub fn harden() -> Vec<String> {
     let locked = (unlimited || has_capability(CAP_IPC_LOCK))
         && mlockall(MlockAllFlags::MCL_CURRENT).is_ok()
         && mlockall(MlockAllFlags::MCL_FUTURE | ON_FAULT).is_ok();
+    // One huge page would hold, locked, far more than the agent uses of it.
+    let _ = set_thp_disable(true);
     let exempt = fs::write("/proc/self/oom_score_adj", "-1000").is_ok();
     // One descriptor for each workload.
     let files = getrlimit(Resource::RLIMIT_NOFILE)
@@ -55,4 +58,17 @@ pub fn harden() -> Vec<String> {
     .filter(|(done, _)| !done)
     .map(|(_, warning)| warning.to_owned())
     .collect()
+}
+
+/// Hands freed heap back to the kernel, which takes none that is locked. Reading BTF leaves many
+/// megabytes of it. Call it before the reflex starts.
+pub fn shed_heap() -> Result<()> {
+    let status = Process::myself().and_then(|me| me.status());
+    let was_locked = status.is_ok_and(|it| it.vmlck > Some(0)) && munlockall().is_ok();
+    crate::sys::trim_heap();
+    if was_locked {
+        // What is resident is locked at once, and the code still is resident.
+        mlockall(MlockAllFlags::MCL_CURRENT | MlockAllFlags::MCL_FUTURE | ON_FAULT)?;
+    }
+    Ok(())
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use levee_common::{MAX_LINES, NODE_LINE};
 use levee_policies::snapshot::{Traits, Workload};
-use levee_policies::units::{CgroupId, Name};
+use levee_policies::units::{CgroupId, Millicores, Name};
 
 use crate::cgroup::Cgroup;
 use crate::platform::{OfflineRoot, Survey, Terms, Threshold};
@@ -21,12 +21,14 @@ pub struct Member {
     pub platform: usize,
     /// For offline work of a platform that has a say in what becomes of it.
     pub terms: Option<Arc<Terms>>,
+    /// Cores that its platform keeps for it alone.
+    pub dedicated: Option<Millicores>,
 }
 
 impl Member {
     pub fn new(cgroup: Arc<Cgroup>, offline: Option<Arc<Traits>>) -> Self {
         let workload = Workload { id: cgroup.id(), name: cgroup.name(), offline };
-        Self { workload, cgroup, platform: 0, terms: None }
+        Self { workload, cgroup, platform: 0, terms: None, dedicated: None }
     }
 
     /// Whether it has processes that an eviction would end.

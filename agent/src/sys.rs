@@ -52,7 +52,6 @@ pub fn raise_thread_priority() -> Result<(), Errno> {
         .map(drop)
 }
 
-/// Hands freed heap back to the kernel. Reading BTF leaves several megabytes of it, locked.
 pub fn trim_heap() {
     #[cfg(target_env = "gnu")]
     // SAFETY: the call takes no pointers.

@@ -52,6 +52,17 @@ where
     parsed(deserializer).map(Some)
 }
 
+/// The choice that `text` names, in any letter case and with or without `-` and `_`.
+pub fn one_of<T: Copy, const N: usize>(
+    all: [T; N],
+    name: impl Fn(&T) -> String,
+    text: &str,
+) -> Result<T, String> {
+    let bare = |word: &str| word.trim().replace(['-', '_'], "").to_ascii_lowercase();
+    let found = all.into_iter().find(|choice| bare(&name(choice)) == bare(text));
+    found.ok_or_else(|| format!("{text:?} is not one of {:?}", all.each_ref().map(name)))
+}
+
 /// A setting that is wrong only beside another: its key within its table, and why.
 pub type Conflict = (&'static str, String);
 
@@ -75,10 +86,7 @@ impl FromStr for Mode {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        [Self::Off, Self::Observe, Self::Enforce]
-            .into_iter()
-            .find(|mode| mode.to_string().eq_ignore_ascii_case(text.trim()))
-            .ok_or_else(|| format!("{text:?} is not \"off\", \"observe\" or \"enforce\""))
+        one_of([Self::Off, Self::Observe, Self::Enforce], Self::to_string, text)
     }
 }
 

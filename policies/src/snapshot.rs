@@ -86,7 +86,7 @@ pub struct Candidate {
     pub evicted_often: bool,
     /// Its platform has lately refused to evict it.
     pub refused: bool,
-    /// It is held, and the growth is mostly offline work's.
+    /// It has just grown so much that it is a cause of the shortage.
     pub culprit: bool,
 }
 

@@ -9,11 +9,13 @@ use serde_json::json;
 fn k4_finds_pods_under_this_driver_and_acts_before_the_kubelets_threshold() -> Result<()> {
     let cluster = Cluster::new("threshold")?;
     let levee = cluster.install(json!({}))?;
-    let guaranteed = json!({"resources": {"limits": {"cpu": "500m", "memory": "1Gi"}}});
-    cluster.submit("web", json!({}))?;
+    let guaranteed = json!({"resources": {"limits": {"cpu": "500m", "memory": "850Mi"}}});
+    cluster.submit("web", json!({"resources": {"limits": {"cpu": "1", "memory": "450Mi"}}}))?;
     let (job, web) = (cluster.start("job", offline(guaranteed))?, cluster.pod("web")?);
     assert!(job.cgroup()?.starts_with("/sys/fs/cgroup/kubepods/pod"));
     web.run(Load::bulk(mib(400)))?;
+    let dedicated = |pod| anyhow::Ok(levee.workload(pod)?["cpu"]["dedicated_millicores"].clone());
+    until("the service's own core", || Ok(dedicated(&web)? == 1000 && dedicated(&job)? == 0))?;
 
     // Slowly enough for the kubelet, which looks every ten seconds.
     job.start(Load::Creep(mib(20)))?;

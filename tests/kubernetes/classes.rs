@@ -54,7 +54,8 @@ fn k4_k8_pods_that_only_look_offline_stay_online_unless_the_operator_allows_it()
 fn k9_relieves_a_best_effort_service_of_a_burstable_job_that_the_kubelet_can_still_resize()
 -> Result<()> {
     let cluster = Cluster::new("cpu")?;
-    let levee = cluster.install(json!({"config": {"eviction": {"budget": 0}}}))?;
+    let levee =
+        cluster.install(json!({"config": {"cpu": {"above": "5%"}, "eviction": {"budget": 0}}}))?;
     cluster.submit("web", json!({}))?;
     let burstable = json!({"resources": {"requests": {"cpu": "1"}}});
     let (job, web) = (cluster.start("job", offline(burstable))?, cluster.pod("web")?);

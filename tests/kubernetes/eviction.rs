@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use levee_tests::cluster::{Cluster, condition, eventually, offline, pod_template, until};
 use levee_tests::{Load, mib};
 use serde_json::json;
@@ -53,6 +53,29 @@ fn a_runaway_job_is_evicted_without_blame_while_a_service_keeps_answering() -> R
         };
         until(&format!("an Event on the {kind}"), || Ok(events()?.iter().any(has_id)))?;
     }
+    ensure_no_shim_is_left(&cluster)
+}
+
+#[test]
+fn k3_a_pod_that_runs_away_from_birth_is_held_at_the_reserve_and_leaves_whatever_its_budget()
+-> Result<()> {
+    let cluster = Cluster::new("birth")?;
+    let levee = cluster.install(json!({}))?;
+    let bystander = cluster.start("bystander", offline(json!({})))?;
+    bystander.run(Load::resident(mib(50)))?;
+    let budget = json!({"minAvailable": 1, "selector": {"matchLabels": {"app": "job"}}});
+    cluster.create(&json!({"apiVersion": "policy/v1", "kind": "PodDisruptionBudget", "metadata": {"name": "job"}, "spec": budget}))?;
+
+    let args = [serde_json::to_string(&Load::growing())?];
+    cluster.submit("job", offline(json!({"args": args, "spec": {"restartPolicy": "Always"}})))?;
+
+    until("the pod to leave", || Ok(cluster.list("pods --selector=app=job")?.is_empty()))?;
+    let records = levee.records("evict")?;
+    let record = records.iter().find(|it| it["workload"] == "birth/job").context("no eviction")?;
+    let figure = |name: &str| record["figures"]["pool"][name].as_i64().unwrap();
+    assert!(figure("reserve_bytes") - figure("available_bytes") < mib(32), "{record}");
+    assert!(bystander.is_untouched()?);
+    cluster.ensure_nobody_else_acted()?;
     ensure_no_shim_is_left(&cluster)
 }
 

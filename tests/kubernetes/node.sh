@@ -41,7 +41,6 @@ runtime_type = "io.containerd.runc.v2"
 options.SystemdCgroup = $([ "$driver" = systemd ] && echo true || echo false)
 END
 
-# Its eviction settings are the defaults, except that the second node has a high threshold.
 cat >/etc/kubernetes/kubelet.yaml <<END
 apiVersion: kubelet.config.k8s.io/v1beta1
 kind: KubeletConfiguration
@@ -50,7 +49,11 @@ staticPodPath: /etc/kubernetes/manifests
 makeIPTablesUtilChains: false
 authentication: {anonymous: {enabled: true}, webhook: {enabled: false}}
 authorization: {mode: AlwaysAllow}
-$([ "$driver" = systemd ] || echo 'evictionHard: {memory.available: 600Mi}')
+END
+[ "$driver" = systemd ] || cat >>/etc/kubernetes/kubelet.yaml <<END
+evictionHard: {memory.available: 600Mi}
+cpuManagerPolicy: static
+kubeReserved: {cpu: 100m}
 END
 
 service() {

@@ -87,7 +87,8 @@ fn k5_another_controllers_taints_survive_simultaneous_edits() -> Result<()> {
 #[test]
 fn k6_capacity_steers_the_scheduler_and_never_falls_below_what_pods_request() -> Result<()> {
     let cluster = Cluster::new("capacity")?;
-    let quick = json!({"period": "1s", "interval": "1s", "window": "5s"});
+    let quick =
+        json!({"period": "1s", "interval": "1s", "window": "5s", "cpu": {"floor": "1 core"}});
     let levee = cluster.install(
         json!({"config": {"capacity": quick, "kubernetes": {"capacity": {"advertise": true}}}}),
     )?;
@@ -98,7 +99,9 @@ fn k6_capacity_steers_the_scheduler_and_never_falls_below_what_pods_request() ->
     };
 
     cluster.submit("huge", asks("100", "8Gi"))?;
-    let job = cluster.start("job", asks("200", "128Mi"))?;
+    // A kubelet rejects a pod that it hears of before the capacity for it, so these are replaced.
+    cluster.deploy("Deployment", "job", asks("200", "128Mi"))?;
+    let job = cluster.pod("job")?;
     assert!(
         cluster.wait_until_unschedulable("huge")?.contains("Insufficient levee.sh/batch-memory")
     );
@@ -114,7 +117,7 @@ fn k6_capacity_steers_the_scheduler_and_never_falls_below_what_pods_request() ->
             && allocatable["levee.sh/batch-memory"] == "134217728")
     };
     until("capacity to fall to what is requested", is_just_the_request)?;
-    cluster.submit("next", asks("300", "32Mi"))?;
+    cluster.deploy("Deployment", "next", asks("300", "32Mi"))?;
     assert!(cluster.wait_until_unschedulable("next")?.contains("Insufficient"));
 
     cluster.shell("systemctl restart node-kubelet")?;

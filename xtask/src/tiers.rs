@@ -93,8 +93,9 @@ fn scenarios(
     let is_named = |scenario: &str| names.iter().any(|name| scenario.contains(*name));
     on_host.retain(|it| has(tier_of(it)) || is_named(it));
     in_cluster.retain(|it| has("kubernetes") || is_named(it));
-    // These test refusals at start-up, which have nothing to do with any rule.
+    // These test refusals at start-up and a dry run, which need no rule to act.
     on_host.retain(|scenario| !(unguarded && scenario.starts_with("refusals::")));
+    in_cluster.retain(|scenario| !(unguarded && scenario.starts_with("dry_run::")));
     ensure!(on_host.len() + in_cluster.len() > 0, "there are no scenarios to run");
     if list {
         on_host.iter().chain(&in_cluster).for_each(|scenario| println!("{scenario}"));

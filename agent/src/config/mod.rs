@@ -7,7 +7,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 use std::str::FromStr;
 
-use levee_policies::settings::{self, Mode, parsed};
+use levee_policies::settings::{self, Mode, one_of, parsed};
 use levee_policies::units::Name;
 use levee_policies::{cache, capacity, cpu, disk, eviction, scratch, taints};
 use serde::Deserialize;
@@ -180,11 +180,6 @@ impl FromStr for ProbeChoice {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        match text.trim().to_ascii_lowercase().as_str() {
-            "auto" => Ok(Self::Auto),
-            "kprobe" => Ok(Self::Kprobe),
-            "off" => Ok(Self::Off),
-            _ => Err(format!("{text:?} is not \"auto\", \"kprobe\" or \"off\"")),
-        }
+        one_of([Self::Auto, Self::Kprobe, Self::Off], |it| format!("{it:?}").to_lowercase(), text)
     }
 }

@@ -29,7 +29,7 @@ use crate::sense::node::NodeSensor;
 use crate::sense::scratch::Scanner;
 use crate::state_dir::{self, Lock, StateDir};
 use crate::throttler::Throttler;
-use crate::{privileges, serve, sys};
+use crate::{privileges, serve};
 
 const PATIENCE: Duration = Duration::from_secs(5);
 
@@ -128,7 +128,7 @@ fn arm(
             .push("allocators cannot be held: run the agent in the host's PID namespace".into());
     }
     probes.warnings.iter().for_each(|warning| warn!("{warning}"));
-    sys::trim_heap();
+    privileges::shed_heap().context("cannot lock the agent's memory again")?;
 
     let journal = armed.then(|| Journal::new(dir.journal())).transpose()?;
     let arming = Arming { journal, memory: config.memory.clone() };

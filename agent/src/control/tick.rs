@@ -33,7 +33,7 @@ impl Control {
         let Discovery { root, roster, .. } = &self.discovery;
         let snapshot = Arc::new(sense::snapshot::take(roster, &mut self.probes, &vmstat));
         let previous = std::mem::replace(&mut self.snapshot, snapshot.clone());
-        self.reflex.link.send_weights(Weights::of(&snapshot));
+        self.reflex.link.send_weights(Weights::of(&previous, &snapshot));
         self.recorder.count_arrivals(&snapshot);
         if !self.probes.runs(Probe::Oom)
             && let Some(kills) = self.oom_counters.look(&vmstat, root, roster)

@@ -149,7 +149,6 @@ impl Guard {
         }
         let can_hold = self.kernel.as_ref().is_some_and(|kernel| kernel.can_hold);
         let unholdable = spent.filter(|_| can_hold).map(|spent| guarded.spending.unholdable(spent));
-        let mostly_offline = unholdable.is_some_and(|share| share < Percent(50.0));
         // A platform's measure jumps as cache becomes active, so its slope foretells nothing.
         let unholdable = if is_threshold { Some(Percent(0.0)) } else { unholdable };
         let (path, line) = (guarded.path().to_owned(), guarded.line());
@@ -172,8 +171,7 @@ impl Guard {
                         && !self.evictor.ledger.excludes(member.workload.id, self.settings.mode)
                 });
                 let weigh = |member| self.candidate(member, line, round.now, &mut recalled);
-                let blame = |it: Candidate| Candidate { culprit: it.held && mostly_offline, ..it };
-                members.iter().filter_map(weigh).map(blame).collect()
+                members.iter().filter_map(weigh).collect()
             };
             let outcome = memory::step(&mut guarded.memory, &input, candidates, round.now);
             let has_shrunk = |Eviction { victim, .. }: &Eviction| {
@@ -187,7 +185,8 @@ impl Guard {
             if !outcome.evictions.iter().any(has_shrunk) {
                 break outcome;
             }
-            (self.weights, recalled) = Default::default();
+            self.weights.forget_latest();
+            recalled.clear();
         };
         for eviction in outcome.evictions {
             let member = members.iter().find(|it| it.workload.id == eviction.victim.workload.id);
@@ -243,7 +242,7 @@ impl Guard {
             overrunning: self.holds.overrunning(line).any(|it| it == id),
             evicted_often: self.evictor.ledger.history.evicted_often(member.workload.job(), now),
             refused: self.evictor.ledger.is_refused(id),
-            culprit: false,
+            culprit: usage.is_some_and(|usage| self.weights.has_surged(id, usage)),
         })
     }
 

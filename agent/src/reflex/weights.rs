@@ -9,21 +9,42 @@ use std::collections::HashMap;
 use levee_policies::snapshot::{Sample, Snapshot, Usage};
 use levee_policies::units::{Bytes, CgroupId};
 
+/// More than the ordinary churn of a steady workload in two ticks.
+const SURGE: Bytes = Bytes::mib(8);
+
 #[derive(Default)]
-pub struct Weights(HashMap<CgroupId, (Bytes, Option<Usage>)>);
+pub struct Weights {
+    latest: HashMap<CgroupId, (Bytes, Option<Usage>)>,
+    /// A tick before that.
+    earlier: HashMap<CgroupId, Bytes>,
+}
 
 impl Weights {
-    pub fn of(snapshot: &Snapshot) -> Self {
+    pub fn of(previous: &Snapshot, snapshot: &Snapshot) -> Self {
         let weight = |it: &Sample| {
             it.workload.offline.as_ref()?;
             let usage = if it.populated { Some(it.memory?) } else { None };
             Some((it.workload.id, (it.signals.charged_bytes?, usage)))
         };
-        Self(snapshot.workloads.iter().filter_map(weight).collect())
+        let size = |it: &Sample| Some((it.workload.id, it.memory?.total()));
+        Self {
+            latest: snapshot.workloads.iter().filter_map(weight).collect(),
+            earlier: previous.running_offline().filter_map(size).collect(),
+        }
+    }
+
+    /// After this every workload is read again.
+    pub fn forget_latest(&mut self) {
+        self.latest.clear();
+    }
+
+    /// One that is new has grown from nothing.
+    pub fn has_surged(&self, id: CgroupId, now: Usage) -> bool {
+        now.total() >= self.earlier.get(&id).copied().unwrap_or_default() + SURGE
     }
 
     /// `charged` is the workload's running total now. `Some(None)` if it had no processes.
     pub fn recall(&self, id: CgroupId, charged: Bytes) -> Option<Option<Usage>> {
-        self.0.get(&id).filter(|(then, _)| *then == charged).map(|(_, usage)| *usage)
+        self.latest.get(&id).filter(|(then, _)| *then == charged).map(|(_, usage)| *usage)
     }
 }

@@ -1,7 +1,7 @@
 //! Taking a snapshot: each signal from its probe if that runs, and otherwise from cgroup files.
 
 use levee_common::Counters;
-use levee_policies::snapshot::{Sample, Signals, Snapshot};
+use levee_policies::snapshot::{Cpu, Sample, Signals, Snapshot};
 use levee_policies::units::Bytes;
 
 use super::machine;
@@ -63,7 +63,10 @@ fn sample(member: &Member, probes: &Probes, totals: &mut Totals, throttled_above
         populated: member.is_populated(),
         memory,
         cache,
-        cpu: cgroup.cpu(throttled_above),
+        cpu: cgroup.cpu(throttled_above).map(|cpu| Cpu {
+            dedicated_millicores: member.dedicated.unwrap_or(cpu.dedicated_millicores),
+            ..cpu
+        }),
         swap_bytes: cgroup.swap(),
         limit_hits: cgroup.limit_hits(),
         signals,

@@ -6,7 +6,7 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 
 use super::plan::Plan;
-use crate::settings::{Conflict, Mode, parsed, parsed_some};
+use crate::settings::{Conflict, Mode, one_of, parsed, parsed_some};
 use crate::units::{Amount, Bytes, Factor, Millicores, Percent, Quantity, Span};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -28,10 +28,7 @@ impl FromStr for Model {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        [Self::Ratio, Self::Reclaimed]
-            .into_iter()
-            .find(|model| model.to_string().eq_ignore_ascii_case(text.trim()))
-            .ok_or_else(|| format!("{text:?} is not \"ratio\" or \"reclaimed\""))
+        one_of([Self::Ratio, Self::Reclaimed], Self::to_string, text)
     }
 }
 

@@ -10,7 +10,7 @@ use serde::Deserialize;
 use super::{Cause, Reading, Streak};
 use crate::interval::Interval;
 use crate::scratch::Volume;
-use crate::settings::{Mode, parsed, parsed_some};
+use crate::settings::{Mode, one_of, parsed, parsed_some};
 use crate::units::{Percent, Span};
 
 /// Saturation has ended once a disk is this share as busy, or as slow, as it takes to set it.
@@ -29,11 +29,7 @@ impl FromStr for Policy {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        match text.trim().to_ascii_lowercase().as_str() {
-            "max" => Ok(Self::Max),
-            "min" => Ok(Self::Min),
-            _ => Err(format!("{text:?} is not \"max\" or \"min\"")),
-        }
+        one_of([Self::Max, Self::Min], |it| format!("{it:?}").to_lowercase(), text)
     }
 }
 

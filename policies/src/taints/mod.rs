@@ -14,7 +14,7 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 
 use crate::drain;
-use crate::settings::{Conflict, Mode};
+use crate::settings::{Conflict, Mode, one_of};
 use crate::units::{Moment, Span};
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -78,10 +78,7 @@ impl FromStr for Taint {
 
     /// `need-to-stop`, `need_to_stop` and `NeedToStop` are the same.
     fn from_str(text: &str) -> Result<Self, String> {
-        let bare = |name: &str| name.trim().replace(['-', '_'], "").to_ascii_lowercase();
-        Self::ALL.into_iter().find(|taint| bare(&taint.to_string()) == bare(text)).ok_or_else(
-            || format!("the taints are {}", Self::ALL.map(|taint| taint.to_string()).join(", ")),
-        )
+        one_of(Self::ALL, Self::to_string, text)
     }
 }
 

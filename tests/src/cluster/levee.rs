@@ -19,10 +19,10 @@ pub struct Levee<'a> {
 impl Cluster {
     /// Installs or upgrades the chart, with a new agent that has no taint.
     pub fn install(&self, values: Value) -> Result<Levee<'_>> {
-        // Under emulation, starting pods is load enough to taint the node.
+        // Under emulation, starting pods is load enough to taint the node and to squeeze pods.
         let quiet = json!({"high_load": {"mode": "off"}, "low_resource": {"mode": "off"}});
         let base = json!({
-            "config": {"taints": quiet},
+            "config": {"taints": quiet, "cpu": {"above": "100%"}},
             "podAnnotations": {"scenario": self.namespace},
             "dryRun": env::var_os(UNGUARDED).is_some(),
         });
@@ -85,13 +85,16 @@ impl Levee<'_> {
         Ok(serde_json::from_str(&self.command("status --json")?)?)
     }
 
-    pub fn is_offline(&self, pod: &Pod<'_>) -> Result<bool> {
+    /// Its entry in the status.
+    pub fn workload(&self, pod: &Pod<'_>) -> Result<Value> {
         let title = pod.title();
         eventually(&format!("the agent to list {title}"), || {
-            let status = self.status()?;
-            let listed = items(&status["workloads"]).iter().find(|it| it["name"] == title);
-            Ok(listed.map(|workload| !workload["offline"].is_null()))
+            Ok(items(&self.status()?["workloads"]).iter().find(|it| it["name"] == title).cloned())
         })
+    }
+
+    pub fn is_offline(&self, pod: &Pod<'_>) -> Result<bool> {
+        Ok(!self.workload(pod)?["offline"].is_null())
     }
 
     pub fn wait_for_warning(&self, about: &Pod<'_>, words: &str) -> Result<()> {

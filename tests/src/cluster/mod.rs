@@ -24,7 +24,7 @@ const EXIT: &str = "LEVEE-EXIT ";
 
 /// Waits until `look` finds something. It looks seldom, since kubectl takes CPU from the guest.
 pub fn eventually<T>(what: &str, mut look: impl FnMut() -> Result<Option<T>>) -> Result<T> {
-    let deadline = Instant::now() + crate::patience().max(Duration::from_secs(60));
+    let deadline = Instant::now() + crate::patience().max(Duration::from_secs(40));
     while Instant::now() < deadline {
         if let Some(found) = look().with_context(|| format!("waiting for {what}"))? {
             return Ok(found);

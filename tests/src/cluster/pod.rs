@@ -27,18 +27,21 @@ pub fn offline(changes: Value) -> Value {
     merged(json!({"metadata": {"labels": {"levee.sh/class": "offline"}}}), &changes)
 }
 
-/// `changes` may have `resources`, which go to the container.
+/// `changes` may have `resources` and `args`, which go to the container.
 pub fn pod_template(name: &str, changes: &Value) -> Value {
     let container = json!({
         "name": "load", "image": "localhost/load:test", "command": ["/usr/bin/load", "pod"],
-        "resources": changes["resources"],
+        "resources": changes["resources"], "args": changes["args"],
         "volumeMounts": [{"name": "scratch", "mountPath": "/scratch"}, {"name": "own", "mountPath": "/own"}],
     });
     let volumes = json!([{"name": "scratch", "hostPath": {"path": "/scratch"}}, {"name": "own", "emptyDir": {}}]);
     let spec = json!({"containers": [container], "volumes": volumes, "automountServiceAccountToken": false});
     let mut template =
         merged(json!({"metadata": {"labels": {"app": name}}, "spec": spec}), changes);
-    template.as_object_mut().map(|all| all.remove("resources"));
+    template
+        .as_object_mut()
+        .into_iter()
+        .for_each(|all| all.retain(|key, _| key != "resources" && key != "args"));
     template
 }
 
@@ -83,10 +86,10 @@ impl Cluster {
         })
     }
 
-    /// Waits until the scheduler has found no room for it, and returns why.
-    pub fn wait_until_unschedulable(&self, name: &str) -> Result<String> {
-        eventually(&format!("{name} to be turned away"), || {
-            let pod = self.get(&format!("pod {name}"))?;
+    /// Waits until the scheduler has found no room for a pod of this app, and returns why.
+    pub fn wait_until_unschedulable(&self, app: &str) -> Result<String> {
+        eventually(&format!("{app} to be turned away"), || {
+            let pod = self.list(&format!("pods --selector=app={app}"))?.pop().unwrap_or_default();
             anyhow::ensure!(pod["spec"]["nodeName"].is_null(), "it was scheduled");
             Ok(condition(&pod, "PodScheduled")["message"].as_str().map(Into::into))
         })

@@ -25,7 +25,7 @@ pub use verdict::reason;
 
 const TRIAL_DEADLINE: Duration = Duration::from_secs(10);
 /// What a scenario says if it has left something behind.
-const UNCLEAN: &str = "cannot clean up";
+pub const UNCLEAN: &str = "cannot clean up";
 
 /// How a guest is started. A scenario's module chooses.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -114,8 +114,9 @@ pub fn carry_out(plan: &Plan) -> Result<()> {
                 print!("{output}");
                 wrong.push(format!("{name} {verdict}{}", guest::reason(&output)));
             }
-            // A failure may leave a cluster in any state.
-            cluster = done.status.success().then_some(running);
+            // A failure may leave a cluster in any state, unless it was expected.
+            let has_cleaned_up = plan.unguarded && !output.contains(guest::UNCLEAN);
+            cluster = (done.status.success() || has_cleaned_up).then_some(running);
         }
     }
     guest.sum_up("kubernetes", plan.scenarios.len(), &wrong)
@@ -146,8 +147,10 @@ impl Cluster {
     }
 
     fn command(&self, plan: &Plan) -> Command {
-        let (mut command, dir) = (Command::new(&plan.program), &self.plane.dir);
+        let (mut command, dir) = (command("timeout"), &self.plane.dir);
         command
+            .args(["--foreground", if plan.scenarios.is_empty() { "40m" } else { "10m" }])
+            .arg(&plan.program)
             .current_dir(workspace())
             .env("PATH", &self.tools.0)
             // So that nothing of the user's own is read or written.

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::ffi::OsStr;
+use std::path::PathBuf;
 
 use levee_policies::units::Bytes;
 
@@ -22,9 +23,9 @@ fn own_name(name: &OsStr) -> &str {
 /// The cgroups that hold all of a kubelet's pods. Only the shallowest count, since a pod or a
 /// service can name a cgroup of its own as it likes.
 pub fn find_tops(root: &Cgroup) -> Vec<Cgroup> {
-    let (mut tops, mut queue) = (Vec::<Cgroup>::new(), VecDeque::from([".".into()]));
+    let (mut tops, mut queue) = (Vec::<Cgroup>::new(), VecDeque::from([PathBuf::from(".")]));
     for _ in 0..MAX_VISITED {
-        let Some(path): Option<std::path::PathBuf> = queue.pop_front() else { break };
+        let Some(path) = queue.pop_front() else { break };
         let depth = path.iter().count();
         if depth > tops.first().map_or(MAX_DEPTH, |top| top.path().iter().count()) {
             break;
@@ -62,4 +63,11 @@ pub fn containers(pod: &Cgroup) -> Option<Vec<Cgroup>> {
     let open = children.into_iter().map(|(_, name)| pod.open(name)).enumerate();
     let kept = open.filter_map(|(age, it)| it.ok().filter(|it| age > 0 || !is_sandbox(it)));
     Some(kept.collect())
+}
+
+/// The kubelet's static CPU policy gives every container a cpuset, and its default policy none.
+pub fn is_pinned(pod: &Cgroup) -> bool {
+    let children = pod.children().unwrap_or_default().into_iter();
+    let mut sets = children.filter_map(|(_, name)| pod.open(name).ok()?.read("cpuset.cpus").ok());
+    sets.any(|cpus| !cpus.trim().is_empty())
 }

@@ -76,6 +76,11 @@ pub struct NodeStatus {
 pub struct Quantity(String);
 
 impl Quantity {
+    /// If it is a whole number with no suffix.
+    pub fn plain(&self) -> Option<u64> {
+        self.0.parse().ok()
+    }
+
     /// In whole units, rounded up.
     pub fn value(&self) -> Option<u64> {
         let scaled = |base: f64, suffixes: [&str; 6]| {

@@ -46,6 +46,8 @@ pub struct Pod {
     pub limits: BTreeMap<String, u64>,
     /// Those of `cpu` and `memory` that any container requests.
     pub native: BTreeSet<String>,
+    /// Those that the kubelet's static CPU policy would set aside for it.
+    pub whole_cores: u64,
     pub started: bool,
     pub finished: bool,
     /// The API server has accepted its removal.
@@ -73,6 +75,10 @@ impl Pod {
         limits.retain(|name, _| {
             spec.containers.iter().all(|it| it.resources.limits.contains_key(name))
         });
+        let cores =
+            spec.containers.iter().filter_map(|it| it.resources.requests.get("cpu")?.plain());
+        let whole_cores =
+            cores.filter(|_| status.qos_class == "Guaranteed").fold(0, u64::saturating_add);
         let owner =
             metadata.owner_references.into_iter().flatten().find(|it| it.controller == Some(true));
         Self {
@@ -93,6 +99,7 @@ impl Pod {
             requests: totals(|it| &it.resources.requests),
             limits,
             native: native.into_iter().cloned().collect(),
+            whole_cores,
             started: !["", "Pending"].contains(&status.phase.as_str()),
             finished: ["Succeeded", "Failed"].contains(&status.phase.as_str()),
             terminating: metadata.deletion_timestamp.is_some(),

@@ -4,21 +4,10 @@ use std::collections::BTreeMap;
 use std::fmt::{self, Display};
 use std::str::FromStr;
 
-use levee_policies::settings::parsed;
+use levee_policies::settings::{one_of, parsed};
 use serde::Deserialize;
 
 use super::pod::{Marks, Pod};
-
-/// The choice that `text` names, in any letter case and with or without `-` and `_`.
-pub fn one_of<T: Copy, const N: usize>(
-    all: [T; N],
-    name: impl Fn(&T) -> String,
-    text: &str,
-) -> Result<T, String> {
-    let bare = |word: &str| word.trim().replace(['-', '_'], "").to_ascii_lowercase();
-    let found = all.into_iter().find(|choice| bare(&name(choice)) == bare(text));
-    found.ok_or_else(|| format!("{text:?} is not one of {:?}", all.each_ref().map(name)))
-}
 
 /// An item of a list, read through its `FromStr`.
 #[derive(Clone, Debug, PartialEq, Deserialize)]

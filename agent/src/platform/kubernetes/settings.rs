@@ -3,7 +3,7 @@
 use std::fmt::{self, Display};
 use std::str::FromStr;
 
-use levee_policies::settings::{Conflict, parsed, parsed_some};
+use levee_policies::settings::{Conflict, one_of, parsed, parsed_some};
 use levee_policies::units::{Bytes, Span};
 use serde::Deserialize;
 
@@ -158,6 +158,6 @@ impl FromStr for Effect {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        super::selector::one_of([Self::PreferNoSchedule, Self::NoSchedule], Self::to_string, text)
+        one_of([Self::PreferNoSchedule, Self::NoSchedule], Self::to_string, text)
     }
 }

@@ -167,7 +167,10 @@ fn member(
         limits: class::limits(pod, &settings.capacity),
         scratch_dir: Name::new(&pod.uid),
     });
-    let mut member = Member { terms: terms.map(Arc::new), ..Member::new(cgroup, traits) };
+    let is_pinned = pod.whole_cores > 0 && layout::is_pinned(&cgroup);
+    let dedicated = is_pinned.then(|| Millicores(pod.whole_cores.saturating_mul(1000)));
+    let mut member =
+        Member { terms: terms.map(Arc::new), dedicated, ..Member::new(cgroup, traits) };
     member.workload.name = pod.title();
     member
 }

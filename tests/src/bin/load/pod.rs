@@ -2,7 +2,7 @@
 
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpListener;
-use std::{process, thread};
+use std::{env, process, thread};
 
 use anyhow::Result;
 use levee_tests::cluster::POD_PORT;
@@ -26,9 +26,12 @@ pub fn run(takes_loads: bool) -> Result<()> {
     Ok(term.wait().map(drop)?)
 }
 
-/// Each connection brings one load.
+/// The first loads are its arguments. Each connection brings one more.
 fn serve(listener: &TcpListener) -> Result<()> {
     let (mut memory, mut background) = (Vec::new(), Background::default());
+    for load in env::args().skip(2) {
+        crate::perform(serde_json::from_str(&load)?, &mut memory, &mut background)?;
+    }
     for stream in listener.incoming() {
         let (mut stream, mut line) = (stream?, String::new());
         if BufReader::new(&stream).read_line(&mut line).unwrap_or(0) > 0 {
