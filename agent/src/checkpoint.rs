@@ -8,6 +8,7 @@ use levee_policies::taints::{Cause, Taint};
 use serde::{Deserialize, Serialize};
 
 use crate::audit::{Action, Record};
+use crate::sense::scope::Allowance;
 use crate::serve::socket::Command;
 use crate::state_dir;
 
@@ -24,6 +25,8 @@ pub struct Checkpoint {
     /// For the present NeedToStop.
     #[serde(default)]
     pub stop_command_ran: bool,
+    #[serde(default)]
+    pub allowance: Allowance,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -67,7 +70,7 @@ impl Checkpoint {
         match command {
             Command::Status | Command::Reset { all: false } => Vec::new(),
             Command::Reset { all: true } => {
-                self.capacity = None;
+                (self.capacity, self.allowance) = Default::default();
                 let clear = |taint| self.clear(taint, "an operator ran `levee reset --all`");
                 Taint::ALL.into_iter().filter_map(clear).collect()
             }
@@ -77,6 +80,11 @@ impl Checkpoint {
             Command::Taint { taint, clear: false } => {
                 let is_new = self.taint(taint).is_none_or(|active| active.cause != operator);
                 Vec::from_iter(is_new.then(|| self.set(taint, operator)))
+            }
+            Command::Allow(allowance) => {
+                let changed = std::mem::replace(&mut self.allowance, allowance) != allowance;
+                let summary = format!("the host allows the scope {allowance}");
+                Vec::from_iter(changed.then(|| Record::new(Action::Capacity, summary)))
             }
             Command::Pause | Command::Resume => {
                 let paused = command == Command::Pause;

@@ -40,7 +40,7 @@ pub struct Address {
 
 impl Address {
     pub fn of(cgroup: &Cgroup) -> Self {
-        Self { id: cgroup.id(), path: cgroup.path().as_os_str().as_bytes().into() }
+        Self { id: cgroup.id(), path: cgroup.full_path().as_os_str().as_bytes().into() }
     }
 
     /// `None` if it has gone, even if its name has passed to another cgroup, which may be online.
@@ -95,7 +95,11 @@ pub struct Undone {
 }
 
 /// Undoes what this journal and the throttler's list. A failure of one does not stop the other.
-pub fn undo(dir: &StateDir, root: &Cgroup) -> Result<Undone> {
+pub fn undo(dir: &StateDir) -> Result<Undone> {
+    if !dir.journal().exists() && !dir.throttle_journal().exists() {
+        return Ok(Undone::default());
+    }
+    let root = &Cgroup::root()?;
     let throttles = throttler::undo(&dir.throttle_journal(), root);
     Ok(Undone { processes: resume(&dir.journal(), root)?, throttles: throttles? })
 }

@@ -10,6 +10,7 @@ pub mod checkpoint;
 pub mod cli;
 pub mod config;
 pub mod control;
+mod doctor;
 pub mod journal;
 pub mod platform;
 pub mod privileges;

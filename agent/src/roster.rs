@@ -11,6 +11,7 @@ use levee_policies::units::{CgroupId, Millicores, Name};
 
 use crate::cgroup::Cgroup;
 use crate::platform::{OfflineRoot, Survey, Terms, Threshold};
+use crate::sense::scope::Scope;
 
 /// A workload, with the handle through which it is read and ended.
 #[derive(Clone, Debug)]
@@ -77,15 +78,16 @@ pub struct Roster {
     /// The cgroups above the workloads, other than the roots.
     branches: Vec<Arc<Cgroup>>,
     pub limits: Vec<SharedLimit>,
+    pub scope: Option<Scope>,
 }
 
 impl Roster {
     /// Takes the survey's workloads. A limit keeps the line that it had in `previous`.
-    pub fn new(survey: &mut Survey, previous: &Self) -> Self {
+    pub fn new(survey: &mut Survey, scope: Option<Scope>, previous: &Self) -> Self {
         let (members, roots) =
             (std::mem::take(&mut survey.members), std::mem::take(&mut survey.roots));
         let mut roster =
-            Self { members, roots, branches: survey.branches.clone(), limits: Vec::new() };
+            Self { members, roots, branches: survey.branches.clone(), limits: Vec::new(), scope };
         let shared =
             survey.branches.iter().filter(|it| roster.is_shared(it) && it.limit().is_some());
         let thresholds = survey.thresholds.iter().map(|(cgroup, it)| (cgroup, Some(it.clone())));
@@ -122,10 +124,10 @@ impl Roster {
             && has(false)
     }
 
-    /// A bit for each shared limit that `path` lies within.
+    /// A bit for the node, and for each shared limit that `path` lies within.
     pub fn lines_of(&self, path: &Path) -> u32 {
         let within = self.limits.iter().filter(|limit| path.starts_with(limit.cgroup.path()));
-        within.fold(0, |lines, limit| lines | 1 << limit.line)
+        within.fold(1 << NODE_LINE, |lines, limit| lines | 1 << limit.line)
     }
 
     pub fn root_of(&self, member: &Member) -> Option<&OfflineRoot> {
@@ -151,7 +153,7 @@ impl Roster {
     /// must not blame an older workload for a newborn's growth, however late the control loop is.
     pub fn offline_now(&self) -> Vec<Member> {
         let mut members: Vec<_> = self.offline().cloned().collect();
-        let known: HashSet<_> = members.iter().map(|member| member.workload.id).collect();
+        let known: HashSet<_> = self.members.iter().map(|member| member.workload.id).collect();
         for root in &self.roots {
             let children = root.cgroup.children().unwrap_or_default();
             let unknown = children.into_iter().filter(|(id, _)| !known.contains(id));

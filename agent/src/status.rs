@@ -7,13 +7,16 @@ use levee_policies::decision::Rule;
 use levee_policies::scratch::Volume;
 use levee_policies::settings::Mode;
 use levee_policies::snapshot::Sample;
+use levee_policies::taints::Taint;
 use levee_policies::units::Name;
 use serde::{Deserialize, Serialize};
 
 use crate::checkpoint::ActiveTaint;
+use crate::platform::label_value;
 use crate::probes::ProbeState;
 use crate::reflex::Report;
 use crate::sense::machine::Attributes;
+use crate::sense::scope::Allowance;
 use crate::throttler::InForce;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -40,11 +43,34 @@ pub struct Status {
     /// What is left of it.
     pub eviction_budget: usize,
     pub attributes: Attributes,
+    /// The cgroup that stands for the node, if one does.
+    pub scope: Option<Name>,
+    pub allowance: Allowance,
     /// Where `levee exec` may start work.
     pub offline_roots: Vec<String>,
     pub probes: Vec<ProbeState>,
     pub totals: Totals,
     pub workloads: Vec<Sample>,
+}
+
+impl Status {
+    /// The attributes and the taints, as a scheduler can match them.
+    pub fn labels(&self) -> BTreeMap<String, String> {
+        let Attributes { cpuarch, cpumodel, disktype, lifecycle, cpuperf } = &self.attributes;
+        let texts = [
+            ("cpuarch", Some(cpuarch.as_str())),
+            ("cpumodel", cpumodel.as_ref().map(Name::as_str)),
+            ("disktype", disktype.as_deref()),
+            ("lifecycle", lifecycle.as_ref().map(Name::as_str)),
+            ("cpuperf", cpuperf.as_ref().map(Name::as_str)),
+        ];
+        let texts = texts.into_iter().filter_map(|(key, it)| Some((key.into(), label_value(it?))));
+        let flags = (Taint::ALL.into_iter())
+            .map(|taint| (format!("taint-{taint}"), self.taints.iter().any(|it| it.taint == taint)))
+            .chain([("accepts-offline".into(), self.taints.is_empty())]);
+        let all = texts.chain(flags.map(|(key, is_set)| (key, is_set.to_string())));
+        all.filter(|(_, value)| !value.is_empty()).collect()
+    }
 }
 
 /// Counts since the agent started.

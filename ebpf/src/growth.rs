@@ -3,7 +3,9 @@
 use aya_ebpf::Global;
 use levee_common::{Fact, MAX_DEPTH};
 
-use crate::kernel::{Probed, Reader, cgroup_of, current_task, fact, function_entry, now};
+use crate::kernel::{
+    Probed, Reader, cgroup_of, current_task, fact, function_entry, memory_css, now,
+};
 use crate::line;
 use crate::maps::{add, counters};
 use crate::place::place;
@@ -32,9 +34,7 @@ fn charge(counter: u64, pages: u64) {
 
 #[inline(always)]
 fn own_memory_counter(task: u64) -> u64 {
-    let subsystems = Probed::follow(task, Fact::TaskCgroups) + fact(Fact::CssSetSubsystems);
-    let css: u64 = Probed::at(subsystems + fact(Fact::MemorySubsystem) * 8);
-    css - fact(Fact::MemcgCss) + fact(Fact::MemcgCounter)
+    memory_css::<Probed>(task) - fact(Fact::MemcgCss) + fact(Fact::MemcgCounter)
 }
 
 /// At a limit the kernel tries a whole batch before each single page. Counting those attempts

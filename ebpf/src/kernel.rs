@@ -1,10 +1,15 @@
 //! Reading the kernel's structures by the offsets that the agent found in its BTF.
 
+use aya_ebpf::Global;
 use aya_ebpf::helpers::{bpf_get_current_task, bpf_ktime_get_ns, bpf_probe_read_kernel};
 use levee_common::Fact;
 
 #[unsafe(no_mangle)]
 static FACTS: [u32; Fact::COUNT] = [Fact::MISSING; Fact::COUNT];
+
+/// Set where workloads are cgroups of the v1 memory hierarchy.
+#[unsafe(no_mangle)]
+static LEGACY: Global<u32> = Global::new(0);
 
 #[inline(always)]
 pub fn fact(fact: Fact) -> u64 {
@@ -71,7 +76,16 @@ pub fn now() -> u64 {
 
 #[inline(always)]
 pub fn cgroup_of<R: Reader>(task: u64) -> u64 {
+    if LEGACY.load() != 0 {
+        return R::follow(memory_css::<R>(task), Fact::CssCgroup);
+    }
     R::follow(R::follow(task, Fact::TaskCgroups), Fact::CssSetCgroup)
+}
+
+#[inline(always)]
+pub fn memory_css<R: Reader>(task: u64) -> u64 {
+    let subsystems = R::follow(task, Fact::TaskCgroups) + fact(Fact::CssSetSubsystems);
+    R::at(subsystems + fact(Fact::MemorySubsystem) * 8)
 }
 
 #[inline(always)]

@@ -43,10 +43,9 @@ static AGENT_PID: Global<u32> = Global::new(0);
 pub fn spend(place: &Place, bytes: u64) {
     let holdable = place.is(Mark::HOLD);
     let mut ran_out = MAX_LINES;
-    let lines = place.lines | 1 << NODE_LINE;
     // Downwards, so that the node's line is the one named when several have run out.
     for index in (0..MAX_LINES).rev() {
-        if lines >> index & 1 != 0 && !spend_on(index, bytes, holdable) {
+        if place.lines >> index & 1 != 0 && !spend_on(index, bytes, holdable) {
             ran_out = index;
         }
     }

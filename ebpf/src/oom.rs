@@ -8,7 +8,7 @@ use levee_common::{Alarm, Fact};
 
 use crate::kernel::{Probed, Reader, cgroup_id, cgroup_of, fact, function_entry, now};
 use crate::maps::{add, counters, raise};
-use crate::place::place;
+use crate::place::{Place, place};
 
 const CONSTRAINT_NONE: u32 = 0;
 const ORDER_SYSRQ: i32 = -1;
@@ -45,7 +45,11 @@ fn victim(control: u64, context: &BtfTracePointContext) {
     // With `memory.oom.group` the chosen task's whole cgroup dies. Where the tracepoint does not
     // name each task, the chosen one stands for them.
     let task = if fact(Fact::VictimIsTask) == 1 { context.arg(0) } else { chosen };
-    let workload = place::<Probed>(cgroup_of::<Probed>(task)).workload;
+    let Place { workload, lines, .. } = place::<Probed>(cgroup_of::<Probed>(task));
+    // It was outside the scope.
+    if lines == 0 {
+        return;
+    }
     if let Some(counters) = counters(workload) {
         add(&mut counters.oom_kills, 1);
     }

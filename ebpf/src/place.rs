@@ -1,5 +1,6 @@
 //! Finding the workload that a cgroup belongs to.
 
+use aya_ebpf::Global;
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::HashMap;
 use levee_common::{Fact, MAX_DEPTH, MAX_WORKLOADS, Mark, UNPLACED};
@@ -8,6 +9,10 @@ use crate::kernel::{Reader, cgroup_id};
 
 #[map]
 static MARKS: HashMap<u64, Mark> = HashMap::with_max_entries(MAX_WORKLOADS, 0);
+
+/// The node's line, unless the node is a scope and what has no mark above it lies outside.
+#[unsafe(no_mangle)]
+static UNMARKED_LINES: Global<u32> = Global::new(0);
 
 #[derive(Clone, Copy)]
 pub struct Place {
@@ -46,5 +51,5 @@ pub fn place<R: Reader>(mut cgroup: u64) -> Place {
         child = id;
         cgroup = R::follow(parent, Fact::CssCgroup);
     }
-    Place { workload: UNPLACED, flags: 0, lines: 0 }
+    Place { workload: UNPLACED, flags: 0, lines: UNMARKED_LINES.load() }
 }

@@ -96,7 +96,7 @@ pub fn step(
         state.squeeze(settings, (share, figures), &offline, docket, &mut outcome);
     }
     if has_lasted(&mut state.calm_since, calm, settings.ease_every) {
-        let cores = interval.after.cpu.map_or(0.0, |cpu| f64::from(cpu.cores));
+        let cores = interval.after.cpu.map_or(0.0, |cpu| cpu.cores);
         state.ease(cores, &offline, &mut outcome);
     }
     state.escalation.watch(harmed.is_some(), now);

@@ -88,9 +88,14 @@ impl Eviction {
             || matches!(self.rule, Rule::Reserve | Rule::Slope | Rule::Stall | Rule::Overrun)
     }
 
-    /// Whether the victim's platform can be asked first. One that overruns its hold cannot wait.
+    /// Whether the victim's platform can be asked first. One that is being ended for overrunning
+    /// its hold cannot wait. Threads that were already in a fault when it was held are no reason.
     pub fn can_wait(&self) -> bool {
-        self.mode == Mode::Enforce && !self.victim.overrunning && self.rule != Rule::LastResort
+        let is_out_of_hand = match self.rule {
+            Rule::Overrun | Rule::LastResort => true,
+            rule => rule.is_extreme() && self.victim.overrunning,
+        };
+        self.mode == Mode::Enforce && !is_out_of_hand
     }
 
     /// Whether it stands although the platform refuses: in a memory emergency, when the victim is

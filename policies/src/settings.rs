@@ -219,13 +219,24 @@ pub struct ProtectedQueue {
     pub min_priority: Option<i32>,
 }
 
+impl ProtectedQueue {
+    /// Queues may nest, as in `root.etl.daily`, and a scheduler may give only the last name.
+    fn names(&self, queue: &str) -> bool {
+        let [ours, theirs] = [&self.name, queue].map(|it| it.split('.').collect::<Vec<_>>());
+        let below_root = theirs.strip_prefix(&["root"]).unwrap_or(&theirs);
+        theirs.starts_with(&ours)
+            || below_root.starts_with(&ours)
+            || (theirs.len() == 1 && ours.ends_with(&theirs))
+    }
+}
+
 impl Protect {
     pub fn covers(&self, traits: &Traits) -> bool {
         traits.protected
             || traits.never_kill
             || self.min_priority.is_some_and(|least| traits.priority >= least)
             || self.queue.iter().any(|queue| {
-                traits.queue.as_deref() == Some(&queue.name)
+                traits.queue.as_deref().is_some_and(|own| queue.names(own))
                     && queue.min_priority.is_none_or(|least| traits.priority >= least)
             })
     }

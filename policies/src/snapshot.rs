@@ -248,7 +248,7 @@ impl Snapshot {
 
 #[derive(Clone, Copy, Debug)]
 pub struct NodeCpu {
-    pub cores: u32,
+    pub cores: f64,
     /// A running total, over all cores.
     pub busy_seconds: f64,
     /// Threads that wait for IO now, other than behind a limit.

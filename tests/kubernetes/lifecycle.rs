@@ -119,6 +119,8 @@ fn the_plain_manifests_install_and_remove_it_too() -> Result<()> {
     let reason = || anyhow::Ok(condition(&cluster.node()?, "LeveeGuarding")["reason"].clone());
     assert!(reason()?.is_null());
 
+    // Its images are the user's own, so it can only be validated.
+    cluster.kubectl("apply --dry-run=server --validate=strict -f deploy/yarn/sidecar.yaml")?;
     kubectl("apply -f deploy/kubernetes/levee.yaml")?;
     until("the agent to guard the node", || Ok(reason()? == "Armed"))?;
 

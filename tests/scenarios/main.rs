@@ -14,6 +14,7 @@ mod operating;
 mod pressure;
 mod psi_off;
 mod refusals;
+mod scope;
 mod scratch;
 mod signals;
 mod systemd;

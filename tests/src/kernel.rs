@@ -54,7 +54,11 @@ pub fn oom_kills() -> Result<i64> {
 }
 
 /// By its path among the kernel's modules. The guest has no index of them.
+/// One that this kernel has built in has no file.
 pub fn load_module(path: &str) -> Result<()> {
     let release = read("/proc/sys/kernel/osrelease")?;
-    crate::run(&format!("insmod /usr/lib/modules/{release}/kernel/{path}.ko.xz")).map(drop)
+    let files =
+        ["ko", "ko.xz"].map(|kind| format!("/usr/lib/modules/{release}/kernel/{path}.{kind}"));
+    let mut present = files.iter().filter(|file| Path::new(file).exists());
+    present.try_for_each(|file| crate::run(&format!("insmod {file}")).map(drop))
 }

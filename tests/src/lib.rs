@@ -6,6 +6,7 @@
 mod agent;
 pub mod cluster;
 mod disk;
+pub mod hadoop;
 pub mod kernel;
 mod load;
 mod node;

@@ -38,7 +38,7 @@ pub fn everything() -> Result<Programs> {
     step("Building the agent and the guest's programs");
     let messages = cargo("build")
         .args(["--release", "--locked", "--workspace", "--bins"])
-        .args(["--test", "scenarios", "--test", "kubernetes"])
+        .args(["--test", "scenarios", "--test", "kubernetes", "--test", "yarn"])
         .args(["--message-format", "json-render-diagnostics"])
         .read()?;
     let program = |line: &str| {

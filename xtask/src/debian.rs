@@ -8,12 +8,12 @@ use anyhow::{Result, ensure};
 use crate::shell::{Run, command, step};
 
 /// Debian 13, whose kernel is 6.12. Its C library is new enough for programs built on it or on 12.
-const SUITE: &str = "trixie";
+pub const SUITE: &str = "trixie";
 
 /// Makes `tree` hold these packages and what they depend on, unless it does already.
-pub fn unpack(tree: &Path, packages: &str, purpose: &str) -> Result<()> {
+pub fn unpack(tree: &Path, (suite, packages): (&str, &str), purpose: &str) -> Result<()> {
     ensure!(std::env::consts::ARCH == "x86_64", "guests run on x86-64 hosts only");
-    let (stamp, recipe) = (tree.with_extension("stamp"), format!("{SUITE} {packages}"));
+    let (stamp, recipe) = (tree.with_extension("stamp"), format!("{suite} {packages}"));
     if fs::read_to_string(&stamp).is_ok_and(|stamp| stamp == recipe) {
         return Ok(());
     }
@@ -23,7 +23,7 @@ pub fn unpack(tree: &Path, packages: &str, purpose: &str) -> Result<()> {
     }
     fs::create_dir_all(tree)?;
     command("mmdebstrap")
-        .args(["--variant=extract", "--mode=chrootless", &format!("--include={packages}"), SUITE])
+        .args(["--variant=extract", "--mode=chrootless", &format!("--include={packages}"), suite])
         .arg(tree)
         .run()?;
     Ok(fs::write(stamp, recipe)?)

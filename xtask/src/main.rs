@@ -6,11 +6,13 @@ mod compile;
 mod debian;
 mod guest;
 mod kubernetes;
+mod namespace;
 mod oci;
 mod package;
 mod setup;
 mod shell;
 mod tiers;
+mod yarn;
 
 use std::os::unix::process::CommandExt;
 use std::process::ExitCode;
@@ -25,7 +27,7 @@ use crate::shell::Run;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
-    /// Install everything that building and testing need
+    /// Install everything that building and the default tests need
     Setup,
     /// Compile the probes alone
     BuildEbpf,
@@ -39,6 +41,8 @@ enum Task {
     },
     /// Write the agent's container image under target/, without Docker
     Package,
+    /// Build target/levee-yarn.jar, the plug-in for YARN's NodeManager
+    BuildPlugin,
     /// Write deploy/kubernetes again, from the Helm chart
     Manifests,
     /// Show Redis beside a runaway batch job in a guest, without Levee and with it
@@ -52,7 +56,9 @@ enum Task {
         benchmarks: Vec<Benchmark>,
     },
     #[command(hide = true)]
-    InNamespace(kubernetes::Plan),
+    WithKubernetes(kubernetes::Plan),
+    #[command(hide = true)]
+    WithHadoop(yarn::Plan),
 }
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
@@ -101,8 +107,10 @@ fn perform(task: Task) -> Result<()> {
             println!("{}", package::image(&build::agent()?)?.display());
             Ok(())
         }
+        Task::BuildPlugin => yarn::plugin().map(|jar| println!("{}", jar.display())),
         Task::Manifests => package::write_manifests(),
-        Task::InNamespace(plan) => kubernetes::carry_out(&plan),
+        Task::WithKubernetes(plan) => kubernetes::carry_out(&plan),
+        Task::WithHadoop(plan) => yarn::carry_out(&plan),
         Task::Demo => show("demo"),
         Task::Test(arguments) => tiers::run(&arguments),
         Task::Bench { benchmarks } => {

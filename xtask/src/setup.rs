@@ -18,6 +18,7 @@ pub enum Need {
     Guests,
     /// Beside `Guests`.
     Cluster,
+    Java,
 }
 
 /// Something from the distribution.
@@ -56,7 +57,7 @@ pub fn ensure(needs: &[Need]) -> Result<()> {
 fn missing_packages(needs: &[Need], llvm: &str) -> Vec<Package> {
     let library = |name: &str| command("pkg-config").arg(name).succeeds();
     let (program, guests) = (|name: &str| find(name).is_some(), needs.contains(&Need::Guests));
-    let cluster = needs.contains(&Need::Cluster);
+    let (cluster, java) = (needs.contains(&Need::Cluster), needs.contains(&Need::Java));
     let (llvm_package, llvm_name) =
         (format!("llvm-{llvm}-dev"), format!("LLVM {llvm} and its development files"));
     let keyring = Path::new("/usr/share/keyrings/debian-archive-keyring.gpg");
@@ -72,6 +73,8 @@ fn missing_packages(needs: &[Need], llvm: &str) -> Vec<Package> {
         (!cluster || program("ip"), "iproute2", "iproute2"),
         (!cluster || program("openssl"), "openssl", "OpenSSL's command"),
         (!cluster || program("curl"), "curl", "curl"),
+        (!java || program("jlink"), "default-jdk-headless", "a JDK, 17 or later"),
+        (!java || program("mvn"), "maven", "Maven"),
     ]
     .into_iter()
     .filter(|(present, ..)| !present)

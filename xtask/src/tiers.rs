@@ -7,24 +7,27 @@ use clap::Args;
 
 use crate::build::{self, Programs};
 use crate::guest::{Boot, Guest, Job, System};
-use crate::kubernetes;
 use crate::setup::{self, Need};
 use crate::shell::{Run, cargo, step};
+use crate::{kubernetes, yarn};
 
-const TIERS: [&str; 5] = ["unit", "guest", "policy", "kubernetes", "all"];
+const TIERS: [&str; 6] = ["unit", "guest", "policy", "kubernetes", "yarn", "all"];
+/// They test refusals, a dry run and packaging, which need no rule to act.
+const NEED_NO_GUARD: [&str; 4] =
+    ["refusals::", "dry_run::", "lifecycle::the_plain_manifests", "eviction::only_root"];
 
 /// The rules that take seconds to act have a tier of their own, which keeps the default one short.
 fn tier_of(scenario: &str) -> &'static str {
     match scenario.split("::").next() {
-        Some("cache" | "capacity" | "cpu" | "disk" | "scratch") => "policy",
+        Some("cache" | "capacity" | "cpu" | "disk" | "scope" | "scratch") => "policy",
         _ => "guest",
     }
 }
 
 #[derive(Args)]
 pub struct Arguments {
-    /// `unit` (with lints), `guest`, `policy`, `kubernetes` or `all`. Any other word picks the scenarios
-    /// whose names contain it [default: unit guest]
+    /// `unit` (with lints), `guest`, `policy`, `kubernetes`, `yarn` or `all`. Any other word
+    /// picks the scenarios whose names contain it [default: unit guest]
     #[arg(value_name = "TIER|SCENARIO")]
     words: Vec<String>,
     /// List the guest scenarios instead of running them
@@ -60,7 +63,9 @@ fn unit() -> Result<()> {
     // In release mode, as is all that follows, so that build scripts and macros compile once.
     let all = ["--release", "--locked", "--workspace"];
     // `--all-targets` leaves out the tests that do not run by default.
-    for targets in [&["--all-targets"][..], &["--test", "scenarios", "--test", "kubernetes"]] {
+    for targets in
+        [&["--all-targets"][..], &["--test", "scenarios", "--test", "kubernetes", "--test", "yarn"]]
+    {
         cargo("clippy").args(all).args(targets).args(["--", "--deny", "warnings"]).run()?;
     }
     step("Running the unit tests");
@@ -82,32 +87,31 @@ fn scenarios(
 ) -> Result<()> {
     setup::ensure(&[Need::Build, Need::Guests])?;
     let programs = build::everything()?;
-    let (mut on_host, mut in_cluster) =
-        (list_of(&programs, "scenarios")?, list_of(&programs, "kubernetes")?);
+    let [on_host, in_cluster, with_hadoop] =
+        ["scenarios", "kubernetes", "yarn"].map(|it| list_of(&programs, it));
+    let mut sets = [on_host?, in_cluster?, with_hadoop?];
     for name in names {
         ensure!(
-            on_host.iter().chain(&in_cluster).any(|scenario| scenario.contains(*name)),
+            sets.iter().flatten().any(|scenario| scenario.contains(*name)),
             "{name:?} is no tier, and no scenario's name contains it: try --list"
         );
     }
-    let is_named = |scenario: &str| names.iter().any(|name| scenario.contains(*name));
-    on_host.retain(|it| has(tier_of(it)) || is_named(it));
-    in_cluster.retain(|it| has("kubernetes") || is_named(it));
-    // These test refusals at start-up and a dry run, which need no rule to act.
-    on_host.retain(|scenario| !(unguarded && scenario.starts_with("refusals::")));
-    in_cluster.retain(|scenario| !(unguarded && scenario.starts_with("dry_run::")));
-    ensure!(on_host.len() + in_cluster.len() > 0, "there are no scenarios to run");
+    for (set, tier) in sets.iter_mut().zip([None, Some("kubernetes"), Some("yarn")]) {
+        set.retain(|it| {
+            has(tier.unwrap_or(tier_of(it))) || names.iter().any(|name| it.contains(*name))
+        });
+        set.retain(|it| !(unguarded && NEED_NO_GUARD.iter().any(|start| it.starts_with(start))));
+    }
+    ensure!(sets.iter().any(|set| !set.is_empty()), "there are no scenarios to run");
     if list {
-        on_host.iter().chain(&in_cluster).for_each(|scenario| println!("{scenario}"));
+        sets.iter().flatten().for_each(|scenario| println!("{scenario}"));
         return Ok(());
     }
-    let hosts = if on_host.is_empty() { Ok(()) } else { guest(&programs, &on_host, unguarded) };
-    let cluster = if in_cluster.is_empty() {
-        Ok(())
-    } else {
-        kubernetes::test(&programs, in_cluster, unguarded)
-    };
-    hosts.and(cluster)
+    // A failure in one does not keep the others from running.
+    let runs =
+        sets.iter().zip([guest, kubernetes::test, yarn::test]).filter(|(set, _)| !set.is_empty());
+    let outcomes: Vec<_> = runs.map(|(set, run)| run(&programs, set, unguarded)).collect();
+    outcomes.into_iter().collect()
 }
 
 fn guest(programs: &Programs, scenarios: &[String], unguarded: bool) -> Result<()> {
@@ -115,7 +119,8 @@ fn guest(programs: &Programs, scenarios: &[String], unguarded: bool) -> Result<(
     let mut wrong = Vec::new();
     for boot in Boot::ALL {
         let wanted = scenarios.iter().filter(|scenario| Boot::of(scenario) == boot);
-        let jobs: Vec<_> = wanted.map(|scenario| Job::scenario(scenario, unguarded)).collect();
+        let jobs: Vec<_> =
+            wanted.map(|scenario| Job::scenario("scenarios", scenario, unguarded)).collect();
         wrong.extend(guest.run_all(boot, &jobs)?);
     }
     guest.sum_up("guest", scenarios.len(), &wrong)

@@ -7,6 +7,7 @@ use levee_policies::decision::{Case, Eviction, Figures, Rule};
 use levee_policies::drop_off::Cause;
 use levee_policies::eviction;
 use levee_policies::settings::Mode;
+use levee_policies::snapshot::Workload;
 use levee_policies::taints::Taint;
 use levee_policies::throttle::{Lift, Notice, Throttle};
 use levee_policies::units::Name;
@@ -103,6 +104,13 @@ impl Record {
             Name::new(why)
         );
         Self { risky: true, workload: Some(workload), ..Self::new(Action::Override, summary) }
+    }
+
+    pub fn of_blame(workload: &Workload, why: &str) -> Self {
+        let summary =
+            format!("the eviction of {} may count as a failure: {}", workload.name, Name::new(why));
+        let (job, workload) = (Some(workload.job().clone()), Some(workload.name.clone()));
+        Self { workload, job, ..Self::new(Action::Blamed, summary) }
     }
 
     pub fn of_notice(notice: &Notice, mode: Mode) -> Self {

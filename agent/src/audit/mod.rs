@@ -35,6 +35,8 @@ pub enum Action {
     Refused,
     /// It had to go nonetheless.
     Override,
+    /// Its platform could not be told in time that an eviction was no fault of the job.
+    Blamed,
     Throttle,
     Unthrottle,
     Capacity,

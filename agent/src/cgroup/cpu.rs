@@ -38,10 +38,22 @@ impl Cgroup {
         threads.take(MAX_THREADS).filter(|it| it.stat().is_ok_and(|it| it.state == 'D')).count()
     }
 
+    /// The lower of its quota and its cpuset, if it has either.
+    pub fn cores(&self) -> Option<f64> {
+        let quota = self.read("cpu.max").ok().and_then(|text| {
+            let (quota, period) = text.trim().split_once(' ')?;
+            Some(quota.parse::<f64>().ok()? / period.parse::<f64>().ok()?)
+        });
+        quota.into_iter().chain(self.cpuset_size().map(|it| it as f64)).reduce(f64::min)
+    }
+
     /// Those of a cpuset partition, which are taken away from every other cgroup.
     fn dedicated_cores(&self) -> Option<u64> {
         let partition = self.read("cpuset.cpus.partition").ok()?;
-        ["root", "isolated"].contains(&partition.trim()).then_some(())?;
+        ["root", "isolated"].contains(&partition.trim()).then(|| self.cpuset_size())?
+    }
+
+    fn cpuset_size(&self) -> Option<u64> {
         let count = |range: &str| {
             let (first, last) = range.split_once('-').unwrap_or((range, range));
             (last.parse::<u64>().ok()? + 1).checked_sub(first.parse().ok()?)

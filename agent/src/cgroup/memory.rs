@@ -34,9 +34,13 @@ impl Cgroup {
         self.usage_from(&self.read("memory.stat").ok()?)
     }
 
+    pub fn charged(&self) -> Option<Bytes> {
+        self.size("memory.current")
+    }
+
     /// All that it is charged for, other than inactive files.
     pub fn working_set(&self) -> Option<Bytes> {
-        Some(self.size("memory.current")? - Bytes(self.counter("memory.stat", "inactive_file")?))
+        Some(self.charged()? - Bytes(self.counter("memory.stat", "inactive_file")?))
     }
 
     pub fn active_files(&self) -> Option<Bytes> {
@@ -65,7 +69,7 @@ impl Cgroup {
         let reclaimable = item("active_file")? + item("inactive_file")? + item("slab_reclaimable")?;
         let shared = item("shmem")?;
         Some(Usage {
-            private_bytes: self.size("memory.current")? - reclaimable - shared,
+            private_bytes: self.charged()? - reclaimable - shared,
             shared_bytes: shared,
             shared_mapped_bytes: shared.min(item("file_mapped")?),
         })

@@ -1,12 +1,14 @@
-//! Handles on cgroups of the v2 hierarchy.
+//! Handles on cgroups. Their files have the names and formats of v2, whichever version is mounted.
 //!
 //! Everything goes through an open directory, so a cgroup that is removed and made again under the
 //! same name is never mistaken for the old one.
 
 mod cpu;
+mod legacy;
 mod memory;
 mod processes;
 mod stats;
+mod tree;
 
 use std::ffi::{OsStr, OsString};
 use std::fs::File;
@@ -14,14 +16,15 @@ use std::io::{self, Read, Write};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
 
-use anyhow::{Context, Result};
 use levee_policies::units::{CgroupId, Name};
 use nix::dir::{Dir, Type};
-use nix::fcntl::{OFlag, open, openat};
+use nix::fcntl::{OFlag, openat};
 use nix::libc;
 use nix::sys::stat::{Mode, fstat};
-use procfs::process::Process;
+
+use self::tree::Tree;
 
 pub use stats::keyed;
 
@@ -31,35 +34,22 @@ const DIRECTORY: OFlag = OFlag::O_DIRECTORY.union(OFlag::O_CLOEXEC);
 pub struct Cgroup {
     dir: OwnedFd,
     id: CgroupId,
-    /// Below the root of the hierarchy, whose own path is empty.
+    /// Below the root, whose own path is empty.
     path: PathBuf,
+    tree: Arc<Tree>,
+    twin: OnceLock<OwnedFd>,
 }
 
 impl Cgroup {
-    /// The root of this machine's hierarchy.
-    pub fn root() -> Result<Self> {
-        let mounts = Process::myself()?.mountinfo().context("listing mounts")?;
-        let mount = mounts.iter().find(|mount| mount.fs_type == "cgroup2").context(
-            "cgroup v2 is not mounted: boot with systemd.unified_cgroup_hierarchy=1, \
-             or run `mount -t cgroup2 none /sys/fs/cgroup`",
-        )?;
-        Self::root_at(&mount.mount_point)
-    }
-
-    pub fn root_at(mount: &Path) -> Result<Self> {
-        let dir = open(mount, DIRECTORY, Mode::empty());
-        let root = dir.map_err(io::Error::from).and_then(|dir| Self::new(dir, PathBuf::new()));
-        root.with_context(|| format!("opening {}", mount.display()))
-    }
-
-    fn new(dir: OwnedFd, path: PathBuf) -> io::Result<Self> {
-        Ok(Self { id: CgroupId(fstat(&dir)?.st_ino), dir, path })
+    fn new(dir: OwnedFd, path: PathBuf, tree: Arc<Tree>) -> io::Result<Self> {
+        Ok(Self { id: CgroupId(fstat(&dir)?.st_ino), dir, path, tree, twin: OnceLock::new() })
     }
 
     /// A descendant.
     pub fn open(&self, path: impl AsRef<Path>) -> io::Result<Self> {
         let path = path.as_ref();
-        Self::new(openat(&self.dir, path, DIRECTORY, Mode::empty())?, self.path.join(path))
+        let dir = openat(&self.dir, path, DIRECTORY, Mode::empty())?;
+        Self::new(dir, self.path.join(path), self.tree.clone())
     }
 
     pub fn id(&self) -> CgroupId {
@@ -92,10 +82,7 @@ impl Cgroup {
     }
 
     pub fn read(&self, file: &str) -> io::Result<String> {
-        // Large enough for `memory.stat` in one read. `take` spares the size query.
-        let mut text = String::with_capacity(4096);
-        self.file(file, OFlag::O_RDONLY)?.take(u64::MAX).read_to_string(&mut text)?;
-        Ok(text)
+        if self.is_legacy() { self.read_legacy(file) } else { read(&self.dir, file) }
     }
 
     /// Gives its children a controller, if it has that controller itself and they lack it.
@@ -105,7 +92,7 @@ impl Cgroup {
         // Below the root, a cgroup with processes of its own would refuse, or turn threaded.
         if lists("cgroup.subtree_control")
             || !lists("cgroup.controllers")
-            || (self.path.parent().is_some() && self.has_own_processes())
+            || (self.full_path().parent().is_some() && self.has_own_processes())
         {
             return Ok(());
         }
@@ -113,12 +100,27 @@ impl Cgroup {
     }
 
     pub fn write(&self, file: &str, value: &str) -> io::Result<()> {
-        self.file(file, OFlag::O_WRONLY)?.write_all(value.as_bytes())
+        if self.is_legacy() {
+            self.write_legacy(file, value)
+        } else {
+            write(&self.dir, file, value)
+        }
     }
+}
 
-    fn file(&self, file: &str, access: OFlag) -> io::Result<File> {
-        Ok(openat(&self.dir, file, access | OFlag::O_CLOEXEC, Mode::empty())?.into())
-    }
+fn read(dir: &OwnedFd, file: &str) -> io::Result<String> {
+    // Large enough for `memory.stat` in one read. `take` spares the size query.
+    let mut text = String::with_capacity(4096);
+    open_file(dir, file, OFlag::O_RDONLY)?.take(u64::MAX).read_to_string(&mut text)?;
+    Ok(text)
+}
+
+fn write(dir: &OwnedFd, file: &str, value: &str) -> io::Result<()> {
+    open_file(dir, file, OFlag::O_WRONLY)?.write_all(value.as_bytes())
+}
+
+fn open_file(dir: &OwnedFd, file: &str, access: OFlag) -> io::Result<File> {
+    Ok(openat(dir, file, access | OFlag::O_CLOEXEC, Mode::empty())?.into())
 }
 
 /// Whether an error means only that the cgroup has been removed.

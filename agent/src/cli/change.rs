@@ -1,16 +1,18 @@
-//! `levee taint`, `pause`, `resume` and `reset`: they go to the agent, or with none to its files.
+//! `levee taint`, `allow`, `pause`, `resume` and `reset`: they go to the agent, or with none to its files.
 
 use std::io::Write;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::Args;
 use levee_policies::taints::Taint;
+use levee_policies::units::{Bytes, Millicores};
 
-use super::Location;
+use super::{Location, block_on};
 use crate::audit::{AuditLog, Record};
-use crate::cgroup::Cgroup;
 use crate::checkpoint::Checkpoint;
 use crate::journal::{self, Undone};
+use crate::platform::yarn;
+use crate::sense::scope::Allowance;
 use crate::serve::socket::{self, Command};
 use crate::state_dir::{self, Lock, StateDir};
 
@@ -32,6 +34,31 @@ pub struct ResetArguments {
     /// Clear the taints and the capacity too
     #[arg(long)]
     all: bool,
+}
+
+#[derive(Args)]
+pub struct AllowArguments {
+    #[command(flatten)]
+    location: Location,
+    /// Such as 8 or 500m [default: all that the scope's own limit allows]
+    #[arg(long, value_name = "CORES")]
+    cpu: Option<Millicores>,
+    /// Such as 32GiB. Offline work is evicted at once to keep within it [default: as for --cpu]
+    #[arg(long, value_name = "SIZE")]
+    memory: Option<Bytes>,
+}
+
+pub fn allow(
+    AllowArguments { location, cpu, memory }: AllowArguments,
+    out: &mut impl Write,
+) -> Result<()> {
+    let (dir, allowance) =
+        (location.resolve(), Allowance { cpu_millicores: cpu, memory_bytes: memory });
+    let scope = socket::ask(&dir, &Command::Status)?.scope;
+    let scope =
+        scope.context("the agent guards the whole host: only one with --scope has an allowance")?;
+    socket::ask(&dir, &Command::Allow(allowance))?;
+    Ok(writeln!(out, "{scope} is allowed {allowance}.")?)
 }
 
 pub fn taint(arguments: TaintArguments, out: &mut impl Write) -> Result<()> {
@@ -86,9 +113,7 @@ pub fn reset(ResetArguments { location, all }: ResetArguments, out: &mut impl Wr
         )?);
     }
 
-    let has_journal = dir.journal().exists() || dir.throttle_journal().exists();
-    let undone =
-        if has_journal { journal::undo(&dir, &Cgroup::root()?)? } else { Undone::default() };
+    let undone = journal::undo(&dir)?;
     let mut records = Vec::from_iter(Record::of_undo(undone));
     if all {
         // One that cannot be read goes too. Only a pause is worth keeping.
@@ -101,10 +126,13 @@ pub fn reset(ResetArguments { location, all }: ResetArguments, out: &mut impl Wr
     }
     audit(&dir, &records);
     let Undone { processes, throttles } = undone;
-    Ok(writeln!(
-        out,
-        "Resumed {processes} process(es) and lifted {throttles} throttle(s).{taints}"
-    )?)
+    writeln!(out, "Resumed {processes} process(es) and lifted {throttles} throttle(s).{taints}")?;
+    if all { restore_size(&dir, out) } else { Ok(()) }
+}
+
+pub fn restore_size(dir: &StateDir, out: &mut impl Write) -> Result<()> {
+    let size = block_on(yarn::withdraw(dir))?;
+    Ok(size.into_iter().try_for_each(|it| writeln!(out, "The YARN node is back at {it}."))?)
 }
 
 fn audit(dir: &StateDir, records: &[Record]) {

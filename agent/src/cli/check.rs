@@ -28,11 +28,12 @@ pub fn run(Arguments { file, json }: Arguments, out: &mut impl Write) -> Result<
     let rules = Rules::new(&config.host);
     let mut selectors: Vec<_> = rules.declared().iter().map(ToString::to_string).collect();
     selectors.extend(config.kubernetes.describe());
+    selectors.extend(config.yarn.describe());
     let reserve =
         config.memory.reserve.map_or("5% of memory, at least 256 MiB".into(), |it| it.to_string());
 
     // A file may be meant for another host, so only a refusal is an error.
-    let (offline, warnings): (Vec<Name>, _) = match Cgroup::root() {
+    let (offline, warnings): (Vec<Name>, _) = match Cgroup::node(config.scope.as_deref()) {
         Ok(root) => {
             let survey = Host::new(&config.host).survey(&Arc::new(root), &[]);
             if let Some(refusal) = survey.refusals.first() {

@@ -1,8 +1,10 @@
 //! The command line.
 
+mod attributes;
 mod audit;
 mod change;
 mod check;
+mod doctor;
 mod exec;
 mod run;
 mod status;
@@ -34,6 +36,8 @@ enum Command {
     Run(run::Arguments),
     /// Check a configuration file, and show what it would do on this host
     Check(check::Arguments),
+    /// Show what this host has and lacks, changing nothing. Fails if it cannot be protected
+    Doctor(doctor::Arguments),
     /// Show what the running agent sees. Exits with 3 while the node is tainted
     Status(status::Arguments),
     /// Show what agents have done, and why
@@ -42,6 +46,10 @@ enum Command {
     Exec(exec::Arguments),
     /// Set or clear a taint, which keeps new offline work off the node
     Taint(change::TaintArguments),
+    /// Tell an agent with a scope how much CPU and memory the host allows it
+    Allow(change::AllowArguments),
+    /// Print the node's attributes and taints, as a YARN NodeManager's attribute script
+    Attributes(attributes::Arguments),
     /// Stop holding, throttling and evicting, through restarts too
     Pause(Location),
     /// End a pause
@@ -68,6 +76,14 @@ impl Location {
     }
 }
 
+fn block_on<T>(task: impl Future<Output = Result<T>>) -> Result<T> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let outcome = runtime.block_on(task);
+    // A name server or a KDC that hangs must not keep the process.
+    runtime.shutdown_background();
+    outcome
+}
+
 pub fn main() -> ExitCode {
     match dispatch(Cli::parse()) {
         Ok(code) => code,
@@ -91,6 +107,9 @@ fn dispatch(cli: Cli) -> Result<ExitCode> {
     match cli.command.unwrap_or(Command::Run(run::Arguments::default())) {
         Command::Status(arguments) => return status::run(arguments, out),
         Command::Exec(arguments) => return exec::run(arguments),
+        Command::Doctor(arguments) => return doctor::run(arguments, out),
+        Command::Allow(arguments) => change::allow(arguments, out),
+        Command::Attributes(arguments) => attributes::run(arguments, out),
         Command::Run(arguments) => run::run(arguments),
         Command::Check(arguments) => check::run(arguments, out),
         Command::Audit(arguments) => audit::run(arguments, out),

@@ -1,6 +1,6 @@
 //! `levee run`
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,7 +10,7 @@ use levee_policies::units::Amount;
 use tracing::Level;
 use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
 
-use crate::config::{Config, DEFAULT_FILE, Listen, watch};
+use crate::config::{Config, Listen, watch};
 use crate::control::{self, Source};
 use crate::platform::host::PathPattern;
 use crate::privileges;
@@ -29,6 +29,9 @@ pub struct Arguments {
     /// Guard this Kubernetes node, which NODE_NAME names, through the pod's account or KUBECONFIG
     #[arg(long)]
     kubernetes: bool,
+    /// Treat this cgroup as the node, and touch nothing outside it; `..` is the agent's parent
+    #[arg(long, value_name = "CGROUP")]
+    scope: Option<PathBuf>,
     /// Reload the configuration whenever the file changes, as on SIGHUP
     #[arg(long, requires = "config")]
     watch_config: bool,
@@ -66,10 +69,8 @@ pub fn run(arguments: Arguments) -> Result<()> {
 
 impl Arguments {
     fn config(&self) -> Result<Config> {
-        let default =
-            Some(Path::new(DEFAULT_FILE)).filter(|file| file.try_exists().unwrap_or(true));
-        let mut config =
-            self.config.as_deref().or(default).map_or(Ok(Config::default()), Config::read)?;
+        let mut config = Config::find(self.config.as_deref())?;
+        config.scope = self.scope.clone().or(config.scope);
         config.memory.reserve = self.memory_reserve.or(config.memory.reserve);
         config.listen = self.listen.unwrap_or(config.listen);
         config.state_dir = self.state_dir.clone().or(config.state_dir);

@@ -50,6 +50,9 @@ fn write(status: Status, out: &mut impl Write) -> io::Result<()> {
         None => format!("ready, mode {}", status.mode),
     };
     writeln!(out, "Levee {version}, process {pid}: {state}")?;
+    if let Some(scope) = &status.scope {
+        writeln!(out, "Scope:   {scope}, which is allowed {}", status.allowance)?;
+    }
     memory.pools.iter().try_for_each(|pool| writeln!(out, "Memory:  {}", describe(pool)))?;
     memory
         .unreadable_pools

@@ -9,9 +9,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail};
 use clap::Args;
 
-use super::Location;
+use super::{Location, block_on, change};
 use crate::audit::AuditLog;
-use crate::cgroup::Cgroup;
 use crate::journal;
 use crate::platform::kubernetes;
 use crate::state_dir::{self, HOST_LOCK, Lock, StateDir};
@@ -35,14 +34,12 @@ pub struct Arguments {
 
 pub fn run(arguments: Arguments, out: &mut impl Write) -> Result<()> {
     if arguments.kubernetes {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        return runtime.block_on(kubernetes::uninstall(arguments.node_pod.as_deref(), out));
+        return block_on(kubernetes::uninstall(arguments.node_pod.as_deref(), out));
     }
     let dir = arguments.location.resolve();
     let _lock = outlast_agent(&dir)?;
-    if dir.journal().exists() || dir.throttle_journal().exists() {
-        journal::undo(&dir, &Cgroup::root()?)?;
-    }
+    journal::undo(&dir)?;
+    change::restore_size(&dir, out)?;
     // By name, since a chosen directory may hold other things.
     let mut files = vec![dir.checkpoint(), dir.platform_checkpoint(kubernetes::NAME), dir.lock()];
     if !arguments.keep_audit_log {

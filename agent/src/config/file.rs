@@ -6,6 +6,7 @@ use std::ops::Range;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use levee_policies::capacity::Model;
 use levee_policies::units::{Bytes, Name};
 use toml::Spanned;
 use toml::de::{DeTable, DeValue, Deserializer};
@@ -43,12 +44,15 @@ fn parse(text: &str) -> Result<Config, Fault> {
     };
     let mut table = DeTable::parse(text).map_err(|error| fault(&error, ""))?;
     fold_keys(table.get_mut())?;
-    let config: Config = serde_path_to_error::deserialize(Deserializer::from(table.clone()))
+    let mut config: Config = serde_path_to_error::deserialize(Deserializer::from(table.clone()))
         .map_err(|error| fault(error.inner(), &format!("{}: ", error.path())))?;
-    let Some((key, why)) = config.conflict() else { return Ok(config) };
     let root = Spanned::new(table.span(), DeValue::Table(table.into_inner()));
-    let value = key.split('.').try_fold(&root, |value, part| value.get_ref().get(part));
-    Err(Fault { span: value.unwrap_or(&root).span(), message: format!("{key}: {why}") })
+    let value = |key: &str| key.split('.').try_fold(&root, |value, part| value.get_ref().get(part));
+    if config.yarn.is_enabled() && value("capacity.model").is_none() {
+        config.capacity.model = Model::Ratio;
+    }
+    let Some((key, why)) = config.conflict() else { return Ok(config) };
+    Err(Fault { span: value(&key).unwrap_or(&root).span(), message: format!("{key}: {why}") })
 }
 
 /// Lets keys be written in any letter case, and with `-` for `_`.

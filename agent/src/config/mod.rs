@@ -4,7 +4,7 @@ mod file;
 pub mod watch;
 
 use std::net::{Ipv4Addr, SocketAddr};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use levee_policies::settings::{self, Mode, one_of, parsed};
@@ -12,7 +12,7 @@ use levee_policies::units::Name;
 use levee_policies::{cache, capacity, cpu, disk, eviction, scratch, taints};
 use serde::Deserialize;
 
-use crate::platform::{host, kubernetes};
+use crate::platform::{host, kubernetes, yarn};
 
 pub const DEFAULT_FILE: &str = "/etc/levee/levee.toml";
 
@@ -23,6 +23,8 @@ pub struct Config {
     pub listen: Listen,
     pub state_dir: Option<PathBuf>,
     pub dry_run: bool,
+    /// The cgroup that stands for the node, in place of the host.
+    pub scope: Option<PathBuf>,
     /// Whether the agent may give cgroups the `cpu` and `io` controllers.
     pub enable_controllers: bool,
     pub memory: settings::Memory,
@@ -37,6 +39,7 @@ pub struct Config {
     pub node: NodeSettings,
     pub host: host::Settings,
     pub kubernetes: kubernetes::Settings,
+    pub yarn: yarn::Settings,
     pub probes: ProbeSettings,
 }
 
@@ -46,6 +49,7 @@ impl Default for Config {
             listen: Listen((Ipv4Addr::LOCALHOST, 9631).into()),
             state_dir: None,
             dry_run: false,
+            scope: None,
             memory: settings::Memory::default(),
             enable_controllers: true,
             cpu: Default::default(),
@@ -59,12 +63,20 @@ impl Default for Config {
             node: Default::default(),
             host: host::Settings::default(),
             kubernetes: Default::default(),
+            yarn: Default::default(),
             probes: ProbeSettings::default(),
         }
     }
 }
 
 impl Config {
+    /// Reads `file`, or else the default file if there is one.
+    pub fn find(file: Option<&Path>) -> anyhow::Result<Self> {
+        let default =
+            Some(Path::new(DEFAULT_FILE)).filter(|file| file.try_exists().unwrap_or(true));
+        file.or(default).map_or(Ok(Self::default()), Self::read)
+    }
+
     /// A pause lets the rules that hold, throttle or evict only observe. A dry run does so to all.
     pub fn in_effect(&self, paused: bool) -> Self {
         let mut config = self.clone();
@@ -109,6 +121,8 @@ impl Config {
             ("state_dir", keep(&mut self.state_dir, &running.state_dir)),
             ("dry_run", keep(&mut self.dry_run, &running.dry_run)),
             ("kubernetes.enabled", keep(&mut self.kubernetes.enabled, &running.kubernetes.enabled)),
+            ("scope", keep(&mut self.scope, &running.scope)),
+            ("yarn", keep(&mut self.yarn, &running.yarn)),
             ("probes", keep(&mut self.probes, &running.probes)),
         ];
         keys.into_iter().filter_map(|(key, differed)| differed.then_some(key)).collect()
@@ -122,7 +136,14 @@ impl Config {
         let within = |table| move |(key, why)| (format!("{table}.{key}"), why);
         let capacity = self.capacity.conflict().map(within("capacity"));
         let kubernetes = self.kubernetes.conflict().map(within("kubernetes"));
-        self.taints.conflict().map(within("taints")).or(capacity).or(kubernetes).or(relative)
+        let yarn = self.yarn.conflict().map(within("yarn"));
+        self.taints
+            .conflict()
+            .map(within("taints"))
+            .or(capacity)
+            .or(kubernetes)
+            .or(yarn)
+            .or(relative)
     }
 }
 

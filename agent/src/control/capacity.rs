@@ -4,7 +4,7 @@ use levee_policies::capacity::{self, Alarm, Capacity, Input, Resources, Use};
 use levee_policies::interval::{Interval, Pair};
 use levee_policies::settings::Mode;
 use levee_policies::taints::Taint;
-use levee_policies::units::{Millicores, Quantity};
+use levee_policies::units::{Amount, Millicores, Quantity};
 
 use super::interference::Interference;
 use super::store::Store;
@@ -26,13 +26,22 @@ impl Offer {
         Self { state: state.unwrap_or_default(), capacity: None }
     }
 
-    /// While the node cannot be read, capacity stays as it was.
+    /// While the node cannot be read, or its scheduler's own size is not known, capacity stays as it was.
     pub fn step(
         &mut self,
-        settings: &capacity::Settings,
+        (settings, configured): (&capacity::Settings, Option<Option<Resources>>),
         (interval, report, rules): (&Interval<'_>, &Report, &Interference),
         store: &mut Store,
     ) {
+        let settings = &mut settings.clone();
+        match configured {
+            Some(None) if settings.mode != Mode::Off => return,
+            Some(Some(size)) => {
+                settings.cpu.configured.get_or_insert(Amount::Size(size.cpu_millicores));
+                settings.memory.configured.get_or_insert(Amount::Size(size.memory_bytes));
+            }
+            _ => {}
+        }
         let tainted = store.checkpoint.taints.iter().any(|it| it.taint != Taint::LowResource);
         let Some(input) = input(interval, report, rules, tainted) else { return };
         let capacity = capacity::step(&mut self.state, settings, &input, interval.now());
@@ -60,7 +69,7 @@ fn input(
     let shortage = report.pools.iter().filter_map(|it| it.outlook.drop_off).map(Alarm::from);
     // A scheduler has no capacity for disks, so fewer jobs means less of both.
     let harm = |own: bool| (own || disk.outcome.harm).then_some(Alarm::Harm);
-    let cores = Millicores::of_cores(interval.after.cpu?.cores.into());
+    let cores = Millicores::of_cores(interval.after.cpu?.cores);
     Some(Input {
         physical: Resources { cpu_millicores: cores, memory_bytes: node.total_bytes },
         architecture: std::env::consts::ARCH,

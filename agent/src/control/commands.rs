@@ -36,6 +36,10 @@ impl Control {
                 self.apply_config();
                 self.order_throttles()
             }
+            Command::Allow(_) => {
+                self.scan();
+                self.order_throttles()
+            }
             Command::Status | Command::Taint { .. } => self.order_throttles(),
         };
         let stored = self.store.flush();

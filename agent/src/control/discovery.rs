@@ -1,6 +1,7 @@
 //! Finding workloads, and arming them: journal first, then the probes' marks.
 
 use std::collections::{BTreeSet, HashMap};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
@@ -15,6 +16,7 @@ use crate::journal::Journal;
 use crate::platform::Platforms;
 use crate::probes::{Marks, Permits};
 use crate::roster::Roster;
+use crate::sense::scope::{Allowance, Scope};
 
 /// Whether, and how far, the probe may act.
 pub struct Arming {
@@ -33,6 +35,8 @@ pub struct Discovery {
     watches: HashMap<CgroupId, WatchDescriptor>,
     pub entrances: Vec<String>,
     pub allocated: Option<Resources>,
+    pub configured: Option<Option<Resources>>,
+    pub scratch_dirs: Vec<PathBuf>,
     pub not_ready: Option<String>,
     pub platforms: Platforms,
     pub arming: Arming,
@@ -52,19 +56,26 @@ impl Discovery {
             watches,
             entrances,
             allocated,
+            configured: None,
+            scratch_dirs: Vec::new(),
             not_ready,
             platforms,
             arming,
         })
     }
 
-    pub fn scan(&mut self, marks: Option<&mut Marks>) {
+    pub fn scan(&mut self, allowance: Allowance, marks: Option<&mut Marks>) {
         let mut survey = self.platforms.survey(&self.root);
         // What was born below a branch before it was watched raised no event.
         if self.watch(survey.branches.iter().chain(survey.roots.iter().map(|root| &root.cgroup))) {
             survey = self.platforms.survey(&self.root);
         }
-        let roster = Roster::new(&mut survey, &self.roster);
+        let scope = Scope::of(&self.root, allowance);
+        if scope.as_ref().is_some_and(|scope| !scope.has_size()) {
+            survey.not_ready =
+                Some("the scope has no size: give it a memory limit, or use `levee allow`".into());
+        }
+        let roster = Roster::new(&mut survey, scope, &self.roster);
         let mut warnings: BTreeSet<_> =
             survey.warnings.into_iter().chain(survey.refusals).collect();
         if let Some(marks) = marks {
@@ -73,8 +84,10 @@ impl Discovery {
         for warning in warnings.difference(&self.warnings) {
             warn!("{warning}");
         }
-        (self.roster, self.warnings, self.entrances) =
-            (Arc::new(roster), warnings, survey.entrances);
+        (self.roster, self.warnings) = (Arc::new(roster), warnings);
+        let in_full = |it: &String| self.root.full_path().join(it).to_string_lossy().into_owned();
+        self.entrances = survey.entrances.iter().map(in_full).collect();
+        (self.configured, self.scratch_dirs) = (survey.configured, survey.scratch_dirs);
         (self.allocated, self.not_ready) = (survey.allocated, survey.not_ready);
     }
 

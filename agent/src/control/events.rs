@@ -106,10 +106,15 @@ impl Recorder {
             Event::KernelOom(alarm) => {
                 self.totals.kernel_oom_kills += 1;
                 let limit = roster.limits.iter().find(|limit| limit.cgroup.id().0 == alarm.detail);
+                let is_scope =
+                    roster.scope.as_ref().is_some_and(|it| it.cgroup.id().0 == alarm.detail);
                 let (why, shared) = match (alarm.kind, limit) {
                     (Alarm::OOM_NODE, _) => ("the node was out of memory".into(), true),
                     (Alarm::OOM_LIMIT, Some(limit)) => {
                         (format!("the shared limit of {} ran out", limit.cgroup.name()), true)
+                    }
+                    (Alarm::OOM_LIMIT, None) if is_scope => {
+                        ("the scope's limit ran out".into(), true)
                     }
                     (Alarm::OOM_LIMIT, None) => {
                         ("a limit that is not shared ran out".into(), false)

@@ -48,7 +48,7 @@ use crate::status::Status;
 use crate::sys;
 use crate::throttler::Throttler;
 
-pub use start::run;
+pub use start::{run, vet};
 
 const TICK: Duration = Duration::from_secs(1);
 const SURGE_TICK: Duration = Duration::from_millis(150);
@@ -170,7 +170,8 @@ impl Control {
     }
 
     fn scan(&mut self) {
-        self.discovery.scan(self.probes.loaded.as_mut().map(|loaded| &mut loaded.marks));
+        let marks = self.probes.loaded.as_mut().map(|loaded| &mut loaded.marks);
+        self.discovery.scan(self.store.checkpoint.allowance, marks);
         self.reflex.link.send_roster(self.discovery.roster.clone());
     }
 

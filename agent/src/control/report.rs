@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use levee_common::Loss;
 use levee_policies::settings::Mode;
+use levee_policies::units::Name;
 
 use super::Control;
 use crate::status::Status;
@@ -55,6 +56,13 @@ impl Control {
             throttles: throttles.in_force,
             eviction_budget: self.evictions.budget.left(&self.config.eviction, sys::now()),
             attributes: self.attributes.clone(),
+            scope: self
+                .discovery
+                .roster
+                .scope
+                .as_ref()
+                .map(|it| Name::new(&it.cgroup.full_path().to_string_lossy())),
+            allowance: self.store.checkpoint.allowance,
             offline_roots: self.discovery.entrances.clone(),
             probes: self.probes.states.clone(),
             totals,

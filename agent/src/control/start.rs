@@ -26,6 +26,7 @@ use crate::probes::Probes;
 use crate::reflex::Reflex;
 use crate::sense::machine::Attributes;
 use crate::sense::node::NodeSensor;
+use crate::sense::scope::{Allowance, Scope};
 use crate::sense::scratch::Scanner;
 use crate::state_dir::{self, Lock, StateDir};
 use crate::throttler::Throttler;
@@ -40,18 +41,18 @@ pub async fn run(source: Source) -> Result<()> {
     if !config.dry_run {
         privileges::require_for_enforcing()?;
     }
-    let root = Arc::new(Cgroup::root()?);
+    let root = Arc::new(Cgroup::node(config.scope.as_deref())?);
     let reserve = vet(&config, &root)?;
 
     let dir = StateDir::new(config.state_dir.as_deref());
-    let _locks = lock(&config, &dir)?;
+    let _locks = lock(&config, &dir, &root)?;
     let ((news, pending_news), changed) = (mpsc::unbounded_channel(), Arc::<Notify>::default());
     let outbox = Outbox { news, changed: changed.clone() };
     let platforms = Platforms::start(&config, &dir, outbox).await?;
     let store = Store::start(&dir, config.dry_run)?;
     // A dry run changes nothing, so it leaves an earlier agent's journals to `levee reset`.
     if !config.dry_run {
-        undo(&dir, &root, &store);
+        undo(&dir, &store);
     }
     let http = serve::http::bind(config.listen.0).await?;
     let socket = serve::socket::bind(&dir)?;
@@ -78,7 +79,10 @@ pub fn vet(config: &Config, root: &Arc<Cgroup>) -> Result<Bytes> {
     if let Some(refusal) = Host::new(&config.host).survey(root, &[]).refusals.first() {
         bail!("{refusal}: choose a cgroup that holds only batch work");
     }
-    let total = NodeSensor::open()?.read().context("cannot understand /proc/zoneinfo")?.total;
+    let (mut sensor, scope) = (NodeSensor::open()?, Scope::of(root, Allowance::default()));
+    ensure!(scope.is_none() || !config.kubernetes.enabled, "a scope is no Kubernetes node");
+    sensor.read(None).context("cannot understand /proc/zoneinfo")?;
+    let total = sensor.read(scope.as_ref()).context("the scope has no memory controller")?.total;
     let reserve = config.memory.node_reserve(total);
     ensure!(
         reserve < total,
@@ -87,7 +91,7 @@ pub fn vet(config: &Config, root: &Arc<Cgroup>) -> Result<Bytes> {
     Ok(reserve)
 }
 
-fn lock(config: &Config, dir: &StateDir) -> Result<Vec<File>> {
+fn lock(config: &Config, dir: &StateDir, root: &Cgroup) -> Result<Vec<File>> {
     let ours = |lock: Lock, place: &str| match lock {
         Lock::Ours(file) => Ok(file),
         Lock::Theirs(pid) => bail!(
@@ -96,14 +100,19 @@ fn lock(config: &Config, dir: &StateDir) -> Result<Vec<File>> {
         ),
     };
     let mut locks = vec![ours(dir.try_lock()?, &format!("with {}", dir.runtime.display()))?];
-    if !config.dry_run {
+    if !config.dry_run && root.is_scoped() {
+        // The directory is all that agents in different containers are sure to share.
+        let scope = File::open(root.handle_path())?;
+        scope.try_lock().context("another Levee agent is already guarding this scope")?;
+        locks.push(scope);
+    } else if !config.dry_run {
         locks.push(ours(state_dir::try_lock_host()?, "on this host")?);
     }
     Ok(locks)
 }
 
-fn undo(dir: &StateDir, root: &Cgroup, store: &Store) {
-    match journal::undo(dir, root) {
+fn undo(dir: &StateDir, store: &Store) {
+    match journal::undo(dir) {
         Ok(undone) => Record::of_undo(undone).into_iter().for_each(|record| store.audit(record)),
         Err(error) => warn!("work may have been left stopped or throttled: {error:#}"),
     }
@@ -121,7 +130,7 @@ fn arm(
     // The probe reports process ids of the host's namespace, which mean nothing in another.
     let can_resume = privileges::in_host_pid_namespace();
     let armed = !config.dry_run && can_resume;
-    let mut probes = Probes::load(&config.probes, armed);
+    let mut probes = Probes::load(&config.probes, &root, armed);
     if !can_resume {
         probes
             .warnings
@@ -133,7 +142,8 @@ fn arm(
     let journal = armed.then(|| Journal::new(dir.journal())).transpose()?;
     let arming = Arming { journal, memory: config.memory.clone() };
     let mut discovery = Discovery::new(root, platforms, arming)?;
-    discovery.scan(probes.loaded.as_mut().map(|loaded| &mut loaded.marks));
+    discovery
+        .scan(store.checkpoint.allowance, probes.loaded.as_mut().map(|loaded| &mut loaded.marks));
     let reflex = Reflex::start(&config, &mut probes, can_resume, discovery.roster.clone())?;
     Ok(Control {
         source,
@@ -168,7 +178,7 @@ fn arm(
 
 fn disarm(mut control: Control, dir: &StateDir) -> Result<()> {
     control.take_events();
-    let Control { config, probes, discovery, reflex, throttler, store, .. } = control;
+    let Control { config, probes, reflex, throttler, store, .. } = control;
     let released = reflex.stop(PATIENCE);
     // Throttles first: detaching a probe waits until every runnable task has had a turn.
     throttler.finish(PATIENCE);
@@ -177,7 +187,7 @@ fn disarm(mut control: Control, dir: &StateDir) -> Result<()> {
     if !config.dry_run {
         // With nothing held, resuming could only wake what somebody else has stopped.
         outcome = if released { state_dir::remove(&dir.journal()) } else { Ok(()) };
-        undo(dir, &discovery.root, &store);
+        undo(dir, &store);
     }
     store.finish(PATIENCE);
     outcome

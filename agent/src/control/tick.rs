@@ -36,8 +36,11 @@ impl Control {
         self.reflex.link.send_weights(Weights::of(&previous, &snapshot));
         self.recorder.count_arrivals(&snapshot);
         if !self.probes.runs(Probe::Oom)
-            && let Some(kills) = self.oom_counters.look(&vmstat, root, roster)
+            && let Some(mut kills) = self.oom_counters.look(&vmstat, root, roster)
         {
+            // Cgroup v1 does not count which limit ran out, so a shortage must have been seen.
+            let is_short = self.report.pools.iter().any(|it| it.outlook.drop_off.is_some());
+            kills.shared &= is_short || !root.is_legacy();
             let noted = self.recorder.note_kills(kills);
             self.file(noted);
         }
@@ -83,7 +86,11 @@ impl Control {
         };
         request(evictions);
 
-        self.disks = self.scanner.poll(&config.scratch, interval.after, &self.discovery.roster);
+        let mut disks = config.scratch.clone();
+        let more =
+            self.discovery.scratch_dirs.iter().filter(|dir| !config.scratch.dirs.contains(dir));
+        disks.dirs.extend(more.cloned());
+        self.disks = self.scanner.poll(&disks, interval.after, &self.discovery.roster);
         self.scratch.watch(&config.scratch, self.disks.volumes.iter().flatten());
         if retries_scratch && self.disks.scans.is_empty() {
             self.disks.scans = self.scanner.returned().to_vec();
@@ -94,7 +101,11 @@ impl Control {
             }
         }
 
-        self.offer.step(&config.capacity, (interval, report, rules), store);
+        self.offer.step(
+            (&config.capacity, self.discovery.configured),
+            (interval, report, rules),
+            store,
+        );
         let findings = Findings {
             interval,
             volumes: &self.disks.volumes,

@@ -2,7 +2,9 @@
 
 pub mod host;
 pub mod kubernetes;
+mod remote;
 mod set;
+pub mod yarn;
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -77,6 +79,10 @@ pub struct Survey {
     pub entrances: Vec<String>,
     /// What a scheduler has given out of the capacity that it is offered.
     pub allocated: Option<Resources>,
+    /// What it would offer without Levee, if it has a size of its own: `None` until that is known.
+    pub configured: Option<Option<Resources>>,
+    /// Where its jobs keep their files.
+    pub scratch_dirs: Vec<PathBuf>,
     /// Why the platform's offline work cannot be told yet.
     pub not_ready: Option<String>,
     /// Cgroups that were declared offline and must not be, with the reason.
@@ -95,8 +101,8 @@ pub struct Terms {
     pub idle: Limit,
     /// Those that it has asked for, and that its platform does not set.
     pub limits: Vec<Limit>,
-    /// The name of its directory on a scratch disk.
-    pub scratch_dir: Name,
+    /// Its job's directory, below a scratch directory.
+    pub scratch_dir: Option<Name>,
 }
 
 /// A platform evicts by itself when a cgroup's limit, or the node's memory, less its working set
@@ -123,11 +129,17 @@ pub struct OfflineRoot {
 pub type Describe = Arc<dyn Fn(&Path) -> Arc<Traits> + Send + Sync>;
 
 /// The cgroups that must stay online, and what each holds.
-fn vital_cgroups() -> Vec<(PathBuf, &'static str)> {
-    let home = |process: procfs::ProcResult<Process>| {
-        let cgroup = process.ok()?.cgroups().ok()?.into_iter().find(|it| it.hierarchy == 0)?;
-        Some(PathBuf::from(cgroup.pathname.trim_start_matches('/')))
-    };
+fn vital_cgroups(root: &Cgroup) -> Vec<(PathBuf, &'static str)> {
+    let home = |process: procfs::ProcResult<Process>| root.home_of(&process.ok()?);
     let homes = [(home(Process::myself()), "Levee itself"), (home(Process::new(1)), "PID 1")];
     homes.into_iter().filter_map(|(path, who)| Some((path?, who))).collect()
+}
+
+/// The nearest text that schedulers accept as the value of a label or an attribute.
+pub fn label_value(text: &str) -> String {
+    const MAX_LABEL: usize = 63;
+    let words = text.split(|it: char| !it.is_ascii_alphanumeric() && !"._".contains(it));
+    let mut value = words.filter(|word| !word.is_empty()).collect::<Vec<_>>().join("-");
+    value.truncate(MAX_LABEL);
+    value.trim_matches(|it: char| !it.is_ascii_alphanumeric()).into()
 }

@@ -8,6 +8,7 @@ use levee_policies::decision::Eviction;
 
 use super::host::Host;
 use super::kubernetes::Kubernetes;
+use super::yarn::{self, Yarn};
 use super::{Outbox, Platform, Survey};
 use crate::audit::Record;
 use crate::cgroup::Cgroup;
@@ -23,7 +24,12 @@ impl Platforms {
     pub async fn start(config: &Config, dir: &StateDir, outbox: Outbox) -> Result<Self> {
         let mut platforms: Vec<Box<dyn Platform>> = vec![Box::new(Host::new(&config.host))];
         if config.kubernetes.enabled {
-            platforms.push(Box::new(Kubernetes::start(config, dir, outbox).await?));
+            platforms.push(Box::new(Kubernetes::start(config, dir, outbox.clone()).await?));
+        }
+        if config.yarn.is_enabled() {
+            platforms.push(Box::new(Yarn::start(config, dir, outbox)?));
+        } else if !config.dry_run {
+            tokio::spawn(yarn::withdraw_in_time(dir.clone()));
         }
         Ok(Self(platforms))
     }
@@ -44,6 +50,8 @@ impl Platforms {
             all.entrances.extend(one.entrances);
             all.refusals.extend(one.refusals);
             all.warnings.extend(one.warnings);
+            all.scratch_dirs.extend(one.scratch_dirs);
+            all.configured = all.configured.or(one.configured);
             all.allocated = all.allocated.or(one.allocated);
             all.not_ready = all.not_ready.or(one.not_ready);
         }

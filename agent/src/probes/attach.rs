@@ -52,7 +52,7 @@ enum Hook {
 }
 
 const PLACING: &[Fact] =
-    &[TaskCgroups, CssSetCgroup, CgroupNode, CgroupParentCss, CssCgroup, NodeId];
+    &[TaskCgroups, CssSetCgroup, CgroupNode, CgroupParentCss, CssCgroup, NodeId, CssSetSubsystems];
 
 impl Probe {
     pub const ALL: [Self; 5] = [Self::Memory, Self::Stall, Self::Load, Self::Disk, Self::Oom];
@@ -76,7 +76,7 @@ impl Probe {
     fn needs(self) -> &'static [Fact] {
         match self {
             Self::Memory => &[
-                TaskLeader, TaskStarted, CssSetSubsystems, MemorySubsystem, MemcgCss, MemcgCounter,
+                TaskLeader, TaskStarted, MemorySubsystem, MemcgCss, MemcgCounter,
                 CounterUsage, CounterMax, CounterParent,
                 StatActiveAnon, StatInactiveAnon, StatUnevictable, StatSlab,
             ],

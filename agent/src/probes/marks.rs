@@ -56,6 +56,7 @@ fn marks(roster: &Roster, permits: &Permits<'_>) -> Vec<(CgroupId, Mark)> {
         let kill = hold && !traits.never_kill && permits.extreme_kill == Mode::Enforce;
         Mark::OFFLINE | (Mark::HOLD * u32::from(hold)) | (Mark::KILL * u32::from(kill))
     };
+    let scope = roster.scope.iter().map(|scope| mark(&scope.cgroup, 0));
     let limits = roster.limits.iter().map(|limit| mark(&limit.cgroup, 0));
     let roots = (roster.roots.iter())
         .map(|root| mark(&root.cgroup, Mark::PARENT | offline(&root.newborn, root.cgroup.id())));
@@ -64,5 +65,5 @@ fn marks(roster: &Roster, permits: &Permits<'_>) -> Vec<(CgroupId, Mark)> {
         let flags = member.workload.offline.as_ref().map_or(0, |traits| offline(traits, armed_as));
         mark(&member.cgroup, Mark::WORKLOAD | flags)
     });
-    limits.chain(roots).chain(members).collect()
+    scope.chain(limits).chain(roots).chain(members).collect()
 }

@@ -11,11 +11,12 @@ use anyhow::{Context, Result, anyhow};
 use aya::maps::{Array, HashMap, Map, MapData, MapError, RingBuf};
 use aya::{Btf, Ebpf, EbpfLoader, include_bytes_aligned};
 use aya_log::EbpfLogger;
-use levee_common::{Counters, Hold};
+use levee_common::{Counters, Hold, NODE_LINE};
 use serde::{Deserialize, Serialize};
 
 use self::attach::Attacher;
 use self::facts::Facts;
+use crate::cgroup::Cgroup;
 use crate::config::{ProbeChoice, ProbeSettings};
 use crate::sys::MappedLines;
 
@@ -62,10 +63,10 @@ pub struct Probes {
 
 impl Probes {
     /// Loads whatever this kernel allows. Unless `armed`, no probe can send a signal.
-    pub fn load(settings: &ProbeSettings, armed: bool) -> Self {
+    pub fn load(settings: &ProbeSettings, root: &Cgroup, armed: bool) -> Self {
         let wanted = Probe::ALL.into_iter().any(|probe| probe.choice(settings) != ProbeChoice::Off);
         let loaded =
-            if wanted { Self::try_load(settings, armed) } else { Err(anyhow!(TURNED_OFF)) };
+            if wanted { Self::try_load(settings, root, armed) } else { Err(anyhow!(TURNED_OFF)) };
         loaded.unwrap_or_else(|error| {
             let reason = explain(&error);
             let state = |probe| ProbeState {
@@ -82,10 +83,11 @@ impl Probes {
         })
     }
 
-    fn try_load(settings: &ProbeSettings, armed: bool) -> Result<Self> {
+    fn try_load(settings: &ProbeSettings, root: &Cgroup, armed: bool) -> Result<Self> {
         // Listing the kernel's symbols takes as long as all the rest.
-        let symbols =
-            (settings.memory != ProbeChoice::Off).then(|| thread::spawn(facts::node_stats_address));
+        // The host's counters say nothing about a scope.
+        let wants_stats = settings.memory != ProbeChoice::Off && !root.is_scoped();
+        let symbols = wants_stats.then(|| thread::spawn(facts::node_stats_address));
         let facts = Facts::of_this_kernel()?;
         let btf = Btf::from_sys_fs()?;
         let node_stats = symbols.and_then(|search| search.join().ok()?);
@@ -95,6 +97,8 @@ impl Probes {
             .override_global("FACTS", &facts.0, true)
             .override_global("PAGE_SIZE", &procfs::page_size(), true)
             .override_global("NODE_STATS", &node_stats.unwrap_or(0), true)
+            .override_global("LEGACY", &u32::from(root.is_legacy()), true)
+            .override_global("UNMARKED_LINES", &(u32::from(!root.is_scoped()) << NODE_LINE), true)
             .override_global("ARMED", &u32::from(armed), true)
             .override_global("AGENT_PID", &std::process::id(), true)
             .load(OBJECT)?;
@@ -104,6 +108,7 @@ impl Probes {
         for probe in Probe::ALL {
             let attached = match probe.choice(settings) {
                 ProbeChoice::Off => Err(anyhow!(TURNED_OFF)),
+                _ if probe == Probe::Disk && root.is_legacy() => Err(anyhow!("it needs cgroup v2")),
                 choice => attacher.attach(probe, choice),
             };
             let reason = attached.as_ref().err().map(explain);
@@ -115,7 +120,7 @@ impl Probes {
                 reason,
             });
         }
-        if probes.runs(Probe::Memory) && node_stats.is_none() {
+        if probes.runs(Probe::Memory) && wants_stats && node_stats.is_none() {
             probes.warnings.push(
                 "the address of vm_node_stat is hidden, so file readers may be held briefly and the \
                  probe has no last resort: it needs CAP_SYSLOG, kernel.kptr_restrict below 2, and \

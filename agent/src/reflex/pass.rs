@@ -86,7 +86,8 @@ impl Guard {
         let stranding = self.evictor.follow(self.settings.return_deadline.0, now, &self.link);
         let spent: [_; MAX_LINES as usize] =
             std::array::from_fn(|index| self.line(index as u32).map(|line| Spent::of(line, now)));
-        let round = Round { now, alarm, node: self.node.read(), stranding };
+        let node = self.node.read(self.roster.scope.as_ref());
+        let round = Round { now, alarm, node, stranding };
 
         let mut report = Report::default();
         let mut pools = std::mem::take(&mut self.pools);
@@ -193,7 +194,9 @@ impl Guard {
             self.evictor.evict(eviction, member, round.alarm, &self.link);
         }
         let is_asking = self.evictor.is_asking_within(&path);
-        if guarded.memory.has_waited_enough(&self.settings, &pool, is_asking) {
+        // Ahead of the probe's last resort.
+        let is_out_of_hand = overrun && pool.headroom().deficit() >= Bytes(OVERRUN_DEFICIT / 2);
+        if guarded.memory.has_waited_enough(&self.settings, &pool, is_asking) || is_out_of_hand {
             self.evictor.stop_waiting_within(&path, &self.link);
         }
         if let Some(case) = outcome.report {

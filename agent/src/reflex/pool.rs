@@ -58,7 +58,9 @@ impl Guarded {
 
     pub fn measure(&self, node: Option<NodeMemory>, settings: &settings::Memory) -> Option<Pool> {
         let (total_bytes, available_bytes, reserve_bytes) = match &self.limit {
-            None => (node?.total, node?.available, settings.node_reserve(node?.total)),
+            None => {
+                (node?.total, node?.available, settings.node_reserve(node?.total) + node?.excess)
+            }
             Some(SharedLimit { cgroup, threshold: Some(threshold), .. }) => {
                 let (total, used) = match cgroup.path().parent() {
                     None => (node?.total, node?.working_set),

@@ -22,7 +22,8 @@ pub fn cpu(roster: &Roster) -> Option<NodeCpu> {
         count.saturating_sub(held_back as u32)
     });
     let busy_seconds = busy as f64 / procfs::ticks_per_second() as f64;
-    Some(NodeCpu { cores: cpu_time.len() as u32, busy_seconds, blocked })
+    let host = NodeCpu { cores: cpu_time.len() as f64, busy_seconds, blocked };
+    roster.scope.as_ref().map_or(Some(host), |scope| scope.cpu(host))
 }
 
 /// Those that have ever been used. Mapped devices are left out: IO that a limit holds back on the

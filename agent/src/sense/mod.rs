@@ -3,5 +3,6 @@
 pub mod machine;
 pub mod node;
 pub mod oom;
+pub mod scope;
 pub mod scratch;
 pub mod snapshot;

@@ -15,6 +15,8 @@ use anyhow::{Context, Result};
 use levee_policies::units::Bytes;
 use nix::sys::sysinfo::sysinfo;
 
+use super::scope::Scope;
+
 const ZONEINFO: &str = "/proc/zoneinfo";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -27,6 +29,8 @@ pub struct NodeMemory {
     pub pinned: Bytes,
     /// Anonymous pages and page cache, other than inactive files.
     pub working_set: Bytes,
+    /// How far use exceeds `total`, as it can when a scope's allowance falls.
+    pub excess: Bytes,
 }
 
 /// Keeps the file open and its buffer grown, so that a reading needs no new memory.
@@ -41,7 +45,7 @@ impl NodeSensor {
         Ok(Self { file, text: String::new() })
     }
 
-    pub fn read(&mut self) -> Option<NodeMemory> {
+    pub fn read(&mut self, scope: Option<&Scope>) -> Option<NodeMemory> {
         self.text.clear();
         self.file.rewind().ok()?;
         (&self.file).take(u64::MAX).read_to_string(&mut self.text).ok()?;
@@ -50,7 +54,8 @@ impl NodeSensor {
         let spare = Bytes(sysinfo().ok()?.ram_total()) - zones.total;
         let [total, available, free] =
             [zones.total, zones.available, zones.free].map(|it| it + spare);
-        Some(NodeMemory { total, available, free, ..zones })
+        let host = NodeMemory { total, available, free, ..zones };
+        scope.map_or(Some(host), |scope| scope.memory(host))
     }
 }
 
@@ -105,5 +110,6 @@ pub fn parse(zoneinfo: &str, page_size: u64) -> Option<NodeMemory> {
         free: bytes(free.saturating_sub(kept)),
         pinned: bytes(pinned),
         working_set: bytes(u64::saturating_sub(in_use, inactive)),
+        excess: Bytes::ZERO,
     })
 }

@@ -31,7 +31,10 @@ impl OomCounters {
         let limits = roster.limits.iter().filter(|limit| limit.threshold.is_none());
         let shared = limits.map(|limit| limit.cgroup.counter("memory.events.local", "oom"));
         let now = Counts {
-            kills: keyed(vmstat, "oom_kill")?,
+            kills: match root.is_scoped() {
+                true => root.counter("memory.events", "oom_kill")?,
+                false => keyed(vmstat, "oom_kill")?,
+            },
             at_limits: top_level.filter_map(|cgroup| cgroup.counter("memory.events", "oom")).sum(),
             at_shared_limits: shared.flatten().sum(),
         };

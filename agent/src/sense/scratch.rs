@@ -7,7 +7,7 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fs;
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 use std::sync::mpsc::{self, Receiver, SyncSender};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -100,7 +100,7 @@ fn owners(snapshot: &Snapshot, roster: &Roster) -> Owners {
     let mut owners = Owners::new();
     for workload in snapshot.running_offline().map(|it| &it.workload) {
         if let Some(terms) = roster.member(workload.id).and_then(|it| it.terms.as_ref()) {
-            owners.insert(terms.scratch_dir.clone(), workload.job().clone());
+            owners.extend(terms.scratch_dir.clone().map(|dir| (dir, workload.job().clone())));
             continue;
         }
         let own = workload.name.as_str().rsplit('/').next().unwrap_or_default();
@@ -160,7 +160,10 @@ fn scan(
     time: Duration,
 ) -> BTreeMap<Name, Bytes> {
     let mut homes = Vec::new();
-    for (name, job) in owners.iter().filter(|(name, _)| !name.as_str().contains('/')) {
+    let stays_below = |name: &Name| {
+        Path::new(name.as_str()).components().all(|it| matches!(it, Component::Normal(_)))
+    };
+    for (name, job) in owners.iter().filter(|(name, _)| stays_below(name)) {
         let paths = dirs.iter().map(|dir| dir.join(name.as_str()));
         homes.extend(paths.filter(|it| it.symlink_metadata().is_ok()).map(|path| (job, path)));
     }

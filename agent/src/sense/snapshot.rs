@@ -5,6 +5,7 @@ use levee_policies::snapshot::{Cpu, Sample, Signals, Snapshot};
 use levee_policies::units::Bytes;
 
 use super::machine;
+use super::scope::Scope;
 use crate::cgroup::keyed;
 use crate::probes::{Probe, Probes, Totals};
 use crate::roster::{Member, Roster};
@@ -14,6 +15,7 @@ pub fn take(roster: &Roster, probes: &mut Probes, vmstat: &str) -> Snapshot {
     let read = probes.loaded.as_mut().map(|loaded| loaded.counters.read(roster));
     let mut totals = read.unwrap_or_default();
     let scanned = |by| keyed(vmstat, by);
+    let in_scope = roster.scope.as_ref().map_or(0, Scope::reclaims);
     let quotas: Vec<_> = roster
         .parents()
         .map(|parent| (parent.path(), parent.throttled_periods()))
@@ -25,7 +27,9 @@ pub fn take(roster: &Roster, probes: &mut Probes, vmstat: &str) -> Snapshot {
     };
     Snapshot {
         at: sys::now(),
-        node_reclaim: scanned("pgscan_kswapd").zip(scanned("pgscan_direct")).map(|(a, b)| a + b),
+        node_reclaim: scanned("pgscan_kswapd")
+            .zip(scanned("pgscan_direct"))
+            .map(|(a, b)| a + b + in_scope),
         cpu: machine::cpu(roster),
         devices: machine::devices(),
         workloads: roster

@@ -1,4 +1,4 @@
-//! `/metrics`, `/healthz` and `/readyz`.
+//! `/metrics`, `/healthz`, `/readyz` and `/attributes`.
 
 use std::convert::Infallible;
 use std::net::SocketAddr;
@@ -13,6 +13,7 @@ use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper::{Method, Response, StatusCode};
 use hyper_util::rt::TokioIo;
+use serde_json::json;
 use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
@@ -71,9 +72,14 @@ fn respond(method: &Method, path: &str, status: Arc<Status>) -> Response<Full<By
             Ok(text) => (StatusCode::OK, OPEN_METRICS, text),
             Err(error) => (StatusCode::INTERNAL_SERVER_ERROR, TEXT, format!("{error}\n")),
         },
+        ("/attributes", _) => {
+            (StatusCode::OK, "application/json", json!(status.labels()).to_string())
+        }
         ("/healthz", _) | ("/readyz", None) => (StatusCode::OK, TEXT, "ok\n".into()),
         ("/readyz", Some(reason)) => (StatusCode::SERVICE_UNAVAILABLE, TEXT, format!("{reason}\n")),
-        _ => (StatusCode::NOT_FOUND, TEXT, "try /metrics, /healthz or /readyz\n".into()),
+        _ => {
+            (StatusCode::NOT_FOUND, TEXT, "try /metrics, /healthz, /readyz or /attributes\n".into())
+        }
     };
     let mut response = Response::new(Full::from(body));
     *response.status_mut() = code;

@@ -16,6 +16,7 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::time::{sleep, timeout};
 
 use super::{ACCEPT_PAUSE, Latest};
+use crate::sense::scope::Allowance;
 use crate::state_dir::StateDir;
 use crate::status::Status;
 
@@ -31,6 +32,7 @@ pub enum Command {
     Taint { taint: Taint, clear: bool },
     Pause,
     Resume,
+    Allow(Allowance),
 }
 
 /// A command that changes something, on its way to the control loop.

@@ -1,5 +1,6 @@
 //! Tests of the agent that need no guest. They signal nothing and change no cgroup.
 
+mod cgroups;
 mod cli;
 mod config;
 mod host;
@@ -8,6 +9,8 @@ mod kubernetes;
 mod node;
 mod scratch;
 mod stored;
+#[cfg(test)]
+mod yarn;
 
 use std::path::{Path, PathBuf};
 

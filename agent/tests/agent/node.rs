@@ -37,7 +37,7 @@ fn what_cannot_be_read_is_missing_rather_than_zero() {
 
 #[test]
 fn this_machines_total_is_the_kernels_own() {
-    let total = NodeSensor::open().unwrap().read().unwrap().total;
+    let total = NodeSensor::open().unwrap().read(None).unwrap().total;
     let expected = nix::sys::sysinfo::sysinfo().unwrap().ram_total();
     assert!(total.0.abs_diff(expected) < expected / 100, "{total}");
 }

@@ -57,7 +57,7 @@ fn each_kind_of_protection_covers_what_it_says() {
     let queue = |name: &str, min_priority| ProtectedQueue { name: name.into(), min_priority };
     let protect = Protect {
         min_priority: Some(100),
-        queue: vec![queue("whole", None), queue("part", Some(5))],
+        queue: vec![queue("whole", None), queue("part", Some(5)), queue("root.etl.daily", None)],
     };
     let queued = |name: &str, level| Traits { queue: Some(name.into()), ..priority(level) };
     for (traits, covered) in [
@@ -68,6 +68,12 @@ fn each_kind_of_protection_covers_what_it_says() {
         (queued("part", 5), true),
         (queued("part", 4), false),
         (queued("other", 5), false),
+        (queued("root.whole.nested", 0), true),
+        (queued("root.wholesale", 0), false),
+        (queued("root.users.bob.whole", 0), false),
+        (queued("daily", 0), true),
+        (queued("root.etl.hourly", 0), false),
+        (queued("root.web.daily", 0), false),
     ] {
         assert_eq!(protect.covers(&traits), covered, "{traits:?}");
     }

@@ -27,7 +27,7 @@ impl World {
         let jobs = jobs.iter().map(|(name, traits)| sample(name, Some(traits.clone())));
         let now = Snapshot {
             at: at(0.0),
-            cpu: Some(NodeCpu { cores: 4, busy_seconds: 0.0, blocked: 0 }),
+            cpu: Some(NodeCpu { cores: 4.0, busy_seconds: 0.0, blocked: 0 }),
             workloads: jobs.chain([sample("service", None)]).collect(),
             ..Snapshot::default()
         };

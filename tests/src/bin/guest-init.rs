@@ -24,6 +24,9 @@ fn main() -> Result<()> {
     }
     ensure_guest()?;
     kernel::write("/proc/self/oom_score_adj", -1000)?;
+    for module in ["", "_ring", "_pci_legacy_dev", "_pci_modern_dev", "_pci"] {
+        kernel::load_module(&format!("drivers/virtio/virtio{module}"))?;
+    }
     kernel::load_module("drivers/block/virtio_blk")?;
     mount_new("/dev/vda", "/scratch", "ext4")?;
     run("busybox ip link set lo up")?;
@@ -49,19 +52,29 @@ fn main() -> Result<()> {
 fn be_init() -> Result<()> {
     mount_new("proc", "/proc", "proc")?;
     ensure_guest()?;
-    for (kind, place) in [
-        ("sysfs", "/sys"),
-        ("devtmpfs", "/dev"),
-        ("tmpfs", "/run"),
-        ("tmpfs", "/tmp"),
-        ("cgroup2", "/sys/fs/cgroup"),
-    ] {
+    for (kind, place) in
+        [("sysfs", "/sys"), ("devtmpfs", "/dev"), ("tmpfs", "/run"), ("tmpfs", "/tmp")]
+    {
         mount_new(kind, place, kind)?;
     }
+    mount_cgroups()?;
     let mut runner = Command::new(std::env::current_exe()?);
     let runner = runner.env("PATH", format!("/usr/sbin:/usr/bin:{PROGRAMS}")).spawn()?.id();
     while wait()?.pid().map(|pid| pid.as_raw() as u32) != Some(runner) {}
     anyhow::bail!("the runner has ended")
+}
+
+fn mount_cgroups() -> Result<()> {
+    if !procfs::cmdline()?.iter().any(|argument| argument == "levee.cgroups=v1") {
+        return mount_new("cgroup2", "/sys/fs/cgroup", "cgroup2");
+    }
+    mount_new("tmpfs", "/sys/fs/cgroup", "tmpfs")?;
+    for controllers in ["memory", "cpu,cpuacct"] {
+        let place = kernel::cgroup(controllers);
+        fs::create_dir(&place)?;
+        mount(Some("cgroup"), &place, Some("cgroup"), MsFlags::empty(), Some(controllers))?;
+    }
+    Ok(())
 }
 
 fn mount_new(source: &str, place: &str, kind: &str) -> Result<()> {

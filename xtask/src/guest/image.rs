@@ -50,18 +50,27 @@ impl System {
         packages: "containerd,containernetworking-plugins,mount,runc",
         disk_size: 4 << 30,
     };
+    pub const HADOOP: Self = Self {
+        name: "hadoop",
+        packages: "bash,coreutils,dash,findutils,krb5-admin-server,krb5-kdc,libstdc++6,openssl",
+        disk_size: 2 << 30,
+    };
 }
 
 pub struct Image {
     system: System,
     dir: PathBuf,
-    tree: PathBuf,
+    pub tree: PathBuf,
 }
 
 impl Image {
     pub fn unpack(dir: &Path, system: System) -> Result<Self> {
         let tree = dir.join(system.name);
-        debian::unpack(&tree, &format!("{PACKAGES},{}", system.packages), "the guest's system")?;
+        debian::unpack(
+            &tree,
+            (debian::SUITE, &format!("{PACKAGES},{}", system.packages)),
+            "the guest's system",
+        )?;
         for path in [PROGRAMS, "scratch", "etc/systemd/system"] {
             fs::create_dir_all(tree.join(path))?;
         }
@@ -78,11 +87,21 @@ impl Image {
         Ok(())
     }
 
-    pub fn kernel(&self) -> Result<PathBuf> {
-        let mut files = fs::read_dir(self.tree.join("boot"))?.flatten();
-        let kernel =
-            files.find(|file| file.file_name().to_string_lossy().starts_with("vmlinuz-6.12."));
-        Ok(kernel.context("the guest has no 6.12 kernel")?.path())
+    /// Adds Debian 12's kernel, the last to have the memory controller of cgroup v1.
+    pub fn add_older_kernel(&self) -> Result<()> {
+        let older = self.dir.join("older-kernel");
+        debian::unpack(&older, ("bookworm", "linux-image-cloud-amd64"), "an older kernel")?;
+        for (from, to) in [("boot", ""), ("lib/modules", "usr/lib")] {
+            command("cp").arg("-Ru").arg(older.join(from)).arg(self.tree.join(to)).run()?;
+        }
+        Ok(())
+    }
+
+    pub fn kernel(&self, series: &str) -> Result<PathBuf> {
+        let (mut files, name) =
+            (fs::read_dir(self.tree.join("boot"))?.flatten(), format!("vmlinuz-{series}."));
+        let kernel = files.find(|file| file.file_name().to_string_lossy().starts_with(&name));
+        Ok(kernel.with_context(|| format!("the guest has no {series} kernel"))?.path())
     }
 
     /// Makes a new root disk that carries `jobs`, an empty scratch disk, and a blank one.

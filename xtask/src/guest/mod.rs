@@ -7,7 +7,7 @@ mod verdict;
 use std::cell::Cell;
 use std::fs::{self, File};
 use std::io::Write;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
@@ -33,6 +33,8 @@ pub enum Boot {
     Bare,
     PsiOff,
     Systemd,
+    /// Linux 6.1 with cgroup v1.
+    Legacy,
 }
 
 impl Boot {
@@ -42,6 +44,7 @@ impl Boot {
         match scenario.split("::").next() {
             Some("psi_off") => Self::PsiOff,
             Some("systemd") => Self::Systemd,
+            Some("legacy") => Self::Legacy,
             _ => Self::Bare,
         }
     }
@@ -49,6 +52,7 @@ impl Boot {
     fn arguments(self) -> &'static str {
         match self {
             Self::Bare => "init=/opt/levee/guest-init",
+            Self::Legacy => "init=/opt/levee/guest-init levee.cgroups=v1",
             Self::PsiOff => "init=/opt/levee/guest-init psi=0",
             Self::Systemd => "init=/usr/lib/systemd/systemd systemd.unit=jobs.service",
         }
@@ -64,14 +68,18 @@ pub struct Job {
 }
 
 impl Job {
-    pub fn scenario(name: &str, unguarded: bool) -> Self {
-        let command = ["scenarios", "--exact", name, "--include-ignored", "--nocapture"];
+    pub fn scenario(program: &str, name: &str, unguarded: bool) -> Self {
+        let command = [program, "--exact", name, "--include-ignored", "--nocapture"];
         Self {
             name: name.into(),
             command: command.map(Into::into).into(),
             deadline: Duration::from_secs(360),
             unguarded,
         }
+    }
+
+    pub fn slow(self) -> Self {
+        Self { deadline: self.deadline * 3, ..self }
     }
 
     pub fn program(command: &str) -> Self {
@@ -90,7 +98,7 @@ pub struct Guest {
     emulator: Emulator,
     kvm: bool,
     pub memory_gib: u32,
-    pub network: Option<&'static str>,
+    pub network: Option<String>,
     boots: Cell<usize>,
     /// Guests share their disks' files, and would slow each other.
     _lock: File,
@@ -137,6 +145,15 @@ impl Guest {
             }
         }
         Ok(self)
+    }
+
+    pub fn fetch_kernel(&self, boot: Boot) -> Result<()> {
+        if boot == Boot::Legacy { self.image.add_older_kernel() } else { Ok(()) }
+    }
+
+    /// The files that its next boot will have.
+    pub fn tree(&self) -> &Path {
+        &self.image.tree
     }
 
     pub fn logs(&self) -> PathBuf {
@@ -229,13 +246,13 @@ impl Guest {
         File::create(&console_log)?;
         let machine = Machine {
             emulator: &self.emulator,
-            kernel: self.image.kernel()?,
+            kernel: self.image.kernel(if boot == Boot::Legacy { "6.1" } else { "6.12" })?,
             arguments: boot.arguments(),
             disks: self.image.disks(&serde_json::to_string(&jobs)?)?,
             console_log: &console_log,
             kvm: self.kvm,
             memory_gib: self.memory_gib,
-            network: self.network,
+            network: self.network.as_deref(),
         };
         Ok((machine.start()?, console_log))
     }

@@ -24,7 +24,8 @@ pub struct Emulator(PathBuf);
 impl Emulator {
     pub fn unpack(dir: &Path) -> Result<Self> {
         let tree = dir.join("qemu");
-        debian::unpack(&tree, "qemu-system-x86", "QEMU").map(|()| Self(tree.join("usr")))
+        debian::unpack(&tree, (debian::SUITE, "qemu-system-x86"), "QEMU")
+            .map(|()| Self(tree.join("usr")))
     }
 
     /// With its own loader, libraries and firmware.

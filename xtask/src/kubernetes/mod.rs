@@ -1,16 +1,14 @@
 //! A real cluster: the control plane on this machine, and a guest as its one node.
 //!
-//! All of it runs in a new network namespace, in which `xtask` calls itself again. The scenarios
-//! run there too, so that kubectl and Helm are not emulated.
+//! The scenarios run beside the control plane, so that kubectl and Helm are not emulated.
 
 mod control_plane;
 mod tools;
 
-use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::fs;
+use std::path::PathBuf;
 use std::process::Command;
 use std::time::Instant;
-use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
@@ -19,17 +17,14 @@ use self::control_plane::ControlPlane;
 use crate::build::{self, Programs};
 use crate::guest::{self, Boot, Guest, Job, Qemu, System};
 use crate::oci::Image;
-use crate::package;
 use crate::setup::{self, Need};
 use crate::shell::{Run, command, target_dir, workspace};
+use crate::{namespace, package};
 
 pub use tools::Tools;
 
-/// The node's kubelet and its shell are reached at the address that it has in the guest.
-const NODE: &str = "10.0.2.20";
-const NETWORK: &str = "user,net=10.0.2.0/24,host=10.0.2.1,ipv6=off,\
-                       hostfwd=tcp:10.0.2.20:10250-10.0.2.20:10250,\
-                       hostfwd=tcp:10.0.2.20:7001-10.0.2.20:7001";
+/// The node's kubelet, and its shell.
+const PORTS: [u16; 2] = [10250, 7001];
 /// The kubelet's cgroup drivers. A scenario's module may name the second.
 const DRIVERS: [&str; 2] = ["systemd", "cgroupfs"];
 
@@ -44,8 +39,8 @@ pub struct Plan {
     scenarios: Vec<String>,
 }
 
-pub fn test(programs: &Programs, scenarios: Vec<String>, unguarded: bool) -> Result<()> {
-    enter(programs, "kubernetes", &scenarios, unguarded)
+pub fn test(programs: &Programs, scenarios: &[String], unguarded: bool) -> Result<()> {
+    enter(programs, "kubernetes", scenarios, unguarded)
 }
 
 pub fn bench() -> Result<()> {
@@ -68,10 +63,8 @@ fn enter(programs: &Programs, program: &str, scenarios: &[String], unguarded: bo
     };
     load.write(&home().join("load.tar"))?;
 
-    let is_root = Path::new("/proc/self").metadata()?.uid() == 0;
-    let mut inside = command("unshare");
-    inside.arg("--net").args((!is_root).then_some("--map-root-user"));
-    inside.arg(env::current_exe()?).arg("in-namespace").args(unguarded.then_some("--unguarded"));
+    let mut inside = namespace::enter("with-kubernetes")?;
+    inside.args(unguarded.then_some("--unguarded"));
     inside.arg(package::image(built("levee")?)?).arg(built(program)?).args(scenarios);
     ensure!(inside.status()?.success(), "the run in the cluster failed");
     Ok(())
@@ -82,13 +75,9 @@ fn home() -> PathBuf {
 }
 
 pub fn carry_out(plan: &Plan) -> Result<()> {
-    let links = command("ip").args(["-oneline", "link", "show", "up"]).read()?;
-    ensure!(links.is_empty(), "this runs only in a new network namespace");
-    command("ip").args(["link", "set", "lo", "up"]).run()?;
-    // From the loopback's address, which the guest sees as the gateway's and not as its own.
-    command("ip").args(["route", "add", "local", NODE, "dev", "lo", "src", "127.0.0.1"]).run()?;
+    let network = namespace::set_up(&PORTS)?;
     let mut guest = Guest::prepare(System::KUBERNETES)?.with(&Programs::new())?;
-    guest.network = Some(NETWORK);
+    guest.network = Some(network);
     if plan.scenarios.is_empty() {
         // Each pod has a shim of its own.
         guest.memory_gib = 4;

@@ -79,7 +79,7 @@ impl Platform for Host {
     }
 
     fn survey(&mut self, root: &Arc<Cgroup>, claimed: &[PathBuf]) -> Survey {
-        self.survey_sparing(root, claimed, &vital_cgroups())
+        self.survey_sparing(root, claimed, &vital_cgroups(root))
     }
 
     fn evicted(&mut self, member: &Member, eviction: &Eviction) -> std::io::Result<()> {

@@ -11,6 +11,8 @@ use levee_policies::snapshot::Traits;
 use levee_policies::units::Name;
 use serde::Deserialize;
 
+use crate::cgroup::Cgroup;
+
 /// Holds the system's own services, so it is never offline as a whole.
 pub const SYSTEM_SLICE: &str = "system.slice";
 
@@ -19,6 +21,25 @@ pub const SYSTEM_SLICE: &str = "system.slice";
 pub struct PathPattern(Vec<Pattern>);
 
 impl PathPattern {
+    pub fn name(name: &str) -> Self {
+        Self(Vec::from_iter(Pattern::new(&Pattern::escape(name))))
+    }
+
+    /// The cgroups that it matches now.
+    pub fn find(&self, root: &Cgroup) -> Vec<Cgroup> {
+        let matching = |parent: &Cgroup, pattern: &Pattern| -> Vec<Cgroup> {
+            let names = parent.children().unwrap_or_default().into_iter().map(|(_, name)| name);
+            names
+                .filter(|name| pattern.matches(&name.to_string_lossy()))
+                .flat_map(|name| parent.open(name))
+                .collect()
+        };
+        let Some((first, rest)) = self.0.split_first() else { return Vec::new() };
+        rest.iter().fold(matching(root, first), |found, pattern| {
+            found.iter().flat_map(|it| matching(it, pattern)).collect()
+        })
+    }
+
     pub fn matches(&self, path: &Path) -> bool {
         path.iter().count() == self.0.len() && self.agrees_with(path)
     }

@@ -1,6 +1,5 @@
 //! The connection to the API server, and what the tasks that use it share.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,12 +11,12 @@ use super::known::Known;
 use super::objects::Node;
 use super::settings::Settings;
 use crate::platform::Outbox;
+use crate::platform::remote::Troubles;
 
 /// For any request but a watch.
 const DEADLINE: Duration = Duration::from_secs(10);
 /// A watch is renewed sooner than this, so a silence so long is a dead connection.
 const SILENCE: Duration = Duration::from_secs(320);
-const LONGEST_PAUSE: Duration = Duration::from_secs(16);
 
 /// It makes no request, so it works while the API server is down.
 pub async fn client() -> Result<Client> {
@@ -63,18 +62,6 @@ pub async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T
     }
 }
 
-/// Growing, random pauses, so that a fleet does not return to a recovering server at once.
-#[derive(Default)]
-pub struct Backoff(u32);
-
-impl Backoff {
-    pub async fn wait(&mut self) {
-        let longest = Duration::from_secs(1 << self.0.min(8)).min(LONGEST_PAUSE);
-        self.0 += 1;
-        tokio::time::sleep(longest.mul_f64(0.5 + fastrand::f64() / 2.0)).await;
-    }
-}
-
 pub fn now() -> String {
     humantime::format_rfc3339_seconds(std::time::SystemTime::now()).to_string()
 }
@@ -87,16 +74,6 @@ pub struct Shared {
     pub node: watch::Sender<Option<Arc<Node>>>,
     /// With whether the memory rule enforces.
     pub settings: watch::Sender<(Settings, bool)>,
-    /// What is going wrong at present, by the task that it concerns.
-    pub troubles: watch::Sender<BTreeMap<&'static str, String>>,
+    pub troubles: Troubles,
     pub outbox: Outbox,
-}
-
-impl Shared {
-    pub fn set_trouble(&self, task: &'static str, trouble: Option<String>) {
-        self.troubles.send_modify(|all| match trouble {
-            Some(trouble) => drop(all.insert(task, trouble)),
-            None => drop(all.remove(task)),
-        });
-    }
 }

@@ -9,10 +9,11 @@ use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
 
-use super::api::{Backoff, Shared, call};
+use super::api::{Shared, call};
 use super::pod::Pod;
 use super::publisher::CONFLICT;
 use crate::audit::Record;
+use crate::platform::remote::Backoff;
 
 const MAX_NOTE: usize = 1000;
 /// An object's name, with room for the id after it.

@@ -8,11 +8,12 @@ use kube::Api;
 use kube::api::{DeleteParams, EvictParams, Patch, PatchParams, Preconditions};
 use serde_json::json;
 
-use super::api::{self, Backoff, Failure, Shared, call};
+use super::api::{self, Failure, Shared, call};
 use super::pod::Pod;
 use super::{class, objects};
 use crate::audit::Record;
 use crate::platform::News;
+use crate::platform::remote::Backoff;
 
 /// With none, the pod's object would go before its containers are known to have.
 pub const LEAST_GRACE_SECONDS: u64 = 1;
@@ -105,7 +106,7 @@ pub async fn see_off(shared: Arc<Shared>) {
             ))
         });
         let failed = trouble.is_some();
-        shared.set_trouble("evictions", trouble);
+        shared.troubles.set("evictions", trouble);
         if failed {
             backoff.wait().await;
             continue;

@@ -19,7 +19,7 @@ pub mod survey;
 mod uninstall;
 mod watchers;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 use std::{env, io};
@@ -27,15 +27,14 @@ use std::{env, io};
 use anyhow::{Context, Result};
 use levee_policies::decision::Eviction;
 use levee_policies::settings::Mode;
-use levee_policies::units::Name;
 use serde_json::Value;
 use tokio::sync::{mpsc, watch};
-use tracing::warn;
 
 use self::api::Shared;
 use self::known::Known;
 use self::node::Wanted;
 use self::survey::Surveyor;
+use super::remote::{keep_stored, restore};
 use super::{News, Outbox, Platform, Survey, vital_cgroups};
 use crate::audit::{Action, Record};
 use crate::cgroup::Cgroup;
@@ -74,37 +73,27 @@ impl Kubernetes {
             known: watch::Sender::new(if config.dry_run {
                 Known::default()
             } else {
-                restore(&file)
+                restore(&file, Known::load)
             }),
             node: Default::default(),
             settings: Default::default(),
             troubles: Default::default(),
             outbox,
         });
-        shared.set_trouble(watchers::PODS, Some(UNHEARD.into()));
+        shared.troubles.set(watchers::PODS, Some(UNHEARD.into()));
         let ((wanted, goal), (events, backlog)) =
             (watch::channel(None), mpsc::channel(EVENT_BACKLOG));
         tokio::spawn(watchers::pods(shared.clone()));
         tokio::spawn(watchers::node(shared.clone()));
         if !config.dry_run {
-            tokio::spawn(watchers::checkpoint(shared.clone(), file));
+            let (known, troubles) = (shared.known.subscribe(), shared.troubles.clone());
+            tokio::spawn(keep_stored(known, (file, Known::store), troubles, "the pods' classes"));
             tokio::spawn(publisher::run(shared.clone(), goal));
             tokio::spawn(evict::see_off(shared.clone()));
             tokio::spawn(events::post(shared.clone(), backlog));
         }
         Ok(Self { shared, surveyor: Surveyor::default(), wanted, events, began: Instant::now() })
     }
-}
-
-fn restore(file: &Path) -> Known {
-    Known::load(file).unwrap_or_else(|error| {
-        let kept = crate::state_dir::set_aside(file);
-        warn!(
-            "{error:#}. Pods are online until they are listed; the file is kept as {}",
-            kept.display()
-        );
-        Known::default()
-    })
 }
 
 impl Platform for Kubernetes {
@@ -116,12 +105,13 @@ impl Platform for Kubernetes {
 
     fn survey(&mut self, root: &Arc<Cgroup>, _claimed: &[PathBuf]) -> Survey {
         let Shared { known, settings, troubles, .. } = &*self.shared;
-        let mut survey =
-            self.surveyor.survey(root, (&known.borrow(), &settings.borrow().0), &vital_cgroups());
-        let matters = |it: &&String| *it != UNHEARD || self.began.elapsed() >= FIRST_MOMENTS;
-        survey
-            .warnings
-            .extend(troubles.borrow().values().filter(matters).map(|it| Name::new(it).to_string()));
+        let mut survey = self.surveyor.survey(
+            root,
+            (&known.borrow(), &settings.borrow().0),
+            &vital_cgroups(root),
+        );
+        let matters = |it: &String| it != UNHEARD || self.began.elapsed() >= FIRST_MOMENTS;
+        survey.warnings.extend(troubles.warnings().into_iter().filter(matters));
         survey
     }
 
@@ -157,7 +147,7 @@ impl Platform for Kubernetes {
         let Shared { known, settings, troubles, node_name, .. } = &*self.shared;
         let (known, settings) = (known.borrow(), &settings.borrow().0);
         // What pods request must be known before anything is offered.
-        let is_current = !troubles.borrow().contains_key(watchers::PODS);
+        let is_current = !troubles.has(watchers::PODS);
         let wanted = is_current.then(|| Wanted::of(status, &known, settings));
         self.wanted.send_if_modified(|old| std::mem::replace(old, wanted.clone()) != wanted);
 

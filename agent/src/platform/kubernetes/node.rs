@@ -11,6 +11,7 @@ use serde_json::{Map, Value, json};
 use super::known::Known;
 use super::objects::{Amounts, Node};
 use super::settings::{Effect, Settings};
+use crate::platform::label_value;
 use crate::sense::machine::Attributes;
 use crate::status::Status;
 
@@ -27,7 +28,6 @@ const DISK_HEAVY: &str = "levee.sh/disk-heavy-jobs";
 /// Lists the resources that are Levee's to remove, whatever they are called by then.
 const RESOURCES: &str = "levee.sh/resources";
 const GUARDING: &str = "LeveeGuarding";
-const MAX_LABEL: usize = 63;
 
 /// The default is a node on which Levee has never run.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -72,14 +72,6 @@ fn condition_type(taint: Taint) -> &'static str {
         Taint::LowResource => "LeveeLowResource",
         Taint::NeedToStop => "LeveeNeedToStop",
     }
-}
-
-/// The nearest valid label value.
-pub fn label_value(text: &str) -> String {
-    let words = text.split(|it: char| !it.is_ascii_alphanumeric() && !"._".contains(it));
-    let mut value = words.filter(|word| !word.is_empty()).collect::<Vec<_>>().join("-");
-    value.truncate(MAX_LABEL);
-    value.trim_matches(|it: char| !it.is_ascii_alphanumeric()).into()
 }
 
 impl Wanted {

@@ -8,9 +8,10 @@ use kube::{Api, Client, ResourceExt};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
-use super::api::{self, Backoff, Failure, Shared, call};
+use super::api::{self, Failure, Shared, call};
 use super::node::{Patch, Wanted};
 use super::objects::Node;
+use crate::platform::remote::Backoff;
 
 pub const CONFLICT: u16 = 409;
 /// For the watch to bring the version that a write lost to.
@@ -24,7 +25,7 @@ pub async fn run(shared: Arc<Shared>, mut wanted: watch::Receiver<Option<Wanted>
         let mut look = || node.borrow_and_update().clone().zip(wanted.borrow_and_update().clone());
         let due = look().filter(|(node, wanted)| wanted.next_patch(node, "").is_some());
         let Some((old, goal)) = due else {
-            shared.set_trouble("publisher", None);
+            shared.troubles.set("publisher", None);
             (backoff, lost) = Default::default();
             tokio::select! {
                 _ = node.changed() => continue,
@@ -49,7 +50,7 @@ pub async fn run(shared: Arc<Shared>, mut wanted: watch::Receiver<Option<Wanted>
             }
             Err(failure) => {
                 let trouble = format!("cannot write the node's taints and capacity: {failure}");
-                shared.set_trouble("publisher", Some(trouble));
+                shared.troubles.set("publisher", Some(trouble));
                 backoff.wait().await;
             }
         }

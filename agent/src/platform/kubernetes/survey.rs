@@ -165,7 +165,7 @@ fn member(
         parts: layout::containers,
         idle: if is_settled { Limit::Idle } else { Limit::LeastWeight },
         limits: class::limits(pod, &settings.capacity),
-        scratch_dir: Name::new(&pod.uid),
+        scratch_dir: Some(Name::new(&pod.uid)),
     });
     let is_pinned = pod.whole_cores > 0 && layout::is_pinned(&cgroup);
     let dedicated = is_pinned.then(|| Millicores(pod.whole_cores.saturating_mul(1000)));

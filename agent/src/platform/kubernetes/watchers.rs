@@ -1,8 +1,7 @@
-//! Following this node and its pods, and checkpointing what is learned.
+//! Following this node and its pods.
 
 use std::collections::BTreeMap;
 use std::fmt::Debug;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -11,13 +10,13 @@ use kube::runtime::watcher::{self, Event};
 use kube::{Api, Resource};
 use serde::de::DeserializeOwned;
 
-use super::api::{Backoff, Shared};
+use super::api::Shared;
 use super::objects::{Node, Pod};
+use crate::platform::remote::Backoff;
 
 /// The task whose trouble means that the pods come from the checkpoint.
 pub const PODS: &str = "pods";
 const NODE: &str = "node";
-const SAVE_GAP: Duration = Duration::from_secs(1);
 /// A watch that has lasted this long was no part of an outage.
 const STEADY: Duration = Duration::from_secs(60);
 
@@ -36,7 +35,7 @@ pub async fn pods(shared: Arc<Shared>) {
                 false
             }
             Event::InitDone => {
-                shared.set_trouble(PODS, None);
+                shared.troubles.set(PODS, None);
                 known.pods = Some(std::mem::take(&mut listed));
                 true
             }
@@ -66,10 +65,10 @@ pub async fn node(shared: Arc<Shared>) {
                     shared.outbox.changed.notify_one();
                 }
                 shared.node.send_replace(Some(Arc::new(node)));
-                shared.set_trouble(NODE, None);
+                shared.troubles.set(NODE, None);
             }
             Event::InitDone if shared.node.borrow().is_none() => {
-                shared.set_trouble(NODE, Some(missing.clone()));
+                shared.troubles.set(NODE, Some(missing.clone()));
             }
             Event::InitDone => {}
         };
@@ -98,7 +97,7 @@ async fn follow<K>(
                 Err(error) => {
                     let trouble =
                         format!("cannot follow the {task}, and go by what was last known: {error}");
-                    shared.set_trouble(task, Some(trouble));
+                    shared.troubles.set(task, Some(trouble));
                     break;
                 }
             }
@@ -108,22 +107,5 @@ async fn follow<K>(
             backoff = Backoff::default();
         }
         backoff.wait().await;
-    }
-}
-
-pub async fn checkpoint(shared: Arc<Shared>, file: PathBuf) {
-    let mut known = shared.known.subscribe();
-    known.mark_changed();
-    while known.changed().await.is_ok() {
-        let (latest, file) = (known.borrow_and_update().clone(), file.clone());
-        let stored = tokio::task::spawn_blocking(move || latest.store(&file)).await;
-        let failure = stored.unwrap_or_else(|panic| Err(panic.into())).err();
-        if failure.is_some() {
-            known.mark_changed();
-        }
-        let trouble =
-            failure.map(|error| format!("a restart would forget the pods' classes: {error:#}"));
-        shared.set_trouble("checkpoint", trouble);
-        tokio::time::sleep(SAVE_GAP).await;
     }
 }

@@ -1,7 +1,8 @@
 use levee::platform::kubernetes::Effect;
 use levee::platform::kubernetes::known::Known;
-use levee::platform::kubernetes::node::{Offer, Patch, Wanted, label_value};
+use levee::platform::kubernetes::node::{Offer, Patch, Wanted};
 use levee::platform::kubernetes::objects::Node;
+use levee::platform::label_value;
 use levee_policies::taints::Taint;
 use serde_json::{Value, json};
 

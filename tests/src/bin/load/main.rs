@@ -1,6 +1,6 @@
 //! A workload. It joins the cgroup that it is given, then reads one [`Load`] from each line of its
 //! input, and answers each with a number when it has finished. `load pod` takes them from a port
-//! instead, and `load pause` is a pod's sandbox.
+//! instead, `load container` from a Unix socket, and `load pause` is a pod's sandbox.
 
 mod background;
 mod pod;
@@ -26,9 +26,9 @@ const PAGE: usize = 4096;
 
 fn main() -> Result<()> {
     ensure_guest()?;
-    let cgroup = env::args_os().nth(1).context("usage: load CGROUP|pod|pause")?;
-    if cgroup == "pod" || cgroup == "pause" {
-        return pod::run(cgroup == "pod");
+    let cgroup = env::args_os().nth(1).context("usage: load CGROUP|pod|container|pause")?;
+    if let Some(kind @ ("pod" | "container" | "pause")) = cgroup.to_str() {
+        return pod::run(kind);
     }
     kernel::write(Path::new(&cgroup).join("cgroup.procs"), process::id())?;
     // The runner is exempt from the OOM killer, and children inherit that.

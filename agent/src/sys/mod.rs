@@ -1,6 +1,8 @@
 //! The system calls that no safe wrapper offers. All of the agent's `unsafe` is here.
 #![expect(unsafe_code, reason = "the thin system layer")]
 
+pub mod gssapi;
+
 use std::io;
 use std::num::NonZeroUsize;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};

@@ -1,0 +1,83 @@
+//! What the tasks that talk to a platform's servers have in common.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::Result;
+use levee_policies::units::Name;
+use tokio::sync::watch;
+use tokio::time::sleep;
+
+const LONGEST_PAUSE: Duration = Duration::from_secs(16);
+/// A busy node writes a checkpoint no more often than this.
+const SAVE_GAP: Duration = Duration::from_secs(1);
+
+/// Growing, random pauses, so that a fleet does not return to a recovering server at once.
+#[derive(Default)]
+pub struct Backoff(u32);
+
+impl Backoff {
+    pub async fn wait(&mut self) {
+        let longest = Duration::from_secs(1 << self.0.min(8)).min(LONGEST_PAUSE);
+        self.0 += 1;
+        sleep(longest.mul_f64(0.5 + fastrand::f64() / 2.0)).await;
+    }
+}
+
+/// What is going wrong at present, by the task that it concerns.
+#[derive(Clone, Default)]
+pub struct Troubles(watch::Sender<BTreeMap<&'static str, String>>);
+
+impl Troubles {
+    pub fn set(&self, task: &'static str, trouble: Option<String>) {
+        self.0.send_modify(|all| match trouble {
+            Some(trouble) => drop(all.insert(task, trouble)),
+            None => drop(all.remove(task)),
+        });
+    }
+
+    pub fn has(&self, task: &str) -> bool {
+        self.0.borrow().contains_key(task)
+    }
+
+    /// They may quote a server, and are made safe to print.
+    pub fn warnings(&self) -> Vec<String> {
+        self.0.borrow().values().map(|it| Name::new(it).to_string()).collect()
+    }
+}
+
+/// A checkpoint that cannot be read is kept under another name, and the platform starts afresh.
+pub fn restore<T: Default>(file: &Path, load: fn(&Path) -> Result<T>) -> T {
+    load(file).unwrap_or_else(|error| {
+        let kept = crate::state_dir::set_aside(file);
+        tracing::warn!(
+            "{error:#}. It must all be learned again; the file is kept as {}",
+            kept.display()
+        );
+        T::default()
+    })
+}
+
+type Store<T> = fn(&T, &Path) -> Result<()>;
+
+/// Stores each change of `known`, off the control loop's thread. `stake` is what would be lost.
+pub async fn keep_stored<T: Clone + Send + 'static>(
+    mut known: watch::Receiver<T>,
+    (file, store): (PathBuf, Store<T>),
+    troubles: Troubles,
+    stake: &str,
+) {
+    known.mark_changed();
+    while known.changed().await.is_ok() {
+        let (latest, file) = (known.borrow_and_update().clone(), file.clone());
+        let stored = tokio::task::spawn_blocking(move || store(&latest, &file)).await;
+        let failure = stored.unwrap_or_else(|panic| Err(panic.into())).err();
+        if failure.is_some() {
+            known.mark_changed();
+        }
+        let trouble = failure.map(|error| format!("a restart would forget {stake}: {error:#}"));
+        troubles.set("checkpoint", trouble);
+        sleep(SAVE_GAP).await;
+    }
+}

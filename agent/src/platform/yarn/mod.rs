@@ -1,0 +1,227 @@
+//! The YARN platform. Each container is an offline workload, from the birth of its cgroup.
+//!
+//! Tasks on the control loop's runtime talk to the daemons. The platform's methods only read what
+//! those have learned and leave word for them, so protection never waits for Hadoop.
+
+pub mod examine;
+pub mod http;
+pub mod ids;
+pub mod known;
+pub mod node_manager;
+mod plugin;
+pub mod replies;
+mod resizer;
+pub mod resource_manager;
+mod settings;
+pub mod survey;
+mod watchers;
+mod withdraw;
+
+use std::collections::HashSet;
+use std::io;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Instant;
+
+use anyhow::Result;
+use levee_policies::decision::{Eviction, Rule};
+use levee_policies::settings::{Mode, Protect};
+use levee_policies::units::CgroupId;
+use nix::sys::signal::Signal;
+use tokio::sync::{Mutex, watch};
+
+use self::http::{Failure, Http};
+use self::ids::ContainerId;
+use self::known::Known;
+use self::replies::Size;
+use self::resizer::{Goal, Resizer};
+use self::resource_manager::ResourceManager;
+use self::survey::Surveyor;
+use self::watchers::Present;
+use super::remote::{Troubles, keep_stored, restore};
+use super::{News, Outbox, Platform, Survey, vital_cgroups};
+use crate::audit::Record;
+use crate::cgroup::Cgroup;
+use crate::config::Config;
+use crate::roster::Member;
+use crate::state_dir::StateDir;
+use crate::status::Status;
+
+pub use settings::{Endpoint, Settings};
+pub use watchers::Seen;
+pub use withdraw::{withdraw, withdraw_in_time};
+
+const NAME: &str = "yarn";
+
+struct Shared {
+    settings: Settings,
+    manager: ResourceManager,
+    known: watch::Sender<Known>,
+    seen: watch::Sender<Seen>,
+    /// The last application to be killed, so that its containers make one call between them.
+    killed: Mutex<String>,
+    troubles: Troubles,
+    outbox: Outbox,
+}
+
+pub struct Yarn {
+    shared: Arc<Shared>,
+    surveyor: Surveyor,
+    present: watch::Sender<Present>,
+    goal: watch::Sender<Option<Goal>>,
+    protect: Protect,
+    sets_capacity: bool,
+    needs_local_dirs: bool,
+    /// The containers whose eviction has been put to Hadoop.
+    asked: HashSet<CgroupId>,
+}
+
+impl Yarn {
+    /// It starts from the checkpoint, and does not wait for the daemons.
+    pub fn start(config: &Config, dir: &StateDir, outbox: Outbox) -> Result<Self> {
+        let file = dir.platform_checkpoint(NAME);
+        let known = if config.dry_run { Known::default() } else { restore(&file, Known::load) };
+        let shared = Arc::new(Shared {
+            settings: config.yarn.clone(),
+            manager: ResourceManager::new(Http::new((&config.yarn).into())?),
+            known: watch::Sender::new(known),
+            seen: Default::default(),
+            killed: Default::default(),
+            troubles: Default::default(),
+            outbox,
+        });
+        let (present, goal) = (watch::Sender::default(), watch::Sender::default());
+        tokio::spawn(watchers::node_manager(shared.clone()));
+        tokio::spawn(watchers::applications(shared.clone(), present.subscribe()));
+        if !config.dry_run {
+            let (known, troubles) = (shared.known.subscribe(), shared.troubles.clone());
+            tokio::spawn(keep_stored(
+                known,
+                (file.clone(), Known::store),
+                troubles,
+                "the node's own size",
+            ));
+            tokio::spawn(Resizer::new(shared.clone(), goal.subscribe(), file).run());
+        }
+        let (surveyor, protect, asked) = Default::default();
+        Ok(Self {
+            shared,
+            surveyor,
+            present,
+            goal,
+            protect,
+            sets_capacity: false,
+            needs_local_dirs: false,
+            asked,
+        })
+    }
+}
+
+impl Platform for Yarn {
+    fn configure(&mut self, config: &Config) {
+        self.needs_local_dirs = config.scratch.dirs.is_empty() && config.scratch.mode != Mode::Off;
+        self.protect = config.protect.clone();
+        self.sets_capacity = config.capacity.mode == Mode::Enforce;
+    }
+
+    fn survey(&mut self, root: &Arc<Cgroup>, _claimed: &[PathBuf]) -> Survey {
+        let Shared { settings, known, seen, troubles, .. } = &*self.shared;
+        let heard = (&*known.borrow(), &*seen.borrow());
+        let mut survey =
+            self.surveyor.survey(root, (settings, &self.protect), heard, &vital_cgroups(root));
+        survey.warnings.extend(troubles.warnings());
+        if self.needs_local_dirs && heard.1.info.is_some() && survey.scratch_dirs.is_empty() {
+            survey.warnings.push(
+                "the NodeManager does not show its local directories: list them in scratch.dirs"
+                    .into(),
+            );
+        }
+        self.asked.retain(|id| self.surveyor.containers.contains_key(id));
+        let present = self.surveyor.present();
+        self.present.send_if_modified(|old| std::mem::replace(old, present.clone()) != present);
+        survey
+    }
+
+    fn ask(&mut self, eviction: &Eviction) {
+        let (workload, shared, eviction) =
+            (eviction.victim.workload.id, self.shared.clone(), eviction.clone());
+        let container = self.surveyor.containers.get(&workload).cloned();
+        self.asked.insert(workload);
+        tokio::spawn(async move {
+            let mut refusal = None;
+            match container {
+                Some(id) if eviction.rule == Rule::Scratch => {
+                    refusal =
+                        shared.kill_application(&id, &eviction).await.err().map(|it| it.to_string())
+                }
+                Some(id) => shared.preempt(&id, &eviction, true).await,
+                None => {}
+            }
+            let _ = shared.outbox.news.send(News::Answer { workload, refusal });
+        });
+    }
+
+    fn evicted(&mut self, member: &Member, eviction: &Eviction) -> io::Result<()> {
+        let (id, shared, told) = (member.workload.id, self.shared.clone(), eviction.clone());
+        // The word may still reach the NodeManager before the exit does.
+        if let Some(id) =
+            self.surveyor.containers.get(&id).filter(|_| self.asked.insert(id)).cloned()
+        {
+            tokio::spawn(async move { shared.preempt(&id, &told, false).await });
+        }
+        if !eviction.grace.is_zero() {
+            member.cgroup.signal(Signal::SIGTERM, |_| true)?;
+        }
+        Ok(())
+    }
+
+    fn publish(&mut self, status: &Status, _records: &[Record]) {
+        let goal = if !status.taints.is_empty() {
+            Some(Goal::Offer(Size::default()))
+        } else if self.sets_capacity {
+            let can_evict = status.not_ready.is_none() && status.mode == Mode::Enforce;
+            let goal = if can_evict { Goal::Offer } else { Goal::Capped };
+            // `offered` may still reflect a taint that has just been cleared.
+            status.capacity.as_ref().map(|it| goal(Size::of(it.planned)))
+        } else {
+            Some(Goal::Configured)
+        };
+        self.goal.send_if_modified(|old| std::mem::replace(old, goal) != goal);
+    }
+}
+
+impl Shared {
+    /// Audits an eviction that the task may be blamed for. `is_alive` unless it was killed first.
+    async fn preempt(&self, id: &ContainerId, eviction: &Eviction, is_alive: bool) {
+        if !self.settings.plugin {
+            return;
+        }
+        let began = Instant::now();
+        let why =
+            match plugin::evict(&self.settings.plugin_socket, &id.text, &reason(eviction)).await {
+                Err(error) => format!("{error:#}"),
+                Ok(()) if !is_alive => "it had to be killed before the plug-in was told".into(),
+                Ok(()) if eviction.is_urgent() && began.elapsed() > self.settings.patience.0 => {
+                    format!("the plug-in took {:.1?}", began.elapsed())
+                }
+                Ok(()) => return,
+            };
+        let record = Record::of_blame(&eviction.victim.workload, &why);
+        let _ = self.outbox.news.send(News::Record(Box::new(record)));
+    }
+
+    /// Only the end of an application frees its files.
+    async fn kill_application(&self, id: &ContainerId, eviction: &Eviction) -> Result<(), Failure> {
+        let mut killed = self.killed.lock().await;
+        if *killed != id.application {
+            let why = format!("{}. The application is disk-heavy.", reason(eviction));
+            self.manager.kill(&id.application, &why).await?;
+            killed.clone_from(&id.application);
+        }
+        Ok(())
+    }
+}
+
+fn reason(eviction: &Eviction) -> String {
+    format!("Levee's rule `{}` {}", eviction.rule, Record::of_eviction(eviction, None).summary)
+}

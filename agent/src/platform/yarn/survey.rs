@@ -1,0 +1,184 @@
+//! Joining the containers' cgroups with what the daemons have said.
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use levee_policies::settings::Protect;
+use levee_policies::snapshot::Traits;
+use levee_policies::throttle::Limit;
+use levee_policies::units::CgroupId;
+
+use super::ids::ContainerId;
+use super::known::Known;
+use super::resource_manager::{Application, Master};
+use super::settings::Settings;
+use super::watchers::{Present, Seen};
+use crate::cgroup::Cgroup;
+use crate::platform::{OfflineRoot, Survey, Terms};
+use crate::roster::Member;
+
+/// Far more than a node runs. Those beyond it are still guarded, as children of an offline root.
+const MAX_CONTAINERS: usize = 2000;
+
+/// The settings that Hadoop needs, by what is missing.
+pub fn advice(root: &Cgroup, problem: &str) -> String {
+    let version = match root.is_legacy() {
+        true => "",
+        false => {
+            " and, with Hadoop 3.5 or later, yarn.nodemanager.linux-container-executor.cgroups.v2.enabled"
+        }
+    };
+    format!(
+        "{problem}: set yarn.nodemanager.container-executor.class to the LinuxContainerExecutor, \
+         turn on yarn.nodemanager.resource.memory.enabled{version}, and make Levee's yarn.cgroup \
+         match yarn.nodemanager.linux-container-executor.cgroups.hierarchy"
+    )
+}
+
+/// What decides a container's traits.
+pub struct Rules {
+    pub applications: std::collections::BTreeMap<String, Option<Application>>,
+    pub protect_masters: bool,
+    /// Some queue or priority is protected.
+    pub is_choosy: bool,
+}
+
+impl Rules {
+    /// What might be protected is, until the ResourceManager has answered.
+    pub fn traits(&self, id: &ContainerId) -> Traits {
+        let answer = self.applications.get(&id.application);
+        let application = answer.and_then(Option::as_ref);
+        let attempt = |master: &str| ContainerId::parse(master).map(|it| it.attempt);
+        let is_master = match application.map(|it| &it.master) {
+            Some(Master::In(master)) if attempt(master) >= Some(id.attempt) => *master == id.text,
+            Some(Master::Unmanaged) => false,
+            _ => id.is_first,
+        };
+        Traits {
+            priority: application.map_or(0, |it| it.priority),
+            queue: application.map(|it| it.queue.clone()),
+            job: Some(id.application.clone().into()),
+            protected: (is_master && self.protect_masters) || (answer.is_none() && self.is_choosy),
+            ..Traits::default()
+        }
+    }
+
+    fn describe(&self, path: &Path) -> Arc<Traits> {
+        let spared = Traits { never_hold: true, never_kill: true, ..Traits::default() };
+        Arc::new(container_at(path).map_or(spared, |id| self.traits(&id)))
+    }
+}
+
+pub fn container_at(path: &Path) -> Option<ContainerId> {
+    ContainerId::parse(path.file_name()?.to_str()?)
+}
+
+#[derive(Default)]
+pub struct Surveyor {
+    handles: HashMap<CgroupId, Arc<Cgroup>>,
+    pub containers: HashMap<CgroupId, ContainerId>,
+    /// The containers that have been said to run and had no cgroup, and in which reading first.
+    homeless: HashMap<String, u64>,
+    /// That has lasted, and no container has had a cgroup since.
+    makes_no_cgroups: bool,
+}
+
+impl Surveyor {
+    /// `vital` are the cgroups that must stay online, and what each holds.
+    pub fn survey(
+        &mut self,
+        root: &Arc<Cgroup>,
+        (settings, protect): (&Settings, &Protect),
+        (known, seen): (&Known, &Seen),
+        vital: &[(PathBuf, &str)],
+    ) -> Survey {
+        let rules = Arc::new(Rules {
+            applications: known.applications.clone(),
+            protect_masters: settings.protect_masters,
+            is_choosy: *protect != Protect::default(),
+        });
+        let mut survey = Survey {
+            configured: Some(known.node.as_ref().map(|node| node.configured.resources())),
+            scratch_dirs: seen.local_dirs.clone(),
+            allocated: seen.info.as_ref().map(|_| seen.allocated()),
+            ..Survey::default()
+        };
+        let mut earlier = std::mem::take(&mut self.handles);
+        self.containers.clear();
+        for parent in settings.cgroup.find(root) {
+            if let Some((_, who)) = vital.iter().find(|(home, _)| home.starts_with(parent.path())) {
+                survey.not_ready =
+                    Some(format!("{} holds {who}, and cannot be offline", parent.name()));
+                continue;
+            }
+            let mut has_strays = parent.has_own_processes();
+            for (id, name) in parent.children().unwrap_or_default().into_iter().take(MAX_CONTAINERS)
+            {
+                let Some(cgroup) =
+                    earlier.remove(&id).or_else(|| parent.open(name).ok().map(Arc::new))
+                else {
+                    continue;
+                };
+                self.handles.insert(cgroup.id(), cgroup.clone());
+                let container = container_at(cgroup.path());
+                has_strays |= container.is_none();
+                let traits = container.as_ref().map(|id| Arc::new(rules.traits(id)));
+                let terms = container.as_ref().map(|id| Arc::new(terms(id, settings, seen)));
+                self.containers.extend(container.map(|id| (cgroup.id(), id)));
+                survey.members.push(Member { terms, ..Member::new(cgroup, traits) });
+            }
+            let rules = rules.clone();
+            survey.claimed.push(parent.path().into());
+            survey.roots.push(OfflineRoot {
+                cgroup: Arc::new(parent),
+                // It may turn out to be no container.
+                newborn: Traits { never_kill: true, ..Traits::default() },
+                describe: Arc::new(move |path| rules.describe(path)),
+                has_strays,
+            });
+        }
+        self.look_for_homeless(seen);
+        let problem = if survey.roots.is_empty() {
+            Some(format!("there is no cgroup {}", settings.cgroup))
+        } else {
+            self.makes_no_cgroups.then(|| {
+                format!("the NodeManager runs containers, and none is in {}", settings.cgroup)
+            })
+        };
+        survey.not_ready = survey.not_ready.or(problem.map(|it| advice(root, &it)));
+        survey
+    }
+
+    /// A container is listed a moment before its cgroup is made, and after it is removed.
+    fn look_for_homeless(&mut self, seen: &Seen) {
+        let running =
+            seen.containers.iter().filter(|it| it.is_running && self.containers.is_empty());
+        let since = |id: &String| self.homeless.get(id).copied().unwrap_or(seen.round);
+        self.homeless = running.map(|it| (it.id.clone(), since(&it.id))).collect();
+        self.makes_no_cgroups |= self.homeless.values().any(|round| seen.round >= round + 2);
+        self.makes_no_cgroups &= self.containers.is_empty();
+    }
+
+    pub fn present(&self) -> Present {
+        let mut present = Present::new();
+        for id in self.containers.values() {
+            let attempt = present.entry(id.application.clone()).or_default();
+            *attempt = id.attempt.max(*attempt);
+        }
+        present
+    }
+}
+
+fn terms(id: &ContainerId, settings: &Settings, seen: &Seen) -> Terms {
+    let user = seen.containers.iter().find(|it| it.id == id.text).map(|it| &it.user);
+    Terms {
+        patience: settings.patience.0,
+        parts: |_| None,
+        // The NodeManager writes a container's weight, which the kernel refuses for an idle one.
+        idle: Limit::LeastWeight,
+        limits: Vec::new(),
+        scratch_dir: user
+            .map(|user| format!("usercache/{user}/appcache/{}", id.application).into()),
+    }
+}

@@ -1,0 +1,65 @@
+//! Giving the node its own size back, with no agent or no platform running.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use tokio::time::sleep;
+use tracing::{info, warn};
+
+use super::http::{Failure, Http};
+use super::known::{Known, Node};
+use super::replies::Size;
+use super::resource_manager::ResourceManager;
+use super::{NAME, node_manager};
+use crate::state_dir::{self, StateDir};
+
+const RETRY: Duration = Duration::from_secs(60);
+/// A NodeManager in one of these states comes back, if at all, as a new run.
+const ENDED: [&str; 3] = ["SHUTDOWN", "DECOMMISSIONED", "REBOOTED"];
+
+/// Undoes an earlier agent's resize and removes its checkpoint. Returns the size, if it set one.
+pub async fn withdraw(dir: &StateDir) -> Result<Option<Size>> {
+    let file = dir.platform_checkpoint(NAME);
+    let Known { node, resized_through, .. } = Known::load(&file)?;
+    let mut restored = None;
+    if let Some((node, access)) = node.zip(resized_through) {
+        let undone = async {
+            Ok::<_, anyhow::Error>(undo(&ResourceManager::new(Http::new(access)?), &node).await?)
+        };
+        restored = undone.await.with_context(|| {
+            format!(
+                "{} is not back at {}: try again, or restart the NodeManager and remove {}",
+                node.id,
+                node.configured,
+                file.display()
+            )
+        })?;
+    }
+    state_dir::remove(&file).map(|()| restored)
+}
+
+async fn undo(manager: &ResourceManager, node: &Node) -> Result<Option<Size>, Failure> {
+    if node_manager::info(&manager.http).await.is_ok_and(|info| info.started != node.started) {
+        return Ok(None);
+    }
+    match manager.node(&node.id).await {
+        Err(Failure::Absent(_)) => Ok(None),
+        Ok(now) if now.size == node.configured || ENDED.contains(&&*now.state) => Ok(None),
+        now => {
+            manager.resize(&node.id, &now?, node.configured).await.map(|()| Some(node.configured))
+        }
+    }
+}
+
+/// For an agent whose configuration has dropped the platform.
+pub async fn withdraw_in_time(dir: StateDir) {
+    loop {
+        match withdraw(&dir).await {
+            Ok(size) => {
+                return size.into_iter().for_each(|it| info!("the YARN node is back at {it}"));
+            }
+            Err(error) => warn!("{error:#}"),
+        }
+        sleep(RETRY).await;
+    }
+}

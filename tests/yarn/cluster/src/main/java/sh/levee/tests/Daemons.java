@@ -1,0 +1,90 @@
+package sh.levee.tests;
+
+import java.io.IOException;
+import java.io.OutputStream;
+import java.nio.file.Files;
+import java.nio.file.Path;
+import java.util.ArrayList;
+import java.util.List;
+import javax.security.auth.kerberos.KerberosKey;
+import javax.security.auth.kerberos.KerberosPrincipal;
+import org.apache.hadoop.conf.Configuration;
+import org.apache.hadoop.ha.HAServiceProtocol.RequestSource;
+import org.apache.hadoop.ha.HAServiceProtocol.StateChangeRequestInfo;
+import org.apache.hadoop.hdfs.server.datanode.DataNode;
+import org.apache.hadoop.hdfs.server.namenode.NameNode;
+import org.apache.hadoop.metrics2.lib.DefaultMetricsSystem;
+import org.apache.hadoop.yarn.conf.YarnConfiguration;
+import org.apache.hadoop.yarn.server.resourcemanager.RMContext;
+import org.apache.hadoop.yarn.server.resourcemanager.ResourceManager;
+import org.apache.kerby.kerberos.kerb.keytab.Keytab;
+import org.apache.kerby.kerberos.kerb.keytab.KeytabEntry;
+import org.apache.kerby.kerberos.kerb.type.KerberosTime;
+import org.apache.kerby.kerberos.kerb.type.base.EncryptionKey;
+import org.apache.kerby.kerberos.kerb.type.base.PrincipalName;
+
+/** A pair of ResourceManagers, and HDFS for MapReduce. Their files are in the working directory. */
+final class Daemons {
+  private static final String PRINCIPAL = "HTTP/192.0.2.1@LEVEE.TEST";
+  private static final String PASSWORD = "only-for-tests";
+
+  private final List<ResourceManager> managers = new ArrayList<>();
+  private int active;
+
+  Daemons(boolean secure) throws Exception {
+    DefaultMetricsSystem.setMiniClusterMode(true);
+    if (secure) {
+      writeSecrets();
+    } else {
+      startHdfs();
+    }
+    for (String id : List.of("rm1", "rm2")) {
+      Configuration conf = new YarnConfiguration();
+      conf.set(YarnConfiguration.RM_HA_ID, id);
+      if (secure) {
+        conf.addResource("secure.xml");
+      }
+      ResourceManager manager = new ResourceManager();
+      manager.init(conf);
+      manager.start();
+      managers.add(manager);
+    }
+    activate(1);
+  }
+
+  /** Makes the first or the second active, or with 0 neither. A change forgets all applications. */
+  void activate(int number) throws IOException {
+    StateChangeRequestInfo request = new StateChangeRequestInfo(RequestSource.REQUEST_BY_USER);
+    if (active != 0 && active != number) {
+      context().getRMAdminService().transitionToStandby(request);
+    }
+    if (number != 0 && number != active) {
+      managers.get(number - 1).getRMContext().getRMAdminService().transitionToActive(request);
+    }
+    active = number;
+  }
+
+  RMContext context() {
+    return managers.get(active - 1).getRMContext();
+  }
+
+  private static void startHdfs() throws IOException {
+    Configuration conf = new Configuration();
+    conf.set("hadoop.tmp.dir", Path.of("data").toAbsolutePath().toString());
+    NameNode.format(conf);
+    NameNode.createNameNode(new String[0], conf);
+    DataNode.createDataNode(new String[0], conf);
+  }
+
+  /** The key of the web servers, which the guest's KDC derives from the same password. */
+  private static void writeSecrets() throws IOException {
+    KerberosKey key =
+        new KerberosKey(new KerberosPrincipal(PRINCIPAL), PASSWORD.toCharArray(), "AES256");
+    EncryptionKey secret = new EncryptionKey(key.getKeyType(), key.getEncoded(), 1);
+    Keytab keytab = new Keytab();
+    keytab.addEntry(new KeytabEntry(new PrincipalName(PRINCIPAL), KerberosTime.now(), 1, secret));
+    try (OutputStream file = Files.newOutputStream(Path.of("http.keytab"))) {
+      keytab.store(file);
+    }
+  }
+}

@@ -1,0 +1,9 @@
+//! Scenarios with real Hadoop, which run in a guest: `cargo xtask test yarn`.
+//!
+//! Those of `legacy` get Hadoop 3.3.6 with TLS and Kerberos, on cgroup v1. The others get 3.5.
+
+mod capacity;
+mod eviction;
+mod faults;
+mod legacy;
+mod unprepared;
