@@ -7,9 +7,9 @@
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::fmt::{self, Display};
-use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use anyhow::{Context, Result};
 use levee_policies::units::{CgroupId, Name};
@@ -94,14 +94,35 @@ pub struct Undone {
     pub throttles: usize,
 }
 
-/// Undoes what this journal and the throttler's list. A failure of one does not stop the other.
+/// Undoes what the journals list. A failure of one does not stop the others.
 pub fn undo(dir: &StateDir) -> Result<Undone> {
-    if !dir.journal().exists() && !dir.throttle_journal().exists() {
+    undo_with(dir, &[dir.inherited_journal(), dir.journal()])
+}
+
+/// Sets a dead agent's holds aside for [`undo_inherited`], so that a new one can be armed first.
+/// A runaway that was held then has no time at large.
+pub fn inherit(dir: &StateDir) -> Result<()> {
+    if !dir.journal().exists() {
+        return Ok(());
+    }
+    // Both are there if an agent died between arming and resuming.
+    resume(&dir.inherited_journal(), &Cgroup::root()?)?;
+    fs::rename(dir.journal(), dir.inherited_journal()).context("setting the journal aside")
+}
+
+/// As [`undo`], for an agent that is armed but has yet to throttle.
+pub fn undo_inherited(dir: &StateDir) -> Result<Undone> {
+    undo_with(dir, &[dir.inherited_journal()])
+}
+
+fn undo_with(dir: &StateDir, holds: &[PathBuf]) -> Result<Undone> {
+    if !holds.iter().any(|file| file.exists()) && !dir.throttle_journal().exists() {
         return Ok(Undone::default());
     }
     let root = &Cgroup::root()?;
     let throttles = throttler::undo(&dir.throttle_journal(), root);
-    Ok(Undone { processes: resume(&dir.journal(), root)?, throttles: throttles? })
+    let resumed: Vec<_> = holds.iter().map(|file| resume(file, root)).collect();
+    Ok(Undone { processes: resumed.into_iter().sum::<Result<_>>()?, throttles: throttles? })
 }
 
 /// Removes the journal, and returns how many processes resumed.

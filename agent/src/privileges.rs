@@ -10,12 +10,14 @@ use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit, setrlimit};
 use procfs::process::Process;
 
 const CAP_KILL: u32 = 5;
-const CAP_IPC_LOCK: u32 = 14;
+pub const CAP_IPC_LOCK: u32 = 14;
+pub const CAP_SYS_NICE: u32 = 23;
+pub const CAP_SYS_RESOURCE: u32 = 24;
 const ON_FAULT: MlockAllFlags = MlockAllFlags::from_bits_retain(nix::libc::MCL_ONFAULT);
 /// The kernel gives the first PID namespace this fixed inode number.
 const HOST_PID_NAMESPACE: u64 = 0xEFFF_FFFC;
 
-fn has_capability(number: u32) -> bool {
+pub fn has_capability(number: u32) -> bool {
     Process::myself().and_then(|me| me.status()).is_ok_and(|it| it.capeff >> number & 1 != 0)
 }
 

@@ -40,6 +40,11 @@ impl StateDir {
         self.runtime.join("journal.json")
     }
 
+    /// A dead agent's, while the next one starts.
+    pub fn inherited_journal(&self) -> PathBuf {
+        self.runtime.join("inherited.json")
+    }
+
     pub fn throttle_journal(&self) -> PathBuf {
         self.runtime.join("throttles.json")
     }

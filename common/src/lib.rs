@@ -1,7 +1,7 @@
 //! What the probes and the agent share: map contents, and the kernel facts that the probes need.
 //!
 //! Amounts are bytes, times are nanoseconds of `CLOCK_MONOTONIC`, and cgroups go by their id in
-//! the v2 hierarchy.
+//! the hierarchy that has the memory controller.
 #![no_std]
 
 mod facts;

@@ -43,6 +43,8 @@ impl Mark {
     pub const HOLD: u32 = 1 << 3;
     /// The probe may kill a task that overruns its hold.
     pub const KILL: u32 = 1 << 4;
+    /// Never written: what the probe finds for a task that has no mark within [`MAX_DEPTH`].
+    pub const TOO_DEEP: u32 = 1 << 5;
 }
 
 /// The credit of one memory line. The agent maps it, and no field needs a read-modify-write from
@@ -62,8 +64,8 @@ pub struct Line {
     pub pinned_ceiling: AtomicU64,
     /// Non-zero once the reflex has been told that this grant is used up.
     pub exhausted: AtomicU64,
-    /// Rounds the size up to a cache line.
-    pub unused: u64,
+    /// Charges that no workload's counters show, since they were too deep or a map was full.
+    pub uncounted: AtomicU64,
 }
 
 /// A process that the probe has stopped, keyed by its process id.
@@ -81,6 +83,11 @@ pub struct Hold {
     pub line: u32,
     /// Non-zero once the probe has killed it.
     pub killed: u32,
+}
+
+impl Hold {
+    /// As `killed`: the alarm that should have said so was lost.
+    pub const UNREPORTED: u32 = 2;
 }
 
 /// Running totals of one workload.
@@ -153,10 +160,12 @@ pub enum Loss {
     Counter,
     /// A task that should have been held was not.
     Hold,
+    /// A task that charged lay too deep to be placed.
+    Depth,
 }
 
 impl Loss {
-    pub const ALL: [Self; 3] = [Self::Alarm, Self::Counter, Self::Hold];
+    pub const ALL: [Self; 4] = [Self::Alarm, Self::Counter, Self::Hold, Self::Depth];
 }
 
 #[cfg(feature = "user")]

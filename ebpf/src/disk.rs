@@ -10,7 +10,7 @@ use levee_common::{DiskCounters, DiskKey, Fact, MAX_DISK_ENTRIES};
 
 use crate::kernel::{Direct, Reader, has, now};
 use crate::maps::{add, entry};
-use crate::place::place;
+use crate::place::io_owner;
 
 const REQ_OP_MASK: u32 = 0xff;
 const REQ_OP_READ: u32 = 0;
@@ -40,7 +40,7 @@ fn complete(request: u64, bytes: u32) {
     };
     let blkcg = Direct::follow(Direct::follow(bio, Fact::BioGroup), Fact::GroupBlkcg);
     let key = DiskKey {
-        workload: place::<Direct>(Direct::follow(blkcg, Fact::BlkcgCgroup)).workload,
+        workload: io_owner::<Direct>(Direct::follow(blkcg, Fact::BlkcgCgroup)),
         major: Direct::field(disk, Fact::DiskMajor),
         minor: Direct::field(disk, Fact::DiskMinor),
     };

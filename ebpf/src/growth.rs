@@ -1,13 +1,13 @@
 //! Memory growth: every batch of pages that a task charges to its own cgroup.
 
 use aya_ebpf::Global;
-use levee_common::{Fact, MAX_DEPTH};
+use levee_common::{Fact, Loss, MAX_DEPTH, Mark};
 
 use crate::kernel::{
     Probed, Reader, cgroup_of, current_task, fact, function_entry, memory_css, now,
 };
 use crate::line;
-use crate::maps::{add, counters};
+use crate::maps::{add, counters, lose};
 use crate::place::place;
 
 #[unsafe(no_mangle)]
@@ -25,9 +25,14 @@ fn charge(counter: u64, pages: u64) {
     }
     let bytes = pages * PAGE_SIZE.load();
     let place = place::<Probed>(cgroup_of::<Probed>(task));
-    if let Some(counters) = counters(place.workload) {
+    if place.is(Mark::TOO_DEEP) {
+        lose(Loss::Depth);
+        line::note_uncounted();
+    } else if let Some(counters) = counters(place.workload) {
         add(&mut counters.charged, bytes);
         counters.charged_at = now();
+    } else {
+        line::note_uncounted();
     }
     line::spend(&place, bytes);
 }

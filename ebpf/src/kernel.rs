@@ -75,8 +75,13 @@ pub fn now() -> u64 {
 }
 
 #[inline(always)]
+pub fn is_legacy() -> bool {
+    LEGACY.load() != 0
+}
+
+#[inline(always)]
 pub fn cgroup_of<R: Reader>(task: u64) -> u64 {
-    if LEGACY.load() != 0 {
+    if is_legacy() {
         return R::follow(memory_css::<R>(task), Fact::CssCgroup);
     }
     R::follow(R::follow(task, Fact::TaskCgroups), Fact::CssSetCgroup)

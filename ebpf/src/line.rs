@@ -54,6 +54,14 @@ pub fn spend(place: &Place, bytes: u64) {
     }
 }
 
+/// Tells the reflex that the counters do not show all growth.
+#[inline(always)]
+pub fn note_uncounted() {
+    if let Some(line) = LINES.get(NODE_LINE) {
+        add(line.uncounted.as_ptr(), 1);
+    }
+}
+
 /// Returns whether the line had credit for the charge.
 #[inline(never)]
 fn spend_on(index: u32, bytes: u64, holdable: bool) -> bool {
@@ -151,7 +159,11 @@ fn hold(place: &Place, line: u32, bytes: u64) {
     let _ = HOLDS.insert(pid, hold, 0);
     if is_new || last_resort {
         let kind = if last_resort { Alarm::LAST_RESORT } else { Alarm::WAKE };
-        raise(&Alarm { kind, pid, time, workload: place.workload, detail: past as u64 });
+        let alarm = Alarm { kind, pid, time, workload: place.workload, detail: past as u64 };
+        if !raise(&alarm) && last_resort {
+            hold.killed = Hold::UNREPORTED;
+            let _ = HOLDS.insert(pid, hold, 0);
+        }
     }
 }
 

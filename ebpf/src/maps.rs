@@ -43,11 +43,14 @@ pub fn counters(workload: u64) -> Option<&'static mut Counters> {
     entry(&COUNTERS, &workload)
 }
 
+/// Returns whether there was room for it.
 #[inline(always)]
-pub fn raise(alarm: &Alarm) {
-    if ALARMS.output::<Alarm>(alarm, BPF_RB_FORCE_WAKEUP.into()).is_err() {
+pub fn raise(alarm: &Alarm) -> bool {
+    let fitted = ALARMS.output::<Alarm>(alarm, BPF_RB_FORCE_WAKEUP.into()).is_ok();
+    if !fitted {
         lose(Loss::Alarm);
     }
+    fitted
 }
 
 #[inline(always)]

@@ -5,10 +5,14 @@ use aya_ebpf::macros::map;
 use aya_ebpf::maps::HashMap;
 use levee_common::{Fact, MAX_DEPTH, MAX_WORKLOADS, Mark, UNPLACED};
 
-use crate::kernel::{Reader, cgroup_id};
+use crate::kernel::{Reader, cgroup_id, is_legacy};
 
 #[map]
 static MARKS: HashMap<u64, Mark> = HashMap::with_max_entries(MAX_WORKLOADS, 0);
+
+/// On cgroup v1, the workload of each cgroup of the `blkio` hierarchy. The agent sets its size.
+#[map]
+static IO_TWINS: HashMap<u64, u64> = HashMap::with_max_entries(1, 0);
 
 /// The node's line, unless the node is a scope and what has no mark above it lies outside.
 #[unsafe(no_mangle)]
@@ -46,10 +50,30 @@ pub fn place<R: Reader>(mut cgroup: u64) -> Place {
         }
         let parent = R::follow(cgroup, Fact::CgroupParentCss);
         if parent == 0 {
-            break;
+            return Place { workload: UNPLACED, flags: 0, lines: UNMARKED_LINES.load() };
         }
         child = id;
         cgroup = R::follow(parent, Fact::CssCgroup);
     }
-    Place { workload: UNPLACED, flags: 0, lines: UNMARKED_LINES.load() }
+    Place { workload: UNPLACED, flags: Mark::TOO_DEEP, lines: UNMARKED_LINES.load() }
+}
+
+/// The workload of a cgroup that owns IO.
+#[inline(always)]
+pub fn io_owner<R: Reader>(mut cgroup: u64) -> u64 {
+    if !is_legacy() {
+        return place::<R>(cgroup).workload;
+    }
+    for _ in 0..MAX_DEPTH {
+        // SAFETY: the value is copied at once, and stays valid while the program runs.
+        if let Some(workload) = unsafe { IO_TWINS.get(cgroup_id::<R>(cgroup)) } {
+            return *workload;
+        }
+        let parent = R::follow(cgroup, Fact::CgroupParentCss);
+        if parent == 0 {
+            break;
+        }
+        cgroup = R::follow(parent, Fact::CssCgroup);
+    }
+    UNPLACED
 }

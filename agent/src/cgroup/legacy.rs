@@ -1,24 +1,36 @@
 //! Cgroup v1, shown as v2.
 //!
-//! The memory hierarchy stands for the whole. A cgroup's CPU files are those of its twin, which has
-//! the same path in the `cpu,cpuacct` hierarchy. Whatever v1 lacks reads as a missing file.
+//! The memory hierarchy stands for the whole. A cgroup's CPU and IO files are those of its twins,
+//! which have the same path in the `cpu,cpuacct` and `blkio` hierarchies. Whatever v1 lacks reads
+//! as a missing file.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::OwnedFd;
 
+use levee_policies::units::CgroupId;
 use nix::errno::Errno;
 use nix::fcntl::openat;
-use nix::sys::stat::Mode;
+use nix::sys::stat::{Mode, fstat};
 
+use super::tree::Twin;
 use super::{Cgroup, DIRECTORY, read, write};
 
 /// No limit is shown as the most pages that a counter can hold.
 const UNLIMITED: u64 = 1 << 62;
+const IO_LIMITS: [(&str, &str); 2] =
+    [("rbps", "blkio.throttle.read_bps_device"), ("wbps", "blkio.throttle.write_bps_device")];
+const IO_COUNTERS: [(&str, &str, &str); 4] = [
+    ("rbytes", "blkio.throttle.io_service_bytes_recursive", "Read "),
+    ("wbytes", "blkio.throttle.io_service_bytes_recursive", "Write "),
+    ("rios", "blkio.throttle.io_serviced_recursive", "Read "),
+    ("wios", "blkio.throttle.io_serviced_recursive", "Write "),
+];
 
 impl Cgroup {
     pub(super) fn read_legacy(&self, file: &str) -> io::Result<String> {
         let own = |file| read(&self.dir, file);
-        let twin = |file| read(self.twin()?, file);
+        let twin = |file| read(self.twin(Twin::Cpu)?, file);
         Ok(match file {
             "cgroup.events" => {
                 let is_populated = !own("cgroup.procs")?.is_empty() || !self.pids()?.is_empty();
@@ -52,6 +64,8 @@ impl Cgroup {
                 shares => shares.to_string(),
             },
             "cpu.idle" => twin(file)?,
+            "io.max" => self.by_disk(&IO_LIMITS.map(|(key, file)| (key, file, "")))?,
+            "io.stat" => self.by_disk(&IO_COUNTERS)?,
             _ => own(file)?,
         })
     }
@@ -60,23 +74,55 @@ impl Cgroup {
         let limit = value.split(' ').next().unwrap_or(value).replace("max", "-1");
         match file {
             "memory.max" => write(&self.dir, "memory.limit_in_bytes", &limit),
-            "cpu.max" => write(self.twin()?, "cpu.cfs_quota_us", &limit),
-            "cpu.weight" => write(self.twin()?, "cpu.shares", value),
-            "cpu.idle" => write(self.twin()?, file, value),
+            "cpu.max" => write(self.twin(Twin::Cpu)?, "cpu.cfs_quota_us", &limit),
+            "cpu.weight" => write(self.twin(Twin::Cpu)?, "cpu.shares", value),
+            "cpu.idle" => write(self.twin(Twin::Cpu)?, file, value),
+            "io.max" => {
+                let setting = |(key, file)| Some((file, value.split_once(&format!(" {key}="))?));
+                let (file, (disk, rate)) =
+                    IO_LIMITS.into_iter().find_map(setting).ok_or(Errno::EINVAL)?;
+                write(self.twin(Twin::Io)?, file, &format!("{disk} {}", rate.replace("max", "0")))
+            }
             _ => write(&self.dir, file, value),
         }
     }
 
+    /// The id under which the kernel counts its IO. `None` on v2, where that is its own.
+    pub fn io_twin(&self) -> Option<CgroupId> {
+        Some(CgroupId(fstat(self.twin(Twin::Io).ok()?).ok()?.st_ino))
+    }
+
+    /// A line of `key=number` pairs for each disk, from lines of `disk [word] number` in each file.
+    fn by_disk(&self, sources: &[(&str, &str, &str)]) -> io::Result<String> {
+        let mut disks = BTreeMap::<String, String>::new();
+        for (key, file, word) in sources {
+            for line in read(self.twin(Twin::Io)?, file)?.lines() {
+                if let Some((disk, rest)) = line.split_once(' ')
+                    && let Some(number) = rest.strip_prefix(word)
+                {
+                    disks.entry(disk.into()).or_default().extend([" ", key, "=", number]);
+                }
+            }
+        }
+        Ok(disks.into_iter().map(|(disk, pairs)| format!("{disk}{pairs}\n")).collect())
+    }
+
     /// It may be made after this cgroup, so it is opened at its first use.
-    fn twin(&self) -> io::Result<&OwnedFd> {
-        if let Some(twin) = self.twin.get() {
+    fn twin(&self, kind: Twin) -> io::Result<&OwnedFd> {
+        let opened = &self.twins[kind as usize];
+        if let Some(twin) = opened.get() {
             return Ok(twin);
         }
-        let top = self.tree.legacy.as_ref().and_then(|it| it.cpu.as_ref()).ok_or(Errno::ENOENT)?;
+        let top = self
+            .tree
+            .legacy
+            .as_ref()
+            .and_then(|it| it[kind as usize].as_ref())
+            .ok_or(Errno::ENOENT)?;
         let twin = openat(top, &self.full_path().join("."), DIRECTORY, Mode::empty())?;
         // While this cgroup exists, its path cannot have passed to another.
         read(&self.dir, "memory.failcnt")?;
-        Ok(self.twin.get_or_init(|| twin))
+        Ok(opened.get_or_init(|| twin))
     }
 }
 

@@ -37,12 +37,13 @@ pub struct Cgroup {
     /// Below the root, whose own path is empty.
     path: PathBuf,
     tree: Arc<Tree>,
-    twin: OnceLock<OwnedFd>,
+    /// By [`tree::Twin`].
+    twins: [OnceLock<OwnedFd>; 2],
 }
 
 impl Cgroup {
     fn new(dir: OwnedFd, path: PathBuf, tree: Arc<Tree>) -> io::Result<Self> {
-        Ok(Self { id: CgroupId(fstat(&dir)?.st_ino), dir, path, tree, twin: OnceLock::new() })
+        Ok(Self { id: CgroupId(fstat(&dir)?.st_ino), dir, path, tree, twins: Default::default() })
     }
 
     /// A descendant.

@@ -19,11 +19,15 @@ pub struct Tree {
     pub legacy: Option<Arc<Legacy>>,
 }
 
-#[derive(Debug)]
-pub struct Legacy {
-    /// The top of the CPU hierarchy.
-    pub cpu: Option<OwnedFd>,
+/// The other hierarchies of cgroup v1.
+#[derive(Clone, Copy)]
+pub enum Twin {
+    Cpu,
+    Io,
 }
+
+/// The top of each.
+type Legacy = [Option<OwnedFd>; 2];
 
 impl Cgroup {
     /// The top of the hierarchy that has this machine's memory controller.
@@ -36,7 +40,7 @@ impl Cgroup {
             mounts.iter().find(has).map(|mount| &*mount.mount_point)
         };
         if let Some(memory) = legacy("memory") {
-            return Self::legacy_root_at(memory, legacy("cpu"));
+            return Self::legacy_root_at(memory, legacy("cpu"), legacy("blkio"));
         }
         let mount = mounts.iter().find(|mount| mount.fs_type == "cgroup2").context(
             "cgroup v2 is not mounted, nor v1 with the memory controller: boot with \
@@ -49,8 +53,9 @@ impl Cgroup {
         Ok(Self::new(open_dir(mount)?, PathBuf::new(), Arc::default())?)
     }
 
-    pub fn legacy_root_at(memory: &Path, cpu: Option<&Path>) -> Result<Self> {
-        let legacy = Some(Arc::new(Legacy { cpu: cpu.map(open_dir).transpose()? }));
+    pub fn legacy_root_at(memory: &Path, cpu: Option<&Path>, io: Option<&Path>) -> Result<Self> {
+        let legacy =
+            Some(Arc::new([cpu.map(open_dir).transpose()?, io.map(open_dir).transpose()?]));
         let tree = Arc::new(Tree { legacy, ..Tree::default() });
         Ok(Self::new(open_dir(memory)?, PathBuf::new(), tree)?)
     }

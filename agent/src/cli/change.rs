@@ -116,9 +116,11 @@ pub fn reset(ResetArguments { location, all }: ResetArguments, out: &mut impl Wr
     let undone = journal::undo(&dir)?;
     let mut records = Vec::from_iter(Record::of_undo(undone));
     if all {
-        // One that cannot be read goes too. Only a pause is worth keeping.
-        let mut checkpoint = Checkpoint::load(&dir.checkpoint()).unwrap_or_default();
+        let set_aside = |_: &_| drop(state_dir::set_aside(&dir.checkpoint()));
+        let mut checkpoint =
+            Checkpoint::load(&dir.checkpoint()).inspect_err(set_aside).unwrap_or_default();
         records.extend(checkpoint.obey(command));
+        // Only a pause is worth keeping.
         match checkpoint.paused {
             true => checkpoint.store(&dir.checkpoint())?,
             false => state_dir::remove(&dir.checkpoint())?,

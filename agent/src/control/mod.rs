@@ -10,6 +10,7 @@ mod interference;
 mod report;
 mod start;
 mod store;
+mod supervisor;
 mod taints;
 mod tick;
 

@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use levee_common::Loss;
+use levee_common::{Loss, MAX_DEPTH, MAX_WORKLOADS};
 use levee_policies::settings::Mode;
 use levee_policies::units::Name;
 
 use super::Control;
-use crate::status::Status;
+use crate::status::{Status, Totals};
 use crate::sys;
 
 impl Control {
@@ -15,7 +15,7 @@ impl Control {
         let mut totals = self.recorder.totals.clone();
         totals.lost.insert("event".into(), self.reflex.link.dropped_events());
         totals.lost.insert("record".into(), self.store.lost());
-        for (loss, kind) in Loss::ALL.into_iter().zip(["alarm", "counter", "hold"]) {
+        for (loss, kind) in Loss::ALL.into_iter().zip(["alarm", "counter", "hold", "depth"]) {
             let count = self.probes.loaded.as_ref().and_then(|loaded| loaded.counters.lost(loss));
             totals.lost.extend(count.map(|count| (kind.into(), count)));
         }
@@ -32,6 +32,8 @@ impl Control {
             .chain(self.disks.warnings.iter().chain(&self.reload_error))
             .cloned()
             .chain(throttles.warnings)
+            .chain(losses(&totals))
+            .chain(self.store.unreadable.clone())
             .chain(self.store.is_unsaved().then(|| unsaved.into()));
         let capacity = self.offer.capacity.clone();
         Arc::new(Status {
@@ -69,4 +71,19 @@ impl Control {
             workloads: self.snapshot.workloads.clone(),
         })
     }
+}
+
+/// Those that an operator can do something about.
+fn losses(totals: &Totals) -> impl Iterator<Item = String> {
+    let warning = |(kind, _): (&String, _)| match kind.as_str() {
+        "counter" => Some(format!(
+            "some signals went uncounted: the probes follow {MAX_WORKLOADS} workloads"
+        )),
+        "depth" => Some(format!(
+            "memory was taken {MAX_DEPTH} or more cgroups below its workload, where it cannot be held"
+        )),
+        "record" => Some("some records could not be written to the state directory".into()),
+        _ => None,
+    };
+    totals.lost.iter().filter(|(_, count)| **count > 0).filter_map(warning)
 }

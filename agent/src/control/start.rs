@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use levee_policies::settings::Mode;
 use levee_policies::units::Bytes;
+use sd_notify::NotifyState::{Ready, Stopping};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{Notify, mpsc, watch};
 use tracing::{info, warn};
@@ -15,11 +16,11 @@ use super::capacity::Offer;
 use super::discovery::{Arming, Discovery};
 use super::store::Store;
 use super::taints::Taints;
-use super::{Control, Source};
+use super::{Control, Source, supervisor};
 use crate::audit::Record;
 use crate::cgroup::Cgroup;
 use crate::config::Config;
-use crate::journal::{self, Journal};
+use crate::journal::{self, Journal, Undone};
 use crate::platform::host::Host;
 use crate::platform::{Outbox, Platform, Platforms};
 use crate::probes::Probes;
@@ -51,13 +52,20 @@ pub async fn run(source: Source) -> Result<()> {
     let platforms = Platforms::start(&config, &dir, outbox).await?;
     let store = Store::start(&dir, config.dry_run)?;
     // A dry run changes nothing, so it leaves an earlier agent's journals to `levee reset`.
-    if !config.dry_run {
-        undo(&dir, &store);
+    let enforces = !config.dry_run;
+    if enforces && let Err(error) = journal::inherit(&dir) {
+        warn!("{error:#}");
+        audit(journal::undo(&dir), &store);
     }
-    let http = serve::http::bind(config.listen.0).await?;
-    let socket = serve::socket::bind(&dir)?;
+    let started = async {
+        let servers = (serve::http::bind(config.listen.0).await?, serve::socket::bind(&dir)?);
+        anyhow::Ok((servers, arm((source, config, platforms), root, &dir, store)?))
+    };
+    let started = started.await;
+    let undone = enforces.then(|| journal::undo_inherited(&dir));
+    let ((http, socket), mut control) = started?;
+    undone.into_iter().for_each(|undone| audit(undone, &control.store));
 
-    let mut control = arm((source, config, platforms), root, &dir, store)?;
     let (status, watcher) = watch::channel(control.status());
     let (orders, pending_orders) = mpsc::channel(4);
     let purpose = match control.config.memory.mode {
@@ -68,8 +76,10 @@ pub async fn run(source: Source) -> Result<()> {
     info!("{purpose} a reserve of {reserve}; metrics are on http://{}/metrics", http.local_addr()?);
     tokio::spawn(serve::http::serve(http, watcher.clone()));
     tokio::spawn(serve::socket::serve(socket, watcher, orders));
+    supervisor::tell(Ready);
     let outcome = control.serve(&status, pending_orders, (pending_news, changed), hangup).await;
 
+    supervisor::tell(Stopping);
     serve::socket::unbind(&dir);
     disarm(control, &dir).and(outcome)
 }
@@ -111,8 +121,8 @@ fn lock(config: &Config, dir: &StateDir, root: &Cgroup) -> Result<Vec<File>> {
     Ok(locks)
 }
 
-fn undo(dir: &StateDir, store: &Store) {
-    match journal::undo(dir) {
+fn audit(undone: Result<Undone>, store: &Store) {
+    match undone {
         Ok(undone) => Record::of_undo(undone).into_iter().for_each(|record| store.audit(record)),
         Err(error) => warn!("work may have been left stopped or throttled: {error:#}"),
     }
@@ -187,7 +197,7 @@ fn disarm(mut control: Control, dir: &StateDir) -> Result<()> {
     if !config.dry_run {
         // With nothing held, resuming could only wake what somebody else has stopped.
         outcome = if released { state_dir::remove(&dir.journal()) } else { Ok(()) };
-        undo(dir, &store);
+        audit(journal::undo(dir), &store);
     }
     store.finish(PATIENCE);
     outcome

@@ -28,6 +28,8 @@ enum Job {
 pub struct Store {
     /// Changes are written by [`Self::save`].
     pub checkpoint: Checkpoint,
+    /// Why the stored one was set aside.
+    pub unreadable: Option<String>,
     /// `None` in a dry run, which neither reads nor writes the file.
     saved: Option<Checkpoint>,
     /// The last attempt failed, so the next `save` tries again.
@@ -46,7 +48,7 @@ impl Store {
         let (running, finished) = mpsc::channel();
         let (lost, unsaved) = (Arc::new(AtomicU64::new(0)), Arc::new(AtomicBool::new(false)));
         let (log, file) = (AuditLog::new(dir.audit_log()), dir.checkpoint());
-        let saved = (!dry_run).then(|| restore(&file));
+        let (saved, unreadable) = (!dry_run).then(|| restore(&file)).unzip();
         let (failures, failed) = (lost.clone(), unsaved.clone());
         thread::Builder::new().name("store".into()).spawn(move || {
             let _running = running;
@@ -67,7 +69,16 @@ impl Store {
             }
         })?;
         let checkpoint = saved.clone().unwrap_or_default();
-        Ok(Self { checkpoint, saved, unsaved, jobs, finished, lost, recent: RefCell::default() })
+        Ok(Self {
+            checkpoint,
+            unreadable: unreadable.flatten(),
+            saved,
+            unsaved,
+            jobs,
+            finished,
+            lost,
+            recent: RefCell::default(),
+        })
     }
 
     /// Logs the record, and adds it to the audit log.
@@ -120,13 +131,16 @@ impl Store {
     }
 }
 
-fn restore(file: &Path) -> Checkpoint {
-    Checkpoint::load(file).unwrap_or_else(|error| {
-        let kept = state_dir::set_aside(file);
-        warn!(
-            "{error:#}. Starting without taints or a pause; the file is kept as {}",
-            kept.display()
-        );
-        Checkpoint::default()
-    })
+fn restore(file: &Path) -> (Checkpoint, Option<String>) {
+    let error = match Checkpoint::load(file) {
+        Ok(checkpoint) => return (checkpoint, None),
+        Err(error) => error,
+    };
+    let kept = state_dir::set_aside(file);
+    let warning = format!(
+        "{error:#}. Starting without taints or a pause; the file is kept as {}",
+        kept.display()
+    );
+    warn!("{warning}");
+    (Checkpoint::default(), Some(warning))
 }

@@ -7,10 +7,11 @@ use levee_policies::eviction::Docket;
 use levee_policies::interval::Interval;
 use levee_policies::units::CgroupId;
 use levee_policies::{cache, scratch, stall};
+use sd_notify::NotifyState;
 
-use super::Control;
 use super::discovery::Discovery;
 use super::taints::Findings;
+use super::{Control, supervisor};
 use crate::probes::Probe;
 use crate::reflex::Weights;
 use crate::sense;
@@ -27,6 +28,7 @@ impl Control {
         if self.silent_ticks > MAX_SILENT_TICKS || self.reflex.has_ended() {
             bail!("the reflex has stopped working, so the node is not protected");
         }
+        supervisor::tell(NotifyState::Watchdog);
         self.scan();
 
         let vmstat = std::fs::read_to_string("/proc/vmstat").unwrap_or_default();

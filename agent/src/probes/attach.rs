@@ -97,8 +97,10 @@ impl Probe {
                 "allocators cannot be held, so memory is polled and evictions come earlier"
             }
             Self::Stall => "stalls come from memory.pressure, which needs PSI",
-            Self::Load => "waits come from cpu.pressure, without their cause",
-            Self::Disk => "IO comes from io.stat, without latency",
+            Self::Load => {
+                "waits have no known cause, so offline work gets idle priority but no quota"
+            }
+            Self::Disk => "IO has no known latency, so none is throttled",
             Self::Oom => "OOM kills come from counters, without their victim",
         }
     }

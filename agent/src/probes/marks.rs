@@ -1,9 +1,10 @@
 //! Telling the probes which cgroup is what.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use anyhow::{Context, Result};
-use aya::maps::{HashMap, MapData};
+use aya::Pod;
+use aya::maps::{HashMap, MapData, MapError};
 use levee_common::Mark;
 use levee_policies::settings::Mode;
 use levee_policies::snapshot::Traits;
@@ -21,19 +22,41 @@ pub struct Permits<'a> {
 }
 
 pub struct Marks {
-    map: HashMap<MapData, u64, Mark>,
-    written: BTreeMap<CgroupId, Mark>,
+    marks: Mirror<Mark>,
+    io_twins: Mirror<u64>,
 }
 
 impl Marks {
-    pub(super) fn new(map: HashMap<MapData, u64, Mark>) -> Self {
+    pub(super) fn new(marks: ById<Mark>, io_twins: ById<u64>) -> Self {
+        Self { marks: Mirror::new(marks), io_twins: Mirror::new(io_twins) }
+    }
+
+    /// Makes the maps match the roster.
+    pub fn apply(&mut self, roster: &Roster, permits: &Permits<'_>) -> Result<()> {
+        let twins = roster.members.iter();
+        let twins = twins.filter_map(|it| Some((it.cgroup.io_twin()?, it.workload.id.0)));
+        let (marked, paired) =
+            (self.marks.set(marks(roster, permits)), self.io_twins.set(twins.collect()));
+        marked.and(paired).context("some workloads are unknown to the probes")
+    }
+}
+
+type ById<T> = HashMap<MapData, u64, T>;
+
+/// A map, and what has been written to it.
+struct Mirror<T> {
+    map: ById<T>,
+    written: BTreeMap<CgroupId, T>,
+}
+
+impl<T: Pod + PartialEq> Mirror<T> {
+    fn new(map: ById<T>) -> Self {
         Self { map, written: BTreeMap::new() }
     }
 
-    /// Makes the map match the roster. A mark that cannot be written does not stop the others.
-    pub fn apply(&mut self, roster: &Roster, permits: &Permits<'_>) -> Result<()> {
-        let wanted = marks(roster, permits);
-        let ids: std::collections::HashSet<_> = wanted.iter().map(|(id, _)| *id).collect();
+    /// An entry that cannot be written does not stop the others.
+    fn set(&mut self, wanted: Vec<(CgroupId, T)>) -> Result<(), MapError> {
+        let ids: HashSet<_> = wanted.iter().map(|(id, _)| *id).collect();
         self.written.retain(|id, _| ids.contains(id) || self.map.remove(&id.0).is_err());
         let mut outcome = Ok(());
         for (id, mark) in wanted {
@@ -44,7 +67,7 @@ impl Marks {
                 }
             }
         }
-        outcome.context("some workloads are unknown to the probes")
+        outcome
     }
 }
 

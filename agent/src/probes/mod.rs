@@ -11,7 +11,7 @@ use anyhow::{Context, Result, anyhow};
 use aya::maps::{Array, HashMap, Map, MapData, MapError, RingBuf};
 use aya::{Btf, Ebpf, EbpfLoader, include_bytes_aligned};
 use aya_log::EbpfLogger;
-use levee_common::{Counters, Hold, NODE_LINE};
+use levee_common::{Counters, Hold, MAX_WORKLOADS, NODE_LINE};
 use serde::{Deserialize, Serialize};
 
 use self::attach::Attacher;
@@ -56,6 +56,8 @@ pub type KernelLog = EbpfLogger<&'static dyn log::Log>;
 pub struct Probes {
     pub states: Vec<ProbeState>,
     pub warnings: Vec<String>,
+    /// The memory probe runs, but cannot read the kernel's own counters.
+    pub lacks_symbols: bool,
     pub loaded: Option<Loaded>,
     pub reflex_maps: Option<ReflexMaps>,
     pub log: Option<KernelLog>,
@@ -101,6 +103,7 @@ impl Probes {
             .override_global("UNMARKED_LINES", &(u32::from(!root.is_scoped()) << NODE_LINE), true)
             .override_global("ARMED", &u32::from(armed), true)
             .override_global("AGENT_PID", &std::process::id(), true)
+            .map_max_entries("IO_TWINS", if root.is_legacy() { MAX_WORKLOADS } else { 1 })
             .load(OBJECT)?;
 
         let mut probes = Self::default();
@@ -108,7 +111,6 @@ impl Probes {
         for probe in Probe::ALL {
             let attached = match probe.choice(settings) {
                 ProbeChoice::Off => Err(anyhow!(TURNED_OFF)),
-                _ if probe == Probe::Disk && root.is_legacy() => Err(anyhow!("it needs cgroup v2")),
                 choice => attacher.attach(probe, choice),
             };
             let reason = attached.as_ref().err().map(explain);
@@ -120,7 +122,8 @@ impl Probes {
                 reason,
             });
         }
-        if probes.runs(Probe::Memory) && wants_stats && node_stats.is_none() {
+        probes.lacks_symbols = probes.runs(Probe::Memory) && wants_stats && node_stats.is_none();
+        if probes.lacks_symbols {
             probes.warnings.push(
                 "the address of vm_node_stat is hidden, so file readers may be held briefly and the \
                  probe has no last resort: it needs CAP_SYSLOG, kernel.kptr_restrict below 2, and \
@@ -139,7 +142,10 @@ impl Probes {
         });
         let losses: Array<MapData, u64> = take(&mut ebpf, "LOSSES")?.try_into()?;
         probes.loaded = Some(Loaded {
-            marks: Marks::new(take(&mut ebpf, "MARKS")?.try_into()?),
+            marks: Marks::new(
+                take(&mut ebpf, "MARKS")?.try_into()?,
+                take(&mut ebpf, "IO_TWINS")?.try_into()?,
+            ),
             counters: CounterMaps::new(
                 counters.try_into()?,
                 take(&mut ebpf, "DISKS")?.try_into()?,

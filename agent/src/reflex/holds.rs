@@ -60,6 +60,13 @@ impl Holds {
             .map(|it| CgroupId(it.workload))
     }
 
+    /// The probe's kills whose alarms were lost, each once.
+    pub fn take_unreported(&mut self) -> Vec<Hold> {
+        let Some(map) = &mut self.map else { return Vec::new() };
+        let lost = self.current.extract_if(.., |(_, hold)| hold.killed == Hold::UNREPORTED);
+        lost.filter_map(|(pid, hold)| map.remove(&pid).ok().map(|()| hold)).collect()
+    }
+
     /// Ends the holds that `due` picks, and returns those whose process was still there.
     pub fn release(&mut self, due: impl Fn(&Hold) -> bool, now: Moment) -> Vec<Hold> {
         let Some(map) = &mut self.map else { return Vec::new() };

@@ -84,6 +84,15 @@ pub struct PoolStatus {
     pub crowded: Option<Pool>,
 }
 
+/// The reflex at its slowest since the agent started.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Worst {
+    /// From the probe's alarm, or the end of the timer, until the pass was over.
+    pub latency_seconds: f64,
+    /// A pass alone. The rest of a latency is spent waiting to run.
+    pub pass_seconds: f64,
+}
+
 /// The reflex's view after its latest pass.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Report {
@@ -94,6 +103,8 @@ pub struct Report {
     pub stuck_victims: usize,
     pub holds_total: u64,
     pub wakeups_total: u64,
+    #[serde(default)]
+    pub worst: Worst,
     #[serde(skip)]
     pub free: Bytes,
     /// All that have yet to go, and those of them that have been killed.

@@ -20,7 +20,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use aya::maps::{MapData, RingBuf};
 use levee_common::Alarm;
-use levee_policies::units::{Bytes, Moment};
+use levee_policies::units::{Bytes, CgroupId, Moment};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use self::evictor::Evictor;
@@ -33,7 +33,7 @@ use crate::roster::Roster;
 use crate::sense::node::NodeSensor;
 use crate::sys;
 
-pub use link::{Event, Link, PoolStatus, Report, Request};
+pub use link::{Event, Link, PoolStatus, Report, Request, Worst};
 pub use weights::Weights;
 
 /// The timer assumes that memory can go this fast each second without the probe seeing it.
@@ -69,6 +69,7 @@ impl Reflex {
             evictor: Evictor::default(),
             roster: Arc::default(),
             weights: Weights::default(),
+            blindness: Default::default(),
             surge: Default::default(),
             pools: vec![Guarded::new(None)],
         };
@@ -83,8 +84,8 @@ impl Reflex {
         let (started, has_started) = mpsc::sync_channel(1);
         let run = move || {
             let priority = sys::raise_thread_priority();
-            let mut thread = Thread { guard, alarms, wakeups: 0 };
-            thread.turn();
+            let mut thread = Thread { guard, alarms, wakeups: 0, worst: Worst::default() };
+            thread.turn(sys::now());
             let _ = started.send(priority);
             thread.run()
         };
@@ -117,19 +118,21 @@ struct Thread {
     guard: Guard,
     alarms: Option<RingBuf<MapData>>,
     wakeups: u64,
+    worst: Worst,
 }
 
 impl Thread {
     fn run(mut self) -> bool {
         while !self.guard.link.stop.load(Relaxed) {
-            self.wait();
-            self.turn();
+            let due = self.wait();
+            self.turn(due);
         }
         self.disarm()
     }
 
-    fn turn(&mut self) {
-        let link = self.guard.link.clone();
+    /// `due` is when the timer would have called for it.
+    fn turn(&mut self, due: Moment) {
+        let (link, began) = (self.guard.link.clone(), sys::now());
         if let Some(roster) = link.roster.pop() {
             self.guard.set_roster(roster);
         }
@@ -141,7 +144,11 @@ impl Thread {
             self.serve(request);
         }
         let report = self.guard.pass(alarm);
-        link.report.force_push(Report { wakeups_total: self.wakeups, ..report });
+        let (called, done) = (alarm.unwrap_or(began).min(began).min(due), sys::now());
+        let Worst { latency_seconds, pass_seconds } = &mut self.worst;
+        *latency_seconds = latency_seconds.max(done.since(called).as_secs_f64());
+        *pass_seconds = pass_seconds.max(done.since(began).as_secs_f64());
+        link.report.force_push(Report { wakeups_total: self.wakeups, worst: self.worst, ..report });
         if link.has_events() {
             link::ring(&link.to_control);
         }
@@ -156,7 +163,9 @@ impl Thread {
                     self.wakeups += 1;
                     earliest.get_or_insert(Moment(alarm.time));
                 }
-                Alarm::LAST_RESORT => self.guard.finish_last_resort(&alarm),
+                Alarm::LAST_RESORT => {
+                    self.guard.finish_last_resort(CgroupId(alarm.workload), Bytes(alarm.detail))
+                }
                 _ => self.guard.link.emit(Event::KernelOom(alarm)),
             }
         }
@@ -185,15 +194,18 @@ impl Thread {
         }
     }
 
-    fn wait(&self) {
+    /// Returns when its timer was to end.
+    fn wait(&self) -> Moment {
+        let sleep = self.sleep();
+        let due = Moment(sys::now().0 + sleep.as_nanos() as u64);
         let bell = &self.guard.link.to_reflex;
         let sources = [Some(bell.as_fd()), self.alarms.as_ref().map(AsFd::as_fd)];
         let mut sources: Vec<_> =
             sources.into_iter().flatten().map(|it| PollFd::new(it, PollFlags::POLLIN)).collect();
         // An interruption only brings the next pass forward.
-        let _ =
-            poll(&mut sources, PollTimeout::try_from(self.sleep()).unwrap_or(PollTimeout::ZERO));
+        let _ = poll(&mut sources, PollTimeout::try_from(sleep).unwrap_or(PollTimeout::ZERO));
         let _ = bell.read();
+        due
     }
 
     /// Shorter as headroom shrinks, since some memory is taken without a charge.

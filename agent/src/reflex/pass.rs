@@ -1,10 +1,11 @@
 //! One pass of the reflex: measure each pool, let the rules judge it, act, and grant credit again.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use aya::maps::{HashMap, MapData};
-use levee_common::{Alarm, Counters, Hold, Line, MAX_LINES, NODE_LINE, OVERRUN_DEFICIT};
+use levee_common::{Counters, Hold, Line, MAX_LINES, NODE_LINE, OVERRUN_DEFICIT};
 use levee_policies::decision::{Case, Eviction, Figures, Rule};
 use levee_policies::memory::{self, Brake};
 use levee_policies::settings::{self, Mode, Protect};
@@ -17,7 +18,7 @@ use super::evictor::Evictor;
 use super::holds::Holds;
 use super::link::{Event, Link, PoolStatus, Report};
 use super::pool::Guarded;
-use super::weights::Weights;
+use super::weights::{Blindness, Weights};
 use crate::roster::{Member, Roster};
 use crate::sense::node::{NodeMemory, NodeSensor};
 use crate::sys::{self, MappedLines};
@@ -45,6 +46,7 @@ pub struct Guard {
     pub evictor: Evictor,
     pub roster: Arc<Roster>,
     pub weights: Weights,
+    pub blindness: Blindness,
     pub surge: surge::State,
     pub pools: Vec<Guarded>,
 }
@@ -80,6 +82,11 @@ impl Guard {
     pub fn pass(&mut self, alarm: Option<Moment>) -> Report {
         let now = sys::now();
         self.holds.refresh();
+        for hold in self.holds.take_unreported() {
+            self.finish_last_resort(CgroupId(hold.workload), Bytes(OVERRUN_DEFICIT));
+        }
+        let uncounted = self.line(NODE_LINE).map_or(0, |line| line.uncounted.load(Relaxed));
+        self.blindness.note(uncounted, now);
         self.evictor.stop_waiting_by(now, &self.link);
         // Victims are read before the node. What they return in between then counts twice, which
         // delays an eviction by one pass; the other order would cause a needless one.
@@ -227,7 +234,8 @@ impl Guard {
         recalled: &mut Vec<Member>,
     ) -> Option<Candidate> {
         let id = member.workload.id;
-        let counters = self.kernel.as_ref().map(|it| it.counters.get(&id.0, 0).unwrap_or_default());
+        let probe = self.kernel.as_ref().filter(|_| !self.blindness.lasts(now));
+        let counters = probe.map(|it| it.counters.get(&id.0, 0).unwrap_or_default());
         let usage = match counters.and_then(|it| self.weights.recall(id, Bytes(it.charged))) {
             Some(usage) => {
                 let usage = usage?;
@@ -250,8 +258,7 @@ impl Guard {
     }
 
     /// The probe has killed one process. A workload ends as a unit, so the rest follows.
-    pub fn finish_last_resort(&mut self, alarm: &Alarm) {
-        let id = CgroupId(alarm.workload);
+    pub fn finish_last_resort(&mut self, id: CgroupId, deficit: Bytes) {
         let member = self.roster.offline_now().into_iter().find(|member| member.workload.id == id);
         let victim = match &member {
             Some(Member { workload, cgroup, .. }) => Candidate {
@@ -266,7 +273,7 @@ impl Guard {
             }),
         };
         let case = Case {
-            figures: Figures { needed_bytes: Some(Bytes(alarm.detail)), ..Figures::default() },
+            figures: Figures { needed_bytes: Some(deficit), ..Figures::default() },
             candidates: victims::explain(std::slice::from_ref(&victim), &self.protect, &[&victim]),
         };
         let eviction = Eviction {

@@ -5,12 +5,36 @@
 //! victim is always read again.
 
 use std::collections::HashMap;
+use std::time::Duration;
 
 use levee_policies::snapshot::{Sample, Snapshot, Usage};
-use levee_policies::units::{Bytes, CgroupId};
+use levee_policies::units::{Bytes, CgroupId, Moment};
 
 /// More than the ordinary churn of a steady workload in two ticks.
 const SURGE: Bytes = Bytes::mib(8);
+
+/// Longer than a measurement stays the latest.
+const BLIND_FOR: Duration = Duration::from_secs(5);
+
+/// Whether the probe has lately seen charges that no workload's counters show. Any workload may then
+/// have grown, so none is recalled.
+#[derive(Default)]
+pub struct Blindness {
+    uncounted: u64,
+    rose_at: Option<Moment>,
+}
+
+impl Blindness {
+    pub fn note(&mut self, uncounted: u64, now: Moment) {
+        if std::mem::replace(&mut self.uncounted, uncounted) != uncounted {
+            self.rose_at = Some(now);
+        }
+    }
+
+    pub fn lasts(&self, now: Moment) -> bool {
+        self.rose_at.is_some_and(|at| now.since(at) < BLIND_FOR)
+    }
+}
 
 #[derive(Default)]
 pub struct Weights {

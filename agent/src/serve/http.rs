@@ -1,8 +1,10 @@
 //! `/metrics`, `/healthz`, `/readyz` and `/attributes`.
 
+use std::collections::VecDeque;
 use std::convert::Infallible;
+use std::fmt;
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -15,7 +17,7 @@ use hyper::{Method, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use serde_json::json;
 use tokio::net::TcpListener;
-use tokio::sync::Semaphore;
+use tokio::task::{JoinHandle, yield_now};
 use tokio::time::{sleep, timeout};
 
 use super::{ACCEPT_PAUSE, Latest, metrics};
@@ -35,19 +37,24 @@ pub async fn bind(address: SocketAddr) -> Result<TcpListener> {
 }
 
 pub async fn serve(listener: TcpListener, latest: Latest) {
-    let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
-    while let Ok(place) = places.clone().acquire_owned().await {
+    let (mut clients, page) = (VecDeque::<JoinHandle<_>>::new(), Arc::<Page>::default());
+    loop {
         let Ok((stream, _)) = listener.accept().await else {
             sleep(ACCEPT_PAUSE).await;
             continue;
         };
-        let latest = latest.clone();
+        // The oldest makes way, so that idle clients cannot keep a liveness probe out.
+        clients.retain(|client| !client.is_finished());
+        if clients.len() >= MAX_CONNECTIONS {
+            clients.pop_front().inspect(|oldest| oldest.abort());
+        }
+        let (latest, page) = (latest.clone(), page.clone());
         let service = service_fn(move |request| {
             let status = latest.borrow().clone();
             std::future::ready(Ok::<_, Infallible>(respond(
                 request.method(),
                 request.uri().path(),
-                status,
+                (status, &page),
             )))
         });
         let connection = http1::Builder::new()
@@ -55,28 +62,46 @@ pub async fn serve(listener: TcpListener, latest: Latest) {
             .half_close(true)
             .max_buf_size(MAX_REQUEST_BYTES)
             .serve_connection(TokioIo::new(stream), service);
-        tokio::spawn(async move {
-            // A client's mistakes are its own.
-            let _ = timeout(DEADLINE, connection).await;
-            drop(place);
-        });
+        clients.push_back(tokio::spawn(timeout(DEADLINE, connection)));
+        // Each gets a turn before the next is let in, and so does the control loop.
+        yield_now().await;
     }
 }
 
-fn respond(method: &Method, path: &str, status: Arc<Status>) -> Response<Full<Bytes>> {
+/// The metrics, rendered once for each status however often they are scraped.
+#[derive(Default)]
+struct Page(Mutex<(Weak<Status>, Bytes)>);
+
+impl Page {
+    fn of(&self, status: Arc<Status>) -> Result<Bytes, fmt::Error> {
+        let mut kept = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        if kept.0.as_ptr() != Arc::as_ptr(&status) {
+            *kept = (Arc::downgrade(&status), metrics::render(status)?.into());
+        }
+        Ok(kept.1.clone())
+    }
+}
+
+fn respond(
+    method: &Method,
+    path: &str,
+    (status, page): (Arc<Status>, &Page),
+) -> Response<Full<Bytes>> {
     let (code, kind, body) = match (path, &status.not_ready) {
         _ if ![Method::GET, Method::HEAD].contains(method) => {
             (StatusCode::METHOD_NOT_ALLOWED, TEXT, "read-only\n".into())
         }
-        ("/metrics", _) => match metrics::render(status) {
+        ("/metrics", _) => match page.of(status.clone()) {
             Ok(text) => (StatusCode::OK, OPEN_METRICS, text),
-            Err(error) => (StatusCode::INTERNAL_SERVER_ERROR, TEXT, format!("{error}\n")),
+            Err(error) => (StatusCode::INTERNAL_SERVER_ERROR, TEXT, format!("{error}\n").into()),
         },
         ("/attributes", _) => {
-            (StatusCode::OK, "application/json", json!(status.labels()).to_string())
+            (StatusCode::OK, "application/json", json!(status.labels()).to_string().into())
         }
         ("/healthz", _) | ("/readyz", None) => (StatusCode::OK, TEXT, "ok\n".into()),
-        ("/readyz", Some(reason)) => (StatusCode::SERVICE_UNAVAILABLE, TEXT, format!("{reason}\n")),
+        ("/readyz", Some(reason)) => {
+            (StatusCode::SERVICE_UNAVAILABLE, TEXT, format!("{reason}\n").into())
+        }
         _ => {
             (StatusCode::NOT_FOUND, TEXT, "try /metrics, /healthz, /readyz or /attributes\n".into())
         }

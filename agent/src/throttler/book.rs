@@ -87,7 +87,7 @@ impl Book {
         let mut unwanted = std::mem::take(&mut self.entries);
         let mut wanted = Vec::new();
         for (cgroup, limit) in limits {
-            let key = (cgroup.id(), Knob::of(limit));
+            let (key, limit) = ((cgroup.id(), Knob::of(limit)), knob::nearest(cgroup, limit));
             match plan(cgroup, limit, unwanted.get(&key).map(|(_, entry)| entry)) {
                 Ok(Some((entry, change))) => {
                     unwanted.remove(&key);

@@ -6,9 +6,10 @@ use levee_policies::snapshot::Direction;
 use levee_policies::throttle::Limit;
 use serde::{Deserialize, Serialize};
 
-use crate::cgroup::Cgroup;
+use crate::cgroup::{Cgroup, is_gone};
 
 const IDLE: &str = "idle";
+const IDLE_FILE: &str = "cpu.idle";
 const UNLIMITED: &str = "max";
 /// The kernel's least quota, in microseconds.
 const LEAST_QUOTA: u64 = 1000;
@@ -44,7 +45,7 @@ impl Knob {
 
     pub fn file(&self) -> &'static str {
         match self {
-            Self::CpuWeight => "cpu.idle",
+            Self::CpuWeight => "cpu.weight",
             Self::CpuMax => "cpu.max",
             Self::MemoryHigh => "memory.high",
             Self::MemoryMax => "memory.max",
@@ -55,9 +56,10 @@ impl Knob {
     pub fn read(&self, cgroup: &Cgroup) -> io::Result<String> {
         let text = cgroup.read(self.file())?;
         Ok(match self {
-            Self::CpuWeight if text.trim() == "1" => IDLE.into(),
-            Self::CpuWeight => cgroup.read("cpu.weight")?.trim().into(),
-            Self::CpuMax | Self::MemoryHigh | Self::MemoryMax => text.trim().into(),
+            Self::CpuWeight if is_idle(cgroup) => IDLE.into(),
+            Self::CpuWeight | Self::CpuMax | Self::MemoryHigh | Self::MemoryMax => {
+                text.trim().into()
+            }
             Self::IoMax { device, key } => {
                 let line = text.lines().find(|line| line.split(' ').next() == Some(device));
                 let mut pairs = line.unwrap_or("").split(' ').filter_map(|it| it.split_once('='));
@@ -68,16 +70,28 @@ impl Knob {
 
     pub fn write(&self, cgroup: &Cgroup, value: &str) -> io::Result<()> {
         match self {
-            Self::CpuWeight if value == IDLE => cgroup.write(self.file(), "1"),
-            Self::CpuWeight => {
-                cgroup.write(self.file(), "0").and_then(|()| cgroup.write("cpu.weight", value))
+            Self::CpuWeight if value == IDLE => cgroup.write(IDLE_FILE, "1"),
+            Self::CpuWeight if is_idle(cgroup) => {
+                cgroup.write(IDLE_FILE, "0").and_then(|()| cgroup.write(self.file(), value))
             }
-            Self::CpuMax | Self::MemoryHigh | Self::MemoryMax => cgroup.write(self.file(), value),
+            Self::CpuWeight | Self::CpuMax | Self::MemoryHigh | Self::MemoryMax => {
+                cgroup.write(self.file(), value)
+            }
             Self::IoMax { device, key } => {
                 cgroup.write(self.file(), &format!("{device} {key}={value}"))
             }
         }
     }
+}
+
+fn is_idle(cgroup: &Cgroup) -> bool {
+    cgroup.read(IDLE_FILE).is_ok_and(|it| it.trim() == "1")
+}
+
+/// The nearest to `limit` that this kernel has. Idle priority came with Linux 5.15.
+pub fn nearest<'a>(cgroup: &Cgroup, limit: &'a Limit) -> &'a Limit {
+    let lacks_idle = || cgroup.read(IDLE_FILE).is_err_and(|error| is_gone(&error));
+    if *limit == Limit::Idle && lacks_idle() { &Limit::LeastWeight } else { limit }
 }
 
 /// The value that imposes `limit`. `None` if `original` is as tight, since nothing is ever loosened.

@@ -10,7 +10,7 @@ use levee_policies::units::Bytes;
 #[test]
 fn a_cgroup_of_v1_reads_and_writes_as_one_of_v2() -> Result<()> {
     let dir = tempfile::tempdir()?;
-    let (memory, cpu) = (dir.path().join("memory"), dir.path().join("cpu"));
+    let [memory, cpu, io] = ["memory", "cpu", "blkio"].map(|it| dir.path().join(it));
     let stat = "shmem 1\ntotal_shmem 300\ntotal_mapped_file 200\ntotal_active_file 1000\ntotal_inactive_file 2000\n";
     for (top, file, text) in [
         (&memory, "memory.stat", stat),
@@ -24,11 +24,15 @@ fn a_cgroup_of_v1_reads_and_writes_as_one_of_v2() -> Result<()> {
         (&cpu, "cpu.stat", "nr_throttled 4\n"),
         (&cpu, "cpu.cfs_quota_us", "-1"),
         (&cpu, "cpu.cfs_period_us", "100000\n"),
+        (&io, "blkio.throttle.read_bps_device", ""),
+        (&io, "blkio.throttle.write_bps_device", "8:0 7\n"),
+        (&io, "blkio.throttle.io_service_bytes_recursive", "8:0 Read 90\n8:0 Write 8\nTotal 98\n"),
+        (&io, "blkio.throttle.io_serviced_recursive", "8:0 Read 2\n8:0 Write 1\nTotal 3\n"),
     ] {
         fs::create_dir_all(top.join("job"))?;
         fs::write(top.join("job").join(file), text)?;
     }
-    let job = Cgroup::legacy_root_at(&memory, Some(&cpu))?.open("job")?;
+    let job = Cgroup::legacy_root_at(&memory, Some(&cpu), Some(&io))?.open("job")?;
 
     let (usage, time) = (job.usage().unwrap(), job.cpu(0).unwrap());
     assert_eq!(
@@ -43,6 +47,9 @@ fn a_cgroup_of_v1_reads_and_writes_as_one_of_v2() -> Result<()> {
     assert_eq!((job.is_populated(), job.cores()), (false, None));
     job.write("cpu.max", "50000 100000")?;
     assert_eq!(job.cores(), Some(0.5));
+    job.write("io.max", "8:0 rbps=4096")?;
+    assert_eq!(job.read("io.max")?, "8:0 rbps=4096 wbps=7\n");
+    assert_eq!(job.read("io.stat")?, "8:0 rbytes=90 wbytes=8 rios=2 wios=1\n");
     Ok(())
 }
 

@@ -92,7 +92,13 @@ pub struct Http {
 
 impl Http {
     pub fn new(access: Access) -> Result<Self> {
-        let tls = ClientConfig::builder();
+        #[expect(
+            deprecated,
+            reason = "the Kubernetes client brings ring, and one provider will do"
+        )]
+        let provider = rustls::crypto::ring::default_provider();
+        let tls = ClientConfig::builder_with_provider(provider.into())
+            .with_safe_default_protocol_versions()?;
         let uses_tls =
             access.resource_managers.iter().chain([&access.node_manager]).any(Endpoint::is_tls);
         let mut roots = RootCertStore::empty();

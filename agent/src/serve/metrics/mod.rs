@@ -18,7 +18,7 @@ use prometheus_client::registry::Registry;
 
 use self::page::{Labels, Page, Value, bytes, whole};
 use crate::probes::Mechanism;
-use crate::reflex::PoolStatus;
+use crate::reflex::{PoolStatus, Worst};
 use crate::sense::machine::Attributes;
 use crate::status::Status;
 
@@ -61,8 +61,11 @@ fn agent(page: &mut Page<'_>, status: &Status) -> fmt::Result {
     });
     page.family(Gauge, "probe_up", "1 if the probe runs, 0 if files stand in for it.", probes)?;
     let lost = status.totals.lost.iter().map(|(kind, count)| (vec![("kind", kind.clone())], whole(*count)));
-    page.family(Counter, "lost", "Alarms, counts, holds, events and records that were dropped.", lost)?;
+    page.family(Counter, "lost", "Alarms, counts, holds, events and records that were dropped, and charges too deep to place.", lost)?;
     page.single(Counter, "ticks", "Rounds of the control loop.", whole(status.totals.ticks))?;
+    let Worst { latency_seconds, pass_seconds } = status.memory.worst;
+    page.single(Gauge, "reflex_worst_latency_seconds", "The longest time from an alarm or the timer to the end of a pass.", Value::Real(latency_seconds))?;
+    page.single(Gauge, "reflex_worst_pass_seconds", "The longest pass of the reflex.", Value::Real(pass_seconds))?;
     page.single(Counter, "reflex_wakeups", "Times that the probe woke the reflex.", whole(status.memory.wakeups_total))
 }
 
