@@ -3,16 +3,21 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use levee_policies::settings::Mode;
 use levee_policies::units::Name;
+use nix::sys::statvfs::statvfs;
+use nix::unistd::{AccessFlags, access};
+use procfs::KernelVersion;
 use serde::Serialize;
 
 use crate::cgroup::Cgroup;
 use crate::config::Config;
+use crate::control;
 use crate::platform::yarn;
-use crate::probes::Probes;
-use crate::{control, privileges};
+use crate::privileges::{self, CAP_IPC_LOCK, CAP_SYS_NICE, CAP_SYS_RESOURCE};
+use crate::probes::{Probe, ProbeState, Probes, SYMBOLS_FIX, SYMBOLS_LOSS};
+use crate::state_dir::StateDir;
 
 #[derive(Serialize)]
 pub struct Finding {
@@ -59,7 +64,8 @@ pub async fn examine(config: &Config) -> Vec<Finding> {
         Ok(format!("a reserve of {reserve}, mode {}", config.memory.mode))
     });
     findings.push(Finding::required("configuration", vetted));
-    findings.extend(kernel(&root));
+    findings.extend(cgroups(&root));
+    findings.extend(process(config));
     findings.extend(probes(config, &root));
     if config.yarn.is_enabled() {
         let examined = yarn::examine::examine(&config.yarn, &root).await;
@@ -73,35 +79,55 @@ fn present(is_present: bool) -> Result<String> {
     is_present.then(|| "present".into()).ok_or_else(|| anyhow!("absent"))
 }
 
-fn kernel(root: &Cgroup) -> Vec<Finding> {
+fn cgroups(root: &Cgroup) -> Vec<Finding> {
     let controllers = root.read("cgroup.controllers").unwrap_or_default();
-    let has = |name| controllers.split_whitespace().any(|it| it == name);
-    let legacy_has = |file| root.is_legacy() && root.read(file).is_ok();
+    let has = |name, legacy_file| match root.is_legacy() {
+        true => root.read(legacy_file).is_ok(),
+        false => controllers.split_whitespace().any(|it| it == name),
+    };
+    // The root has neither file, and a new host may have no other cgroup that would.
+    let is_at_least =
+        |minor| KernelVersion::current().is_ok_and(|it| it >= KernelVersion::new(5, minor, 0));
+    let children = root.children().unwrap_or_default().into_iter().flat_map(|it| root.open(it.1));
+    let children = Vec::from_iter(children);
+    let shown = |file: &str| children.iter().any(|it| it.handle_path().join(file).exists());
     let enable = "build it into the kernel, and enable it for the cgroup's parents";
     vec![
         Finding::optional(
             "cgroup v2",
             present(!root.is_legacy()),
-            "the disk and cache rules do not run, and a kill takes several steps",
+            "neither page cache nor buffered writes are throttled",
             "boot with systemd.unified_cgroup_hierarchy=1",
         ),
         Finding::optional(
             "memory controller",
-            present(has("memory") || legacy_has("memory.stat")),
+            present(has("memory", "memory.stat")),
             "workloads are weighed by their processes, and none is held",
             enable,
         ),
         Finding::optional(
             "CPU controller",
-            present(has("cpu") || legacy_has("cpu.max")),
+            present(has("cpu", "cpu.max")),
             "offline work gets neither idle priority nor a quota",
             enable,
         ),
         Finding::optional(
             "IO controller",
-            present(has("io")),
+            present(has("io", "io.max")),
             "offline work's disk IO is not throttled",
             enable,
+        ),
+        Finding::optional(
+            "cgroup.kill",
+            present(!root.is_legacy() && (is_at_least(14) || shown("cgroup.kill"))),
+            "a kill goes process by process",
+            "use cgroup v2 on Linux 5.14 or later",
+        ),
+        Finding::optional(
+            "cpu.idle",
+            present(is_at_least(15) || shown("cpu.idle")),
+            "offline work gets the least weight instead of idle priority",
+            "use Linux 5.15 or later",
         ),
         Finding::optional(
             "PSI",
@@ -109,23 +135,58 @@ fn kernel(root: &Cgroup) -> Vec<Finding> {
             "stalls and waits are known only while their probes run",
             "boot with psi=1",
         ),
+    ]
+}
+
+fn process(config: &Config) -> Vec<Finding> {
+    let capability = |name, number, consequence| {
+        let state = present(privileges::has_capability(number));
+        Finding::optional(name, state, consequence, "run as root, and do not drop it")
+    };
+    let durable = StateDir::new(config.state_dir.as_deref()).durable;
+    vec![
         Finding::optional(
             "host PID namespace",
             present(privileges::in_host_pid_namespace()),
             "allocators cannot be held",
             "run the agent in it; in a pod, set hostPID",
         ),
+        capability("CAP_IPC_LOCK", CAP_IPC_LOCK, "a shortage can page the agent out"),
+        capability("CAP_SYS_NICE", CAP_SYS_NICE, "the reflex waits its turn for a CPU"),
+        capability("CAP_SYS_RESOURCE", CAP_SYS_RESOURCE, "the OOM killer may choose the agent"),
+        Finding::optional(
+            "state directory",
+            could_write_in(&durable),
+            "actions go unrecorded, and a restart forgets taints and a pause",
+            "make room there, or choose another with state_dir",
+        ),
     ]
+}
+
+/// Judged by its nearest ancestor if it has yet to be made.
+fn could_write_in(dir: &Path) -> Result<String> {
+    let nearest = dir.ancestors().find(|it| it.exists()).unwrap_or(Path::new("."));
+    access(nearest, AccessFlags::W_OK).with_context(|| nearest.display().to_string())?;
+    ensure!(statvfs(nearest)?.blocks_free() > 0, "{} is full", nearest.display());
+    Ok(format!("{} can be written", dir.display()))
 }
 
 /// They are loaded unarmed, and detached again.
 fn probes(config: &Config, root: &Cgroup) -> Vec<Finding> {
-    let fix =
-        "run as root on a kernel with BTF, BPF tracing and, for disks, cgroup v2; see [probes]";
-    let finding = |it: &crate::probes::ProbeState| {
+    let fix = "run as root on a kernel that has BTF and allows BPF tracing; see [probes]";
+    let finding = |it: &ProbeState| {
         let state =
             it.reason.clone().map_or(Ok(format!("by {}", it.mechanism)), |why| Err(anyhow!(why)));
         Finding::optional(&format!("{} probe", it.probe), state, it.probe.loss(), fix)
     };
-    Probes::load(&config.probes, root, false).states.iter().map(finding).collect()
+    let probes = Probes::load(&config.probes, root, false);
+    let symbols = probes.runs(Probe::Memory).then(|| {
+        Finding::optional(
+            "kernel symbols",
+            present(!probes.lacks_symbols),
+            SYMBOLS_LOSS,
+            SYMBOLS_FIX,
+        )
+    });
+    probes.states.iter().map(finding).chain(symbols).collect()
 }

@@ -9,7 +9,7 @@ use levee_tests::{Load, Node, SLOW_DISK, Task, Workload, kernel, mib, wait_until
 /// Far above an undisturbed read, and far below one that queues behind a flood.
 const WELL_MICROSECONDS: i64 = 20_000;
 
-fn wait_until_well(service: &Workload) -> Result<()> {
+pub fn wait_until_well(service: &Workload) -> Result<()> {
     wait_until("the service to be well", || {
         service.run(Load::Forget)?;
         sleep(Duration::from_secs(2));

@@ -10,12 +10,12 @@ use nix::sys::signal::Signal;
 
 use crate::line::ends_at_the_reserve;
 
-fn tight_node() -> Result<Node> {
+pub fn tight_node() -> Result<Node> {
     Node::new()?.with_headroom(mib(200))
 }
 
 /// Stops the agent, so that the kernel's hold on a runaway lasts.
-fn lasting_hold(node: &Node) -> Result<Workload> {
+pub fn lasting_hold(node: &Node) -> Result<Workload> {
     node.agent()?.signal(Signal::SIGSTOP)?;
     let offender = node.start("batch/offender", Load::resident(mib(400)))?;
     offender.wait_until_held().map(|()| offender)

@@ -6,7 +6,7 @@ use nix::sys::signal::Signal;
 
 /// How far a runaway may go. The benchmark holds the tight targets; this only has to show that the
 /// line, and not the kernel or a lucky poll, stopped it.
-const MARGIN: i64 = mib(48);
+pub const MARGIN: i64 = mib(48);
 
 /// Lets a runaway loose, and checks that it ends at the reserve: neither early nor late.
 pub fn ends_at_the_reserve(node: &Node, offender: &Workload, load: Load) -> Result<()> {

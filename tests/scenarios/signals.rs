@@ -3,7 +3,7 @@
 use std::fs;
 
 use anyhow::{Context, Result};
-use levee_tests::{Load, Node, Workload, mib, run};
+use levee_tests::{Load, Node, Workload, kernel, mib, run};
 
 /// Levee's figure must lie within `tolerance` of the kernel's, which must be at least `least`, so
 /// that two zeroes never agree.
@@ -14,22 +14,22 @@ fn assert_close(what: &str, levee: f64, kernel: f64, least: f64, tolerance: f64)
     assert!((levee / kernel - 1.0).abs() <= tolerance, "{what} is off by more than {tolerance}");
 }
 
-fn metric(node: &Node, name: &str, workload: &Workload, label: &[&str]) -> Result<f64> {
+pub fn metric(node: &Node, name: &str, workload: &Workload, label: &[&str]) -> Result<f64> {
     let labels = [&[workload.name.as_str()], label].concat();
     node.agent()?.metric(&format!("levee_workload_{name}_total"), &labels)
 }
 
 /// Online workloads are counted once the agent has seen them.
-fn known(node: &Node, path: &str) -> Result<Workload> {
+pub fn known(node: &Node, path: &str) -> Result<Workload> {
     node.cgroup(path)?;
     node.agent()?.settle()?;
     node.idle(path)
 }
 
-fn growth(node: &Node) -> Result<()> {
+pub fn growth(node: &Node) -> Result<()> {
     let job = node.after("batch/grower", Load::resident(mib(200)))?;
     node.agent()?.settle()?;
-    let kernel = job.figure("memory.current", "")? as f64;
+    let kernel = job.usage()? as f64;
     assert_close("bytes charged", metric(node, "charged_bytes", &job, &[])?, kernel, 2e8, 0.05);
     Ok(())
 }
@@ -41,14 +41,15 @@ pub fn thrash(node: &Node) -> Result<(Workload, f64)> {
     service.run(Load::Spin(1, 0))?;
     // Reading ends the period of that mean. It fails where PSI is off.
     let _ = service.figure("memory.pressure", "total=");
-    service.set("memory.high", service.figure("memory.current", "")? + mib(30))?;
+    service.forbid_swap();
+    service.set("memory.high", service.usage()? + mib(30))?;
     service.run(Load::resident(mib(32)))?;
     node.agent()?.settle()?;
     let stalled = metric(node, "stalled_seconds", &service, &[])?;
     Ok((service, stalled))
 }
 
-fn stall(node: &Node) -> Result<()> {
+pub fn stall(node: &Node) -> Result<()> {
     let (service, stalled) = thrash(node)?;
     let kernel = service.figure("memory.pressure", "total=")? as f64 / 1e6;
     assert_close("seconds stalled", stalled, kernel, 0.1, 0.1);
@@ -67,7 +68,7 @@ fn schedstat(workload: &Workload) -> Result<[f64; 2]> {
 }
 
 /// A service shares one CPU first with another service, then with a batch job.
-fn load(node: &Node, with_causes: bool) -> Result<()> {
+pub fn load(node: &Node, with_causes: bool) -> Result<()> {
     let (service, peer, job) =
         (known(node, "service")?, node.idle("peer")?, node.idle("batch/spinner")?);
     for rival in [&peer, &job] {
@@ -100,11 +101,16 @@ fn load(node: &Node, with_causes: bool) -> Result<()> {
     Ok(())
 }
 
-fn disk(node: &Node, with_latency: bool) -> Result<()> {
+pub fn disk(node: &Node, with_latency: bool) -> Result<()> {
     let writer = node.after("batch/writer", Load::Write("/scratch/data".into(), mib(64)))?;
     // Kernel threads do the writing, long after the writer's calls have returned.
     run("busybox sync")?;
     let reader = node.idle("batch/reader")?;
+    let device = kernel::read("/sys/block/vda/dev")?;
+    if kernel::is_legacy() {
+        // Linux 6.1 counts only where there is a limit.
+        reader.set("blkio.throttle.read_bps_device", format!("{device} {}", mib(1 << 20)))?;
+    }
     let began = std::time::Instant::now();
     reader.run(Load::ReadDirect("/scratch/data".into(), 1000))?;
     let elapsed = began.elapsed().as_secs_f64();
@@ -115,21 +121,11 @@ fn disk(node: &Node, with_latency: bool) -> Result<()> {
         ("disk_bytes", &reader, "read", "rbytes=", 6e7),
         ("disk_operations", &reader, "read", "rios=", 1e3),
     ] {
-        let device = fs::read_to_string("/sys/block/vda/dev")?;
-        let stat = fs::read_to_string(levee_tests::kernel::cgroup(&workload.name).join("io.stat"))?;
-        let line = stat
-            .lines()
-            .find(|line| line.starts_with(device.trim()))
-            .context("no IO was counted")?;
-        let kernel: f64 =
-            line.split(' ').find_map(|pair| pair.strip_prefix(key)).context("no key")?.parse()?;
-        assert_close(
-            key,
-            metric(node, name, workload, &[direction, device.trim()])?,
-            kernel,
-            least,
-            0.02,
-        );
+        // Cgroup v1 does not say whose pages are being written back.
+        if direction == "read" || !kernel::is_legacy() {
+            let counted = metric(node, name, workload, &[direction, &device])?;
+            assert_close(key, counted, workload.figure_of_disk("vda", key)? as f64, least, 0.02);
+        }
     }
     if with_latency {
         let latency = metric(node, "disk_latency_seconds", &reader, &["read"])?;
@@ -141,14 +137,14 @@ fn disk(node: &Node, with_latency: bool) -> Result<()> {
     Ok(())
 }
 
-fn oom(node: &Node) -> Result<()> {
+pub fn oom(node: &Node) -> Result<()> {
     let job = node.idle("batch/limited")?;
-    job.set("memory.max", mib(32))?;
+    job.limit_memory(mib(32))?;
     for _ in 0..3 {
         node.start("batch/limited", Load::growing())?.wait_until_exited()?;
     }
     node.agent()?.settle()?;
-    let kernel = job.figure("memory.events", "oom_kill ")? as f64;
+    let kernel = job.oom_kills()? as f64;
     assert_close("OOM kills", metric(node, "oom_kills", &job, &[])?, kernel, 3.0, 0.0);
     Ok(())
 }

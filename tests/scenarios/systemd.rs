@@ -17,7 +17,7 @@ fn start(unit: &str, slice: &str, size: &str) -> Result<()> {
     .map(drop)
 }
 
-fn property(unit: &str, name: &str) -> Result<String> {
+pub fn property(unit: &str, name: &str) -> Result<String> {
     Ok(run(&format!("systemctl show --value --property={name} {unit}"))?.trim().into())
 }
 

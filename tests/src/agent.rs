@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::{Read, Write};
 use std::net::TcpStream;
-use std::process::{Child, Command, ExitStatus};
+use std::process::{Child, Command, ExitStatus, Stdio};
 
 use anyhow::{Context, Result, bail, ensure};
 use nix::sys::signal::{Signal, kill};
@@ -18,15 +18,19 @@ pub(crate) const LOG: &str = "/run/agent.log";
 const CONFIG: &str = "/run/agent.toml";
 const RULES: &str = "memory cpu disk cache scratch capacity taints.oom taints.high_load \
                      taints.high_disk taints.low_resource taints.need_to_stop";
-const PROBES_OFF: &str =
+pub const PROBES_OFF: &str =
     "probes = { memory = 'off', stall = 'off', load = 'off', disk = 'off', oom = 'off' }";
 /// What `levee status` exits with while the node is tainted.
 pub const TAINTED: i32 = 3;
 
-fn write_config(config: &str) -> Result<()> {
+/// `config`, unless this run is to show that a scenario fails without the guard.
+pub fn unless_unguarded(config: &str) -> String {
     let all_off: String = RULES.split(' ').map(|rule| format!("{rule}.mode = 'off'\n")).collect();
-    let unguarded = std::env::var_os(UNGUARDED).is_some();
-    Ok(fs::write(CONFIG, if unguarded { all_off + PROBES_OFF } else { config.into() })?)
+    if std::env::var_os(UNGUARDED).is_some() { all_off + PROBES_OFF } else { config.into() }
+}
+
+fn write_config(config: &str) -> Result<()> {
+    Ok(fs::write(CONFIG, unless_unguarded(config))?)
 }
 
 /// How a command that is expected to end did.
@@ -73,16 +77,26 @@ impl Agent {
 
     /// Starts it, and waits until it is ready.
     pub fn start(command: &mut Command) -> Result<Self> {
-        let log = File::options().create(true).append(true).open(LOG)?;
-        let agent = Self { process: command.stderr(log).spawn()?.into() };
+        Self::spawn(command)?.when_ready()
+    }
+
+    pub fn spawn(command: &mut Command) -> Result<Self> {
+        Self::spawn_logging_to(command, File::options().create(true).append(true).open(LOG)?)
+    }
+
+    pub fn spawn_logging_to(command: &mut Command, log: impl Into<Stdio>) -> Result<Self> {
+        Ok(Self { process: command.stderr(log).spawn()?.into() })
+    }
+
+    pub fn when_ready(self) -> Result<Self> {
         wait_until("the agent to be ready", || {
-            if let Some(status) = agent.process.borrow_mut().try_wait()? {
+            if let Some(status) = self.process.borrow_mut().try_wait()? {
                 bail!("it ended with {status}");
             }
             let unguarded = std::env::var_os(UNGUARDED).is_some();
-            Ok(agent.get("/readyz").is_ok_and(|(code, _)| code == 200 || unguarded))
+            Ok(self.get("/readyz").is_ok_and(|(code, _)| code == 200 || unguarded))
         })?;
-        Ok(agent)
+        Ok(self)
     }
 
     pub fn pid(&self) -> i32 {
@@ -173,6 +187,11 @@ impl Agent {
 
     pub fn status(&self) -> Result<Value> {
         Ok(serde_json::from_str(&levee("status --json")?)?)
+    }
+
+    pub fn wait_for_warning(&self, text: &str) -> Result<()> {
+        let is_there = || Ok(self.status()?["warnings"].to_string().contains(text));
+        wait_until(&format!("a warning of {text:?}"), is_there)
     }
 
     pub fn log(&self) -> Result<String> {

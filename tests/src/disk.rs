@@ -55,7 +55,17 @@ impl Node {
 impl Workload {
     /// The number after `key` on the slow disk's line of its `io.stat`.
     pub fn disk_figure(&self, key: &str) -> Result<i64> {
-        let (stat, device) = (self.get("io.stat")?, kernel::read("/sys/block/vdb/dev")? + " ");
+        self.figure_of_disk("vdb", key)
+    }
+
+    /// On cgroup v1 it knows only of reads.
+    pub fn figure_of_disk(&self, disk: &str, key: &str) -> Result<i64> {
+        let device = kernel::read(format!("/sys/block/{disk}/dev"))? + " ";
+        if kernel::is_legacy() {
+            let file = if key == "rios=" { "io_serviced" } else { "io_service_bytes" };
+            return self.figure(&format!("blkio.throttle.{file}"), &format!("{device}Read "));
+        }
+        let stat = self.get("io.stat")?;
         let line = stat.lines().find(|line| line.starts_with(&device)).context("no IO yet")?;
         Ok(line.split(' ').find_map(|pair| pair.strip_prefix(key)).context("no figure")?.parse()?)
     }

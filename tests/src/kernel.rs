@@ -5,8 +5,43 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
+pub const LEGACY_HIERARCHIES: [&str; 3] = ["memory", "cpu,cpuacct", "blkio"];
+
 pub fn cgroup(path: &str) -> PathBuf {
     Path::new("/sys/fs/cgroup").join(path)
+}
+
+/// Whether the controllers are those of cgroup v1.
+pub fn is_legacy() -> bool {
+    cgroup("memory").exists()
+}
+
+/// A file by its name in v2, and in v1.
+pub fn either<'a>(unified: &'a str, legacy: &'a str) -> &'a str {
+    if is_legacy() { legacy } else { unified }
+}
+
+/// A cgroup's directory in each hierarchy.
+pub fn homes(path: &str) -> Vec<PathBuf> {
+    let hierarchies: &[&str] = if is_legacy() { &LEGACY_HIERARCHIES } else { &[""] };
+    hierarchies.iter().map(|top| cgroup(top).join(path)).collect()
+}
+
+/// One of its files, in whichever hierarchy has that.
+pub fn file(path: &str, name: &str) -> PathBuf {
+    let mut files = homes(path).into_iter().map(|home| home.join(name));
+    files.find(|file| file.exists()).unwrap_or_else(|| cgroup(path).join(name))
+}
+
+/// Moves a process into a cgroup.
+pub fn enter(path: &str, pid: u32) -> Result<()> {
+    homes(path).iter().try_for_each(|home| write(home.join("cgroup.procs"), pid))
+}
+
+/// The value of `name=value` on the kernel's command line.
+pub fn argument(name: &str) -> Option<String> {
+    let value = |it: &String| Some(it.strip_prefix(name)?.strip_prefix('=')?.to_owned());
+    procfs::cmdline().ok()?.iter().find_map(value)
 }
 
 pub fn read(file: impl AsRef<Path>) -> Result<String> {

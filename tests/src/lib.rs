@@ -11,6 +11,7 @@ pub mod kernel;
 mod load;
 mod node;
 mod report;
+mod witness;
 mod workload;
 
 use std::process::Command;
@@ -19,11 +20,12 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 
-pub use agent::{Agent, Outcome, TAINTED, levee, try_levee};
+pub use agent::{Agent, Outcome, PROBES_OFF, TAINTED, levee, try_levee, unless_unguarded};
 pub use disk::{SLOW_DISK, SLOW_IOPS};
 pub use load::{Load, Pages, Task};
 pub use node::{Node, RESERVE};
 pub use report::{Samples, Scorecard, table};
+pub use witness::Witness;
 pub use workload::Workload;
 
 /// Where the guest has our programs.

@@ -57,6 +57,8 @@ pub enum Load {
     /// Reports this quantile of the time that those took, in microseconds.
     Latency(f64),
     IgnoreSigterm,
+    /// Makes this many cgroups below a parent, and charges memory in each. Says whether they stay.
+    Wander(String, u32, bool),
 }
 
 /// One round of a background thread's work.

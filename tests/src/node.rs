@@ -3,8 +3,11 @@
 use std::cell::RefCell;
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use anyhow::{Context, Result};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 
 use crate::agent::LOG;
 use crate::kernel::{self, cgroup};
@@ -65,9 +68,13 @@ impl Node {
 
     pub fn guard_with(mut self, wrapper: &str, config: &str, flags: &str) -> Result<Self> {
         self.agent = None;
-        let flags = format!("--memory-reserve {}B {flags}", self.reserve);
-        self.agent = Some(Agent::start(&mut Agent::command(wrapper, config, &flags)?)?);
+        self.agent = Some(Agent::start(&mut self.command(wrapper, config, flags)?)?);
         Ok(self)
+    }
+
+    /// As [`Agent::command`], with this node's reserve.
+    pub fn command(&self, wrapper: &str, config: &str, flags: &str) -> Result<Command> {
+        Agent::command(wrapper, config, &format!("--memory-reserve {}B {flags}", self.reserve))
     }
 
     pub fn agent(&self) -> Result<&Agent> {
@@ -76,13 +83,23 @@ impl Node {
 
     /// Makes a cgroup and its ancestors, with the memory, CPU and IO controllers.
     pub fn cgroup(&self, path: &str) -> Result<PathBuf> {
-        let mut dir = cgroup("");
-        for part in Path::new(path) {
-            kernel::write(dir.join("cgroup.subtree_control"), "+memory +cpu +io")?;
-            dir.push(part);
-            self.bare_cgroup(&dir)?;
+        for mut dir in kernel::homes("") {
+            for part in Path::new(path) {
+                if !kernel::is_legacy() {
+                    kernel::write(dir.join("cgroup.subtree_control"), "+memory +cpu +io")?;
+                }
+                dir.push(part);
+                self.bare_cgroup(&dir)?;
+            }
         }
-        Ok(dir)
+        Ok(cgroup(path))
+    }
+
+    /// Takes on the removal of the cgroups that a workload has made below this one.
+    pub fn adopt_children(&self, path: &str) -> Result<()> {
+        let children = fs::read_dir(cgroup(path))?.flatten().map(|entry| entry.path());
+        self.cgroups.borrow_mut().extend(children.filter(|it| it.is_dir()));
+        Ok(())
     }
 
     /// Makes one cgroup, and enables no controller for it.
@@ -148,7 +165,7 @@ impl Node {
     fn clean_up(&mut self) -> Result<()> {
         // Workloads first: detaching a probe waits for any task that never leaves the kernel.
         let mut cgroups = self.cgroups.take();
-        cgroups.retain(|dir| kernel::write(dir.join("cgroup.kill"), 1).is_ok());
+        cgroups.retain(|dir| kill_all_in(dir).is_ok());
         self.agent = None;
         if self.shows_log {
             print!("{}", fs::read_to_string(LOG).unwrap_or_default());
@@ -169,6 +186,16 @@ impl Node {
         }
         run(&format!("busybox rm -rf {LOG} /run/levee /var/lib/levee")).map(drop)
     }
+}
+
+fn kill_all_in(dir: &Path) -> Result<()> {
+    if dir.join("cgroup.kill").exists() {
+        return kernel::write(dir.join("cgroup.kill"), 1);
+    }
+    for pid in kernel::read(dir.join("cgroup.procs"))?.lines() {
+        let _ = kill(Pid::from_raw(pid.parse()?), Signal::SIGKILL);
+    }
+    Ok(())
 }
 
 impl Drop for Node {

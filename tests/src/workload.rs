@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::io::{BufRead, BufReader, Write};
 use std::os::fd::AsFd;
 use std::os::unix::process::ExitStatusExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::{Child, ChildStdin, ChildStdout, Command, Stdio};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
@@ -15,12 +15,12 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use procfs::process::Process;
 
+use crate::kernel::either;
 use crate::{Load, PROGRAMS, kernel, patience, wait_for, wait_until};
 
 pub struct Workload {
     /// Its cgroup's path, which is Levee's name for it.
     pub name: String,
-    cgroup: PathBuf,
     process: RefCell<Child>,
     orders: ChildStdin,
     answers: RefCell<BufReader<ChildStdout>>,
@@ -29,14 +29,13 @@ pub struct Workload {
 impl Workload {
     /// Starts an idle process in a cgroup that exists.
     pub fn spawn(name: &str) -> Result<Self> {
-        let cgroup = kernel::cgroup(name);
         let mut command = Command::new(Path::new(PROGRAMS).join("load"));
         let mut process =
-            command.arg(&cgroup).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
+            command.args(["--in", name]).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
         let (orders, answers) =
             process.stdin.take().zip(process.stdout.take()).context("no pipes")?;
         let answers = BufReader::new(answers).into();
-        let workload = Self { name: name.into(), cgroup, process: process.into(), orders, answers };
+        let workload = Self { name: name.into(), process: process.into(), orders, answers };
         workload.run(Load::Free)?;
         Ok(workload)
     }
@@ -124,9 +123,12 @@ impl Workload {
             "{} ended with {status}",
             self.name
         );
-        let by_kernel = self.figure("memory.events", "oom_kill ").unwrap_or(0);
+        let by_kernel = self.oom_kills().unwrap_or(0);
         ensure!(by_kernel == 0, "the kernel's OOM killer ended {}", self.name);
-        wait_until(&what, || Ok(self.figure("cgroup.events", "populated ")? == 0))
+        wait_until(&what, || match kernel::is_legacy() {
+            true => Ok(self.get("cgroup.procs")?.is_empty()),
+            false => Ok(self.figure("cgroup.events", "populated ")? == 0),
+        })
     }
 
     /// Waits until SIGTERM has ended it.
@@ -148,11 +150,11 @@ impl Workload {
 
     /// The number after `key` in one of its cgroup's files.
     pub fn figure(&self, file: &str, key: &str) -> Result<i64> {
-        kernel::figure(self.cgroup.join(file), key)
+        kernel::figure(kernel::file(&self.name, file), key)
     }
 
     pub fn get(&self, file: &str) -> Result<String> {
-        kernel::read(self.cgroup.join(file))
+        kernel::read(kernel::file(&self.name, file))
     }
 
     /// How much a figure rises in each second, measured over this many.
@@ -164,11 +166,38 @@ impl Workload {
 
     /// The cores that it uses over the next two seconds.
     pub fn cores(&self) -> Result<f64> {
-        Ok(self.rate("cpu.stat", "usage_usec ", 2)? / 1e6)
+        match kernel::is_legacy() {
+            true => Ok(self.rate("cpuacct.usage", "", 2)? / 1e9),
+            false => Ok(self.rate("cpu.stat", "usage_usec ", 2)? / 1e6),
+        }
+    }
+
+    pub fn usage(&self) -> Result<i64> {
+        self.figure(either("memory.current", "memory.usage_in_bytes"), "")
+    }
+
+    pub fn oom_kills(&self) -> Result<i64> {
+        self.figure(either("memory.events", "memory.oom_control"), "oom_kill ")
+    }
+
+    pub fn has_quota(&self) -> Result<bool> {
+        let quota = self.get(either("cpu.max", "cpu.cfs_quota_us"))?;
+        Ok(quota.starts_with(|first: char| first.is_ascii_digit()))
+    }
+
+    /// With no swap beyond it.
+    pub fn limit_memory(&self, bytes: i64) -> Result<()> {
+        self.forbid_swap();
+        self.set(either("memory.max", "memory.limit_in_bytes"), bytes)
+    }
+
+    pub fn forbid_swap(&self) {
+        // The file is missing where swap is not accounted.
+        let _ = self.set("memory.swap.max", 0);
     }
 
     pub fn set(&self, file: &str, value: impl ToString) -> Result<()> {
-        kernel::write(self.cgroup.join(file), value)
+        kernel::write(kernel::file(&self.name, file), value)
     }
 
     /// The most memory that it has had.

@@ -8,7 +8,8 @@ use anyhow::Result;
 use serde_json::Value;
 
 use crate::compile;
-use crate::shell::{Run, cargo, step, target_dir, workspace};
+use crate::setup::{self, Need};
+use crate::shell::{Run, cargo, make_empty, step, target_dir, workspace};
 
 /// Executables by name.
 pub type Programs = BTreeMap<String, PathBuf>;
@@ -36,11 +37,37 @@ pub fn agent() -> Result<PathBuf> {
 /// The agent, the scenarios and their helpers. The unit tests use the same build.
 pub fn everything() -> Result<Programs> {
     step("Building the agent and the guest's programs");
-    let messages = cargo("build")
-        .args(["--release", "--locked", "--workspace", "--bins"])
-        .args(["--test", "scenarios", "--test", "kubernetes", "--test", "yarn"])
-        .args(["--message-format", "json-render-diagnostics"])
-        .read()?;
+    let tests = ["--test", "scenarios", "--test", "kubernetes", "--test", "yarn"];
+    programs(cargo("build").args(["--workspace", "--bins"]).args(tests))
+}
+
+/// The same for an arm64 guest, whose `tree` has the libraries to link against.
+pub fn for_arm64(tree: &Path) -> Result<Programs> {
+    setup::ensure(&[Need::Arm64])?;
+    step("Building the agent and the guest's programs for arm64");
+    let links = target_dir().join("arm64-libraries");
+    make_empty(&links)?;
+    for name in ["libelf.so", "libz.so"] {
+        let library = tree.join(format!("usr/lib/aarch64-linux-gnu/{name}.1"));
+        std::os::unix::fs::symlink(library, links.join(name))?;
+    }
+    // What those two need in turn is only in the guest.
+    let flags = format!("-L{}\x1f-Clink-arg=-Wl,--allow-shlib-undefined", links.display());
+    programs(
+        cargo("build")
+            .args(["--package", "levee", "--package", "levee-tests", "--test", "scenarios"])
+            .args(["--bin", "levee", "--bin", "load", "--bin", "guest-init"])
+            // From the sources that the probes need anyway, so that no target need be installed.
+            .args(["--target", "aarch64-unknown-linux-gnu", "-Zbuild-std"])
+            .env("RUSTC_BOOTSTRAP", "1")
+            .env("CARGO_ENCODED_RUSTFLAGS", flags)
+            .env("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER", "aarch64-linux-gnu-gcc"),
+    )
+}
+
+fn programs(build: &mut Command) -> Result<Programs> {
+    let flags = ["--release", "--locked", "--message-format", "json-render-diagnostics"];
+    let messages = build.args(flags).read()?;
     let program = |line: &str| {
         let message: Value = serde_json::from_str(line).ok()?;
         let (name, path) = (message["target"]["name"].as_str()?, message["executable"].as_str()?);

@@ -6,6 +6,7 @@ mod compile;
 mod debian;
 mod guest;
 mod kubernetes;
+mod matrix;
 mod namespace;
 mod oci;
 mod package;

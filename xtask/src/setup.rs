@@ -5,8 +5,8 @@ use std::{env, fs};
 
 use anyhow::{Context, Result, bail};
 
-use crate::compile;
 use crate::shell::{self, Run, cargo, command, find, step};
+use crate::{compile, debian};
 
 /// It links against the LLVM of this machine, so it is built here rather than downloaded.
 const LINKER: &str = "bpf-linker@^0.13";
@@ -19,6 +19,7 @@ pub enum Need {
     /// Beside `Guests`.
     Cluster,
     Java,
+    Arm64,
 }
 
 /// Something from the distribution.
@@ -60,7 +61,9 @@ fn missing_packages(needs: &[Need], llvm: &str) -> Vec<Package> {
     let (cluster, java) = (needs.contains(&Need::Cluster), needs.contains(&Need::Java));
     let (llvm_package, llvm_name) =
         (format!("llvm-{llvm}-dev"), format!("LLVM {llvm} and its development files"));
-    let keyring = Path::new("/usr/share/keyrings/debian-archive-keyring.gpg");
+    let arm64 = needs.contains(&Need::Arm64);
+    let arm64_libc = Path::new("/usr/aarch64-linux-gnu/include/stdio.h");
+    let keyring = Path::new(debian::KEYRING);
     [
         (program("cc") && program("make"), "build-essential", "a C compiler and make"),
         (program("pkg-config"), "pkg-config", "pkg-config"),
@@ -75,6 +78,8 @@ fn missing_packages(needs: &[Need], llvm: &str) -> Vec<Package> {
         (!cluster || program("curl"), "curl", "curl"),
         (!java || program("jlink"), "default-jdk-headless", "a JDK, 17 or later"),
         (!java || program("mvn"), "maven", "Maven"),
+        (!arm64 || program("aarch64-linux-gnu-gcc"), "gcc-aarch64-linux-gnu", "GCC for arm64"),
+        (!arm64 || arm64_libc.exists(), "libc6-dev-arm64-cross", "the C library for arm64"),
     ]
     .into_iter()
     .filter(|(present, ..)| !present)

@@ -1,5 +1,6 @@
 //! `cargo xtask test`
 
+use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
@@ -9,25 +10,49 @@ use crate::build::{self, Programs};
 use crate::guest::{Boot, Guest, Job, System};
 use crate::setup::{self, Need};
 use crate::shell::{Run, cargo, step};
-use crate::{kubernetes, yarn};
+use crate::{kubernetes, matrix, yarn};
 
-const TIERS: [&str; 6] = ["unit", "guest", "policy", "kubernetes", "yarn", "all"];
+const TIERS: [&str; 8] =
+    ["unit", "guest", "policy", "faults", "matrix", "kubernetes", "yarn", "soak"];
 /// They test refusals, a dry run and packaging, which need no rule to act.
-const NEED_NO_GUARD: [&str; 4] =
-    ["refusals::", "dry_run::", "lifecycle::the_plain_manifests", "eviction::only_root"];
+const NEED_NO_GUARD: &[&str] = &[
+    "refusals::",
+    "dry_run::",
+    "lifecycle::the_plain_manifests",
+    "eviction::only_root",
+    "faults::strangers::a_user",
+];
+/// What `--brief` leaves out, and the cells of the matrix that it keeps.
+const SLOWEST: &[&str] = &[
+    // Of Kubernetes.
+    "cgroupfs::",
+    "classes::k9",
+    "eviction::k1",
+    "lifecycle::k5",
+    "lifecycle::the_plain_manifests",
+    "scheduling::k5",
+    // Of YARN, each of which starts a JVM in the guest.
+    "capacity::y3",
+    "eviction::a_mapreduce_job",
+    "legacy::",
+    "unprepared::",
+];
+const BRIEF_CELLS: [&str; 3] = ["hybrid cgroups on 5.10", "7.x", "BPF denied"];
 
-/// The rules that take seconds to act have a tier of their own, which keeps the default one short.
-fn tier_of(scenario: &str) -> &'static str {
+fn tier_of(program: &'static str, scenario: &str) -> &'static str {
     match scenario.split("::").next() {
+        _ if program != "scenarios" => program,
+        // The rules that take seconds to act are kept out of the default tier.
         Some("cache" | "capacity" | "cpu" | "disk" | "scope" | "scratch") => "policy",
-        _ => "guest",
+        module => TIERS.into_iter().find(|tier| Some(*tier) == module).unwrap_or("guest"),
     }
 }
 
 #[derive(Args)]
 pub struct Arguments {
-    /// `unit` (with lints), `guest`, `policy`, `kubernetes`, `yarn` or `all`. Any other word
-    /// picks the scenarios whose names contain it [default: unit guest]
+    /// `unit` (with lints), `guest`, `policy`, `faults`, `matrix`, `kubernetes`, `yarn`, `all` of
+    /// those, or `soak`. Any other word picks the scenarios whose names contain it
+    /// [default: unit guest]
     #[arg(value_name = "TIER|SCENARIO")]
     words: Vec<String>,
     /// List the guest scenarios instead of running them
@@ -37,18 +62,31 @@ pub struct Arguments {
     /// must then fail, and is reported if it does not
     #[arg(long)]
     unguarded: bool,
+    /// Leave out the slowest scenarios and most cells of the matrix, as CI does
+    #[arg(long)]
+    brief: bool,
+    /// In the matrix, only this cell of docs/kernels.md; may be repeated
+    #[arg(long, value_name = "NAME")]
+    cell: Vec<String>,
+    /// In the matrix, only this x86-64 kernel, such as /boot/vmlinuz-RELEASE
+    #[arg(long, value_name = "FILE")]
+    kernel: Option<PathBuf>,
+    /// Write the matrix's results into docs/kernels.md
+    #[arg(long, conflicts_with_all = ["kernel", "unguarded"])]
+    record: bool,
 }
 
-pub fn run(Arguments { words, list, unguarded }: &Arguments) -> Result<()> {
-    let default = ["unit".into(), "guest".into()];
-    let words: &[String] = if words.is_empty() { &default } else { words };
-    let has = |tier: &str| words.iter().any(|word| word == tier || word == "all");
-    let names: Vec<_> = words.iter().filter(|word| !TIERS.contains(&word.as_str())).collect();
-    if has("unit") && !list && !unguarded {
+pub fn run(arguments: &Arguments) -> Result<()> {
+    let Arguments { words, list, unguarded, cell, kernel, record, .. } = arguments;
+    let is_for_matrix = !cell.is_empty() || kernel.is_some() || *record;
+    let default: &[&str] = if is_for_matrix { &["matrix"] } else { &["unit", "guest"] };
+    let default = Vec::from_iter(default.iter().copied().map(String::from));
+    let words = if words.is_empty() { &default } else { words };
+    if words.iter().any(|word| word == "unit" || word == "all") && !list && !unguarded {
         unit()?;
     }
     if words.iter().any(|word| word != "unit") {
-        scenarios(&names, has, *list, *unguarded)?;
+        scenarios(words, arguments)?;
     }
     Ok(())
 }
@@ -79,49 +117,59 @@ fn list_of(programs: &Programs, name: &str) -> Result<Vec<String>> {
     Ok(listing.lines().filter_map(|line| line.strip_suffix(": test")).map(Into::into).collect())
 }
 
-fn scenarios(
-    names: &[&String],
-    has: impl Fn(&str) -> bool,
-    list: bool,
-    unguarded: bool,
-) -> Result<()> {
+fn scenarios(words: &[String], arguments: &Arguments) -> Result<()> {
+    let Arguments { list, unguarded, brief, cell, kernel, record, .. } = arguments;
+    let brief_cells = BRIEF_CELLS.map(String::from);
+    let cells = if *brief && cell.is_empty() { &brief_cells[..] } else { cell };
+    let plan = matrix::Plan::new(cells, kernel.as_deref(), *record)?;
     setup::ensure(&[Need::Build, Need::Guests])?;
     let programs = build::everything()?;
-    let [on_host, in_cluster, with_hadoop] =
-        ["scenarios", "kubernetes", "yarn"].map(|it| list_of(&programs, it));
-    let mut sets = [on_host?, in_cluster?, with_hadoop?];
-    for name in names {
+    let mut all = Vec::new();
+    for program in ["scenarios", "kubernetes", "yarn"] {
+        all.extend(list_of(&programs, program)?.into_iter().map(|it| (tier_of(program, &it), it)));
+    }
+    let picks = |word: &String, (tier, name): &(&str, String)| match word.as_str() {
+        "all" => *tier != "soak",
+        word if TIERS.contains(&word) => word == *tier,
+        word => name.contains(word),
+    };
+    for word in words.iter().filter(|word| *word != "unit") {
         ensure!(
-            sets.iter().flatten().any(|scenario| scenario.contains(*name)),
-            "{name:?} is no tier, and no scenario's name contains it: try --list"
+            all.iter().any(|scenario| picks(word, scenario)),
+            "{word:?} is no tier, and no scenario's name contains it: try --list"
         );
     }
-    for (set, tier) in sets.iter_mut().zip([None, Some("kubernetes"), Some("yarn")]) {
-        set.retain(|it| {
-            has(tier.unwrap_or(tier_of(it))) || names.iter().any(|name| it.contains(*name))
-        });
-        set.retain(|it| !(unguarded && NEED_NO_GUARD.iter().any(|start| it.starts_with(start))));
-    }
-    ensure!(sets.iter().any(|set| !set.is_empty()), "there are no scenarios to run");
-    if list {
-        sets.iter().flatten().for_each(|scenario| println!("{scenario}"));
+    let is_in = |starts: &[&str], name: &str| starts.iter().any(|start| name.starts_with(start));
+    all.retain(|it| words.iter().any(|word| picks(word, it)));
+    all.retain(|(_, name)| !(*unguarded && is_in(NEED_NO_GUARD, name)));
+    all.retain(|(_, name)| !(*brief && is_in(SLOWEST, name)));
+    ensure!(!all.is_empty(), "there are no scenarios to run");
+    if *list {
+        all.iter().for_each(|(_, name)| println!("{name}"));
         return Ok(());
     }
+    let run = |tier: &str| {
+        let own = all.iter().filter(|(its, _)| *its == tier);
+        let set: Vec<_> = own.map(|(_, name)| name.clone()).collect();
+        match tier {
+            _ if set.is_empty() => Ok(()),
+            "matrix" => plan.test(&programs, &set, *unguarded),
+            "kubernetes" => kubernetes::test(&programs, &set, *unguarded),
+            "yarn" => yarn::test(&programs, &set, *unguarded),
+            _ => on_a_host(tier, &programs, &set, *unguarded),
+        }
+    };
     // A failure in one does not keep the others from running.
-    let runs =
-        sets.iter().zip([guest, kubernetes::test, yarn::test]).filter(|(set, _)| !set.is_empty());
-    let outcomes: Vec<_> = runs.map(|(set, run)| run(&programs, set, unguarded)).collect();
-    outcomes.into_iter().collect()
+    TIERS.map(run).into_iter().collect()
 }
 
-fn guest(programs: &Programs, scenarios: &[String], unguarded: bool) -> Result<()> {
+fn on_a_host(tier: &str, programs: &Programs, scenarios: &[String], unguarded: bool) -> Result<()> {
     let guest = Guest::prepare(System::HOST)?.with(programs)?;
-    let mut wrong = Vec::new();
-    for boot in Boot::ALL {
+    let (mut wrong, slowness) = (Vec::new(), if tier == "soak" { 10 } else { 1 });
+    for boot in [Boot::BARE, Boot::PSI_OFF, Boot::SYSTEMD] {
         let wanted = scenarios.iter().filter(|scenario| Boot::of(scenario) == boot);
-        let jobs: Vec<_> =
-            wanted.map(|scenario| Job::scenario("scenarios", scenario, unguarded)).collect();
-        wrong.extend(guest.run_all(boot, &jobs)?);
+        let job = |name: &String| Job::scenario("scenarios", name, unguarded).slower(slowness);
+        wrong.extend(guest.run_all(boot, &wanted.map(job).collect::<Vec<_>>())?);
     }
-    guest.sum_up("guest", scenarios.len(), &wrong)
+    Guest::sum_up(tier, scenarios.len(), &wrong)
 }

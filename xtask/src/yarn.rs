@@ -16,11 +16,11 @@ use crate::build::{self, Programs};
 use crate::guest::{Boot, Guest, Job, System};
 use crate::namespace;
 use crate::setup::{self, Need};
-use crate::shell::{Run, command, step, target_dir, workspace};
+use crate::shell::{Run, command, make_empty, step, target_dir, workspace};
 
 /// Each Hadoop with the cgroups that it can use, and how its web servers authenticate.
-const STAGES: [(&str, Boot, &str); 2] =
-    [("3.5.0", Boot::Bare, "simple"), ("3.3.6", Boot::Legacy, "secure")];
+const STAGES: [(&str, Boot<'_>, &str); 2] =
+    [("3.5.0", Boot::BARE, "simple"), ("3.3.6", Boot::LEGACY, "secure")];
 const MASTER: &str = "192.0.2.1";
 const ORDERS_PORT: u16 = 7002;
 const NODE_MANAGER_PORT: u16 = 8041;
@@ -73,7 +73,7 @@ pub fn test(programs: &Programs, scenarios: &[String], unguarded: bool) -> Resul
             let out = home().join(version);
             maven("tests/yarn/cluster", &out).arg(format!("-Dhadoop={version}")).run()?;
             fs::copy(&plugin, out.join("lib/levee-yarn.jar"))?;
-            guest.fetch_kernel(boot)?;
+            guest.kernel(boot)?;
         }
     }
     let java = guest.tree().join("opt/java");
@@ -96,7 +96,8 @@ pub fn carry_out(Plan { unguarded, scenarios }: &Plan) -> Result<()> {
     let mut wrong = Vec::new();
     for (version, boot, security) in STAGES {
         let wanted = scenarios.iter().filter(|it| Boot::of(it) == boot);
-        let jobs: Vec<_> = wanted.map(|it| Job::scenario("yarn", it, *unguarded).slow()).collect();
+        let jobs: Vec<_> =
+            wanted.map(|it| Job::scenario("yarn", it, *unguarded).slower(3)).collect();
         if jobs.is_empty() {
             continue;
         }
@@ -105,17 +106,10 @@ pub fn carry_out(Plan { unguarded, scenarios }: &Plan) -> Result<()> {
         command("cp").arg("-R").arg(&lib).arg(&copy).run()?;
         step(&format!("Starting Hadoop {version}"));
         let _daemons =
-            Daemons::start(&lib, security, &guest.logs().join(format!("hadoop-{version}.log")))?;
+            Daemons::start(&lib, security, &Guest::logs().join(format!("hadoop-{version}.log")))?;
         wrong.extend(guest.run_all(boot, &jobs)?);
     }
-    guest.sum_up("yarn", scenarios.len(), &wrong)
-}
-
-fn make_empty(dir: &Path) -> Result<()> {
-    if dir.exists() {
-        fs::remove_dir_all(dir)?;
-    }
-    Ok(fs::create_dir_all(dir)?)
+    Guest::sum_up("yarn", scenarios.len(), &wrong)
 }
 
 /// They are killed when this is dropped.

@@ -122,7 +122,14 @@ impl Control {
 
         loop {
             tokio::select! {
-                _ = ticks.tick() => self.tick()?,
+                _ = ticks.tick() => {
+                    let began = Instant::now();
+                    self.tick()?;
+                    // Ticks that ran end to end would leave the servers and platforms no time.
+                    if began.elapsed() > TICK / 2 {
+                        ticks.reset_after(began.elapsed());
+                    }
+                }
                 ready = events.readable() => {
                     ready?.clear_ready();
                     let _ = self.reflex.link.to_control.read();

@@ -26,6 +26,10 @@ pub use marks::{Marks, Permits};
 
 static OBJECT: &[u8] = include_bytes_aligned!(concat!(env!("OUT_DIR"), "/probes.o"));
 
+pub const SYMBOLS_LOSS: &str = "file readers may be held briefly, and the probe has no last resort";
+pub const SYMBOLS_FIX: &str =
+    "give Levee CAP_SYSLOG, with kernel.kptr_restrict below 2 and CONFIG_KALLSYMS_ALL";
+
 /// How one signal is measured.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ProbeState {
@@ -124,12 +128,8 @@ impl Probes {
         }
         probes.lacks_symbols = probes.runs(Probe::Memory) && wants_stats && node_stats.is_none();
         if probes.lacks_symbols {
-            probes.warnings.push(
-                "the address of vm_node_stat is hidden, so file readers may be held briefly and the \
-                 probe has no last resort: it needs CAP_SYSLOG, kernel.kptr_restrict below 2, and \
-                 CONFIG_KALLSYMS_ALL"
-                    .into(),
-            );
+            let cause = "the address of vm_node_stat is hidden";
+            probes.warnings.push(format!("{cause}, so {SYMBOLS_LOSS}: {SYMBOLS_FIX}"));
         }
 
         probes.log = Some(EbpfLogger::init(&mut ebpf)?);

@@ -7,6 +7,7 @@ mod host;
 #[cfg(test)]
 mod kubernetes;
 mod node;
+mod parsers;
 mod scratch;
 mod stored;
 #[cfg(test)]

@@ -77,3 +77,31 @@ fn a_plan_that_makes_no_sense_says_why() {
         assert!(plan(text).unwrap_err().contains(why), "{text}");
     }
 }
+
+proptest::proptest! {
+    #![proptest_config(crate::fixtures::seeded())]
+
+    #[test]
+    fn a_daily_window_holds_exactly_the_minutes_between_its_edges(
+        from in 0..1440_u32, length in 1..1440_u32, now in 0..1440_u32,
+    ) {
+        let clock = |minute: u32| format!("{:02}:{:02}", minute / 60 % 24, minute % 60);
+        let edges = format!("from = '{}'; until = '{}'", clock(from), clock(from + length));
+        let sign = if (now + 1440 - from) % 1440 < length { '+' } else { '-' };
+        let time = format!("{sign}2026-06-10T{}Z", clock(now));
+        check(&format!("time_zone = 'UTC'; lead = '0s'; {edges}"), &time).unwrap();
+    }
+
+    #[test]
+    fn any_edge_and_any_day_make_a_plan_or_an_error(
+        edge in "[0-9]{1,5}(-[0-9]{1,2}){0,2}[ T]?([0-9]{1,2}:[0-9]{1,2})?[Z+é]?",
+        day in "(mon|Sunday|é|)(-(fri|x|)){0,2}",
+    ) {
+        for field in [format!("from = '{edge}'; until = '{edge}'"), format!("days = ['{day}']")] {
+            match plan(&format!("time_zone = 'UTC'; {field}")) {
+                Ok(plan) => drop(plan.is_in_force("2026-06-10T00:00Z".parse().unwrap())),
+                Err(error) => assert!(!error.is_empty()),
+            }
+        }
+    }
+}

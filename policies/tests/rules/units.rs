@@ -66,6 +66,43 @@ proptest! {
     }
 
     #[test]
+    fn a_quantity_reads_the_same_in_any_case_and_with_any_spaces(
+        count in 1..100_u64,
+        [before, gap, after] in [" {0,2}", " {0,2}", " {0,2}"],
+        is_upper in any::<bool>(),
+    ) {
+        let typed = |unit: &str| {
+            let text = format!("{before}{count}{gap}{unit}{after}");
+            if is_upper { text.to_uppercase() } else { text }
+        };
+        for unit in ["mi", "mib", "m"] {
+            prop_assert_eq!(typed(unit).parse(), Ok(Amount::Size(Bytes::mib(count))));
+        }
+        for unit in ["s", "sec", "seconds"] {
+            prop_assert_eq!(typed(unit).parse(), Ok(Span::secs(count)));
+        }
+        prop_assert_eq!(typed("%").parse(), Ok(Amount::<Bytes>::Share(Percent(count as f64))));
+        prop_assert_eq!(typed("m").parse(), Ok(Millicores(count)));
+        prop_assert_eq!(typed("x").parse(), Ok(Factor(count as f64)));
+    }
+
+    #[test]
+    fn any_text_is_a_sound_quantity_or_is_quoted_in_the_error(
+        text in r"[-+ ]?[0-9.e]{0,24} ?(%|x|[kmgte]i?b?|[mun]?s|cores|inf|nan|\PC{0,3})",
+    ) {
+        let errors = [
+            text.parse::<Bytes>().err(),
+            text.parse::<Span>().err(),
+            text.parse::<Millicores>().err(),
+            text.parse::<Mode>().err(),
+            text.parse().map(|Percent(it)| assert!((0.0..=100.0).contains(&it))).err(),
+            text.parse().map(|Factor(it)| assert!(it.is_finite() && it > 0.0)).err(),
+        ];
+        let quoted = format!("{text:?}");
+        prop_assert!(errors.iter().flatten().all(|error| error.contains(&quoted)));
+    }
+
+    #[test]
     fn a_name_is_safe_to_print_and_stays_the_same(text in any::<Vec<char>>()) {
         let name = Name::new(&String::from_iter(text));
         prop_assert!(!name.as_str().contains(char::is_control));

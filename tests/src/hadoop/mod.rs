@@ -5,6 +5,7 @@ mod application;
 use std::fs::{self, File};
 use std::io::Write;
 use std::net::TcpStream;
+use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
@@ -31,7 +32,8 @@ pub const MANAGERS: &str = "yarn.resource_managers = ['192.0.2.1:8088', '192.0.2
 pub const STEADY: &str = "capacity.mode = 'off'\n";
 pub const BRISK: &str = "capacity = { period = '1s', interval = '1s', change_ratio = '40%', \
     cpu.overcommit_below = '100%', cpu.drop_off_above = '100%', memory.floor = '512MiB' }\n";
-const BASE: &str = "yarn.poll = '1s'\nyarn.patience = '10s'\nmemory.max_hold = '15s'\n\
+const PACE: &str = "yarn.poll = '1s'\nyarn.patience = '10s'\n";
+const BASE: &str = "memory.max_hold = '15s'\n\
     cpu.above = '100%'\ntaints.high_load.mode = 'off'\ntaints.low_resource.mode = 'off'\n";
 
 const NODE_MANAGER_LOG: &str = "/var/log/nodemanager.log";
@@ -40,7 +42,7 @@ const RUNNING: &str = "/run/nodemanager";
 const WITH_CGROUPS: &str = "Linux true";
 const AS_SHIPPED: &str = "Default false";
 /// A JVM takes this long at the worst.
-pub const JVM_PATIENCE: Duration = Duration::from_secs(420);
+pub const JVM_PATIENCE: Duration = Duration::from_secs(720);
 
 /// Puts a line of words to the daemons.
 pub fn order(words: &str) -> Result<Value> {
@@ -92,10 +94,14 @@ impl YarnNode {
         let log_before = fs::metadata(NODE_MANAGER_LOG).map_or(0, |it| it.len());
         let node = Self { agent: None, oom_kills_before: kernel::oom_kills()?, log_before };
         order("activate 1")?;
+        order("kill-all")?;
+        let answers = |entry: fs::DirEntry| UnixStream::connect(entry.path()).is_ok();
+        wait_until("the containers to end", || {
+            Ok(!fs::read_dir(CONTAINER_SOCKETS)?.flatten().any(answers))
+        })?;
         if !kernel::read(RUNNING).is_ok_and(|it| it.ends_with(executor)) {
             node.start_node_manager(executor)?;
         }
-        order("kill-all")?;
         wait_until("an empty node", || Ok(order("node")?["containers"] == 0))?;
         order(&format!("resize {} {} {}", CONFIGURED.0, CONFIGURED.1, i32::MAX))?;
         node.wait_for_size(CONFIGURED)?;
@@ -142,8 +148,8 @@ impl YarnNode {
         self.agent = None;
         let flags =
             format!("--memory-reserve {}B", (kernel::available()? - headroom).max(crate::RESERVE));
-        self.agent =
-            Some(Agent::start(&mut Agent::command("", &format!("{BASE}{config}"), &flags)?)?);
+        let config = [BASE, if config.contains("yarn.") { PACE } else { "" }, config].concat();
+        self.agent = Some(Agent::start(&mut Agent::command("", &config, &flags)?)?);
         Ok(())
     }
 
@@ -178,9 +184,7 @@ impl YarnNode {
     }
 
     pub fn wait_for_warning(&self, text: &str) -> Result<()> {
-        wait_until(&format!("a warning of {text:?}"), || {
-            Ok(self.agent()?.status()?["warnings"].to_string().contains(text))
-        })
+        self.agent()?.wait_for_warning(text)
     }
 
     pub fn kernel_oom_kills(&self) -> Result<i64> {
@@ -201,7 +205,9 @@ impl Drop for YarnNode {
             .iter()
             .rev()
             .for_each(|line| println!("nm: {line:.240}"));
-        print!("{}", fs::read_to_string(LOG).unwrap_or_default());
+        for file in [LOG, "/var/lib/levee/yarn.json"] {
+            println!("{}", fs::read_to_string(file).unwrap_or_default());
+        }
         let _ =
             (try_levee("reset"), run(&format!("busybox rm -rf {LOG} /run/levee /var/lib/levee")));
     }

@@ -3,14 +3,14 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
 use crate::build::Programs;
-use crate::debian;
+use crate::debian::{self, Arch};
 use crate::shell::{Run, command};
 
-const PACKAGES: &str =
-    "linux-image-cloud-amd64,base-files,busybox,dbus,kmod,libelf1t64,libgcc-s1,systemd,util-linux";
+const PACKAGES: &str = "base-files,busybox,kmod,libelf1t64,libgcc-s1,util-linux";
+const ON_AMD64: &str = "linux-image-cloud-amd64,dbus,systemd";
 const PROGRAMS: &str = "opt/levee";
 
 /// No package's scripts are run, so these stand in for what they would have made.
@@ -35,6 +35,7 @@ const FILES: &[(&str, &str)] = &[
 #[derive(Clone, Copy)]
 pub struct System {
     name: &'static str,
+    pub(super) arch: Arch,
     packages: &'static str,
     disk_size: u64,
 }
@@ -42,6 +43,7 @@ pub struct System {
 impl System {
     pub const HOST: Self = Self {
         name: "root",
+        arch: Arch::Amd64,
         packages: "dmsetup,e2fsprogs,fdisk,fio,redis-server,stress-ng",
         disk_size: 1 << 30,
     };
@@ -49,16 +51,19 @@ impl System {
         name: "node",
         packages: "containerd,containernetworking-plugins,mount,runc",
         disk_size: 4 << 30,
+        ..Self::HOST
     };
     pub const HADOOP: Self = Self {
         name: "hadoop",
         packages: "bash,coreutils,dash,findutils,krb5-admin-server,krb5-kdc,libstdc++6,openssl",
         disk_size: 2 << 30,
+        ..Self::HOST
     };
+    pub const ARM: Self = Self { name: "arm", arch: Arch::Arm64, packages: "zlib1g", ..Self::HOST };
 }
 
 pub struct Image {
-    system: System,
+    pub system: System,
     dir: PathBuf,
     pub tree: PathBuf,
 }
@@ -66,11 +71,9 @@ pub struct Image {
 impl Image {
     pub fn unpack(dir: &Path, system: System) -> Result<Self> {
         let tree = dir.join(system.name);
-        debian::unpack(
-            &tree,
-            (debian::SUITE, &format!("{PACKAGES},{}", system.packages)),
-            "the guest's system",
-        )?;
+        let mut packages = vec![PACKAGES, system.packages];
+        packages.extend((system.arch == Arch::Amd64).then_some(ON_AMD64));
+        debian::unpack(&tree, (system.arch, &packages.join(",")), "the guest's system")?;
         for path in [PROGRAMS, "scratch", "etc/systemd/system"] {
             fs::create_dir_all(tree.join(path))?;
         }
@@ -85,23 +88,6 @@ impl Image {
             fs::copy(path, self.tree.join(PROGRAMS).join(name))?;
         }
         Ok(())
-    }
-
-    /// Adds Debian 12's kernel, the last to have the memory controller of cgroup v1.
-    pub fn add_older_kernel(&self) -> Result<()> {
-        let older = self.dir.join("older-kernel");
-        debian::unpack(&older, ("bookworm", "linux-image-cloud-amd64"), "an older kernel")?;
-        for (from, to) in [("boot", ""), ("lib/modules", "usr/lib")] {
-            command("cp").arg("-Ru").arg(older.join(from)).arg(self.tree.join(to)).run()?;
-        }
-        Ok(())
-    }
-
-    pub fn kernel(&self, series: &str) -> Result<PathBuf> {
-        let (mut files, name) =
-            (fs::read_dir(self.tree.join("boot"))?.flatten(), format!("vmlinuz-{series}."));
-        let kernel = files.find(|file| file.file_name().to_string_lossy().starts_with(&name));
-        Ok(kernel.with_context(|| format!("the guest has no {series} kernel"))?.path())
     }
 
     /// Makes a new root disk that carries `jobs`, an empty scratch disk, and a blank one.

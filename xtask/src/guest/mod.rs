@@ -1,13 +1,15 @@
 //! Running jobs in throwaway guests, and judging how each ended.
 
+mod boot;
 mod image;
+mod kernel;
 mod qemu;
 mod verdict;
 
-use std::cell::Cell;
 use std::fs::{self, File};
 use std::io::Write;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
@@ -17,47 +19,22 @@ use self::image::Image;
 use self::qemu::{Emulator, Machine};
 use self::verdict::Verdict;
 use crate::build::Programs;
-use crate::shell::{step, target_dir};
+use crate::debian::Arch;
+use crate::shell::{make_empty, step, target_dir};
 
+pub use boot::Boot;
 pub use image::System;
+pub use kernel::Kernel;
 pub use qemu::Qemu;
 pub use verdict::reason;
 
+const BOOT_DEADLINE: Duration = Duration::from_secs(120);
 const TRIAL_DEADLINE: Duration = Duration::from_secs(10);
 /// What a scenario says if it has left something behind.
 pub const UNCLEAN: &str = "cannot clean up";
 
-/// How a guest is started. A scenario's module chooses.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Boot {
-    Bare,
-    PsiOff,
-    Systemd,
-    /// Linux 6.1 with cgroup v1.
-    Legacy,
-}
-
-impl Boot {
-    pub const ALL: [Self; 3] = [Self::Bare, Self::PsiOff, Self::Systemd];
-
-    pub fn of(scenario: &str) -> Self {
-        match scenario.split("::").next() {
-            Some("psi_off") => Self::PsiOff,
-            Some("systemd") => Self::Systemd,
-            Some("legacy") => Self::Legacy,
-            _ => Self::Bare,
-        }
-    }
-
-    fn arguments(self) -> &'static str {
-        match self {
-            Self::Bare => "init=/opt/levee/guest-init",
-            Self::Legacy => "init=/opt/levee/guest-init levee.cgroups=v1",
-            Self::PsiOff => "init=/opt/levee/guest-init psi=0",
-            Self::Systemd => "init=/usr/lib/systemd/systemd systemd.unit=jobs.service",
-        }
-    }
-}
+/// By this process, whose logs replace those of the last.
+static BOOTS: AtomicUsize = AtomicUsize::new(0);
 
 pub struct Job {
     name: String,
@@ -78,8 +55,8 @@ impl Job {
         }
     }
 
-    pub fn slow(self) -> Self {
-        Self { deadline: self.deadline * 3, ..self }
+    pub fn slower(self, times: u32) -> Self {
+        Self { deadline: self.deadline * times, ..self }
     }
 
     pub fn program(command: &str) -> Self {
@@ -99,7 +76,6 @@ pub struct Guest {
     kvm: bool,
     pub memory_gib: u32,
     pub network: Option<String>,
-    boots: Cell<usize>,
     /// Guests share their disks' files, and would slow each other.
     _lock: File,
 }
@@ -113,32 +89,25 @@ impl Guest {
             step("Waiting for another guest to finish");
             lock.lock()?;
         }
-        let (image, emulator) = (Image::unpack(&dir, system)?, Emulator::unpack(&dir)?);
-        Ok(Self {
-            image,
-            emulator,
-            dir,
-            kvm: false,
-            memory_gib: 2,
-            network: None,
-            boots: Cell::new(0),
-            _lock: lock,
-        })
+        let (image, emulator) =
+            (Image::unpack(&dir, system)?, Emulator::unpack(&dir, system.arch)?);
+        Ok(Self { image, emulator, dir, kvm: false, memory_gib: 2, network: None, _lock: lock })
     }
 
     /// Gives the guest our programs, and finds out how fast it can run.
     pub fn with(mut self, programs: &Programs) -> Result<Self> {
         self.image.add(programs)?;
-        if self.logs().exists() {
-            fs::remove_dir_all(self.logs())?;
+        if BOOTS.load(Relaxed) == 0 {
+            make_empty(&Self::logs())?;
         }
-        fs::create_dir(self.logs())?;
         // On some virtual machines /dev/kvm opens, and then guests hang.
         let failed_before = self.dir.join("no-kvm");
-        self.kvm = !failed_before.exists() && File::options().write(true).open("/dev/kvm").is_ok();
+        self.kvm = self.image.system.arch == Arch::Amd64
+            && !failed_before.exists()
+            && File::options().write(true).open("/dev/kvm").is_ok();
         if self.kvm {
             step("Trying KVM");
-            let (qemu, _) = self.boot(Boot::Bare, &[])?;
+            let (qemu, _) = self.boot(Boot::BARE, &[])?;
             self.kvm = qemu.next_line(Instant::now() + TRIAL_DEADLINE).is_ok();
             if !self.kvm {
                 File::create(failed_before)?;
@@ -147,8 +116,9 @@ impl Guest {
         Ok(self)
     }
 
-    pub fn fetch_kernel(&self, boot: Boot) -> Result<()> {
-        if boot == Boot::Legacy { self.image.add_older_kernel() } else { Ok(()) }
+    /// Downloads it if need be.
+    pub fn kernel(&self, boot: Boot<'_>) -> Result<PathBuf> {
+        boot.kernel.install(&self.dir, self.image.system.arch, self.tree())
     }
 
     /// The files that its next boot will have.
@@ -156,14 +126,19 @@ impl Guest {
         &self.image.tree
     }
 
-    pub fn logs(&self) -> PathBuf {
-        self.dir.join("logs")
+    pub fn logs() -> PathBuf {
+        target_dir().join("guest/logs")
+    }
+
+    /// Where the output of a scenario's latest run is.
+    pub fn log(scenario: &str) -> PathBuf {
+        Self::logs().join(format!("{}.log", scenario.replace("::", ".")))
     }
 
     /// Runs one job with its output on the terminal.
     pub fn show(&self, job: &Job) -> Result<()> {
-        self.announce(Boot::Bare);
-        let (qemu, console) = self.boot(Boot::Bare, std::slice::from_ref(job))?;
+        self.announce(Boot::BARE);
+        let (qemu, console) = self.boot(Boot::BARE, std::slice::from_ref(job))?;
         let verdict =
             verdict::await_for(job.deadline, |by| qemu.next_line(by), |line| println!("{line}"));
         match verdict.with_console(&fs::read(&console)?) {
@@ -174,11 +149,16 @@ impl Guest {
 
     /// Runs every job, and returns a line on each that did not end as it should. A failure
     /// may leave a guest in any state, so unless it was expected the next job gets a new one.
-    pub fn run_all(&self, boot: Boot, mut jobs: &[Job]) -> Result<Vec<String>> {
+    pub fn run_all(&self, boot: Boot<'_>, mut jobs: &[Job]) -> Result<Vec<String>> {
         let mut wrong = Vec::new();
         while !jobs.is_empty() {
             self.announce(boot);
             let (qemu, console) = self.boot(boot, jobs)?;
+            if qemu.next_line(Instant::now() + BOOT_DEADLINE).is_err() {
+                let why = format!("had no guest to run in: see {}", console.display());
+                wrong.extend(jobs.iter().map(|job| format!("{} {why}", job.name)));
+                break;
+            }
             while let Some(job) = jobs.split_off_first() {
                 let (began, mut output) = (Instant::now(), String::new());
                 let verdict = verdict::await_for(
@@ -187,10 +167,7 @@ impl Guest {
                     |line| output.extend([line, "\n"]),
                 );
                 let verdict = verdict.with_console(&fs::read(&console)?);
-                fs::write(
-                    self.logs().join(format!("{}.log", job.name.replace("::", "."))),
-                    &output,
-                )?;
+                fs::write(Self::log(&job.name), &output)?;
                 println!("{} ... {verdict} in {} s", job.name, began.elapsed().as_secs());
                 if verdict != if job.unguarded { Verdict::Failed } else { Verdict::Passed } {
                     print!("{output}");
@@ -209,16 +186,16 @@ impl Guest {
     }
 
     /// Fails if any of `count` jobs went wrong.
-    pub fn sum_up(&self, tier: &str, count: usize, wrong: &[String]) -> Result<()> {
+    pub fn sum_up(tier: &str, count: usize, wrong: &[String]) -> Result<()> {
         wrong.iter().for_each(|line| println!("FAILED {line}"));
         println!("{tier}: {} passed, {} failed", count.saturating_sub(wrong.len()), wrong.len());
-        ensure!(wrong.is_empty(), "the logs are in {}", self.logs().display());
+        ensure!(wrong.is_empty(), "the logs are in {}", Self::logs().display());
         Ok(())
     }
 
     /// Starts a job that goes on, with these files beside the programs, and waits until it says
     /// `ready`.
-    pub fn serve(&self, boot: Boot, job: &Job, files: &Programs) -> Result<Qemu> {
+    pub fn serve(&self, boot: Boot<'_>, job: &Job, files: &Programs) -> Result<Qemu> {
         self.image.add(files)?;
         self.announce(boot);
         let (qemu, console) = self.boot(boot, std::slice::from_ref(job))?;
@@ -232,22 +209,26 @@ impl Guest {
         bail!("{} did not get ready; the console log is {}\n{output}", job.name, console.display())
     }
 
-    fn announce(&self, boot: Boot) {
-        step(&format!("Booting a guest ({boot:?}, {})", if self.kvm { "KVM" } else { "emulated" }));
+    fn announce(&self, boot: Boot<'_>) {
+        step(&format!(
+            "Booting a guest ({}, {})",
+            boot.name,
+            if self.kvm { "KVM" } else { "emulated" }
+        ));
     }
 
-    fn boot(&self, boot: Boot, jobs: &[Job]) -> Result<(Qemu, PathBuf)> {
+    fn boot(&self, boot: Boot<'_>, jobs: &[Job]) -> Result<(Qemu, PathBuf)> {
         let jobs: Vec<_> = jobs
             .iter()
             .map(|job| json!({ "command": job.command, "unguarded": job.unguarded }))
             .collect();
-        self.boots.set(self.boots.get() + 1);
-        let console_log = self.logs().join(format!("console-{}.log", self.boots.get()));
+        let number = BOOTS.fetch_add(1, Relaxed) + 1;
+        let console_log = Self::logs().join(format!("console-{number}.log"));
         File::create(&console_log)?;
         let machine = Machine {
             emulator: &self.emulator,
-            kernel: self.image.kernel(if boot == Boot::Legacy { "6.1" } else { "6.12" })?,
-            arguments: boot.arguments(),
+            kernel: self.kernel(boot)?,
+            boot,
             disks: self.image.disks(&serde_json::to_string(&jobs)?)?,
             console_log: &console_log,
             kvm: self.kvm,

@@ -9,31 +9,45 @@ use std::time::Instant;
 
 use anyhow::{Context, Result};
 
-use crate::debian;
+use super::Boot;
+use crate::debian::{self, Arch};
 
 /// QEMU emulates `rep movsb` a byte at a time, so the guest must not be told that it is fast.
-const EMULATED_CPU: &str = "max,erms=off,la57=off";
+/// Linux 6.1 hangs if it is told of FSRM without ERMS.
+const EMULATED_CPU: &str = "max,erms=off,fsrm=off,fsrs=off,la57=off";
 
 /// Makes a disk that can be contended.
 const SLOW: &str = ",throttling.iops-total=500,throttling.bps-total=20000000";
 
 /// Debian 13's QEMU, whatever the host has. When one emulated CPU patches code that another is
 /// running, as attaching a probe does, QEMU 7.2 can keep the stale translation and crash the guest.
-pub struct Emulator(PathBuf);
+pub struct Emulator {
+    usr: PathBuf,
+    arch: Arch,
+}
 
 impl Emulator {
-    pub fn unpack(dir: &Path) -> Result<Self> {
-        let tree = dir.join("qemu");
-        debian::unpack(&tree, (debian::SUITE, "qemu-system-x86"), "QEMU")
-            .map(|()| Self(tree.join("usr")))
+    pub fn unpack(dir: &Path, arch: Arch) -> Result<Self> {
+        let (tree, package) = match arch {
+            Arch::Amd64 => (dir.join("qemu"), "qemu-system-x86"),
+            Arch::Arm64 => (dir.join("qemu-arm"), "qemu-system-arm"),
+        };
+        debian::unpack(&tree, (Arch::Amd64, package), "QEMU")?;
+        Ok(Self { usr: tree.join("usr"), arch })
     }
 
     /// With its own loader, libraries and firmware.
     fn command(&self) -> Command {
-        let mut qemu = Command::new(self.0.join("lib64/ld-linux-x86-64.so.2"));
-        qemu.arg("--library-path").arg(self.0.join("lib/x86_64-linux-gnu"));
-        qemu.arg(self.0.join("bin/qemu-system-x86_64"));
-        qemu.arg("-L").arg(self.0.join("share/seabios")).arg("-L").arg(self.0.join("share/qemu"));
+        let mut qemu = Command::new(self.usr.join("lib64/ld-linux-x86-64.so.2"));
+        qemu.arg("--library-path").arg(self.usr.join("lib/x86_64-linux-gnu"));
+        match self.arch {
+            Arch::Amd64 => qemu.arg(self.usr.join("bin/qemu-system-x86_64")),
+            Arch::Arm64 => qemu.arg(self.usr.join("bin/qemu-system-aarch64")).args(["-M", "virt"]),
+        };
+        qemu.arg("-L")
+            .arg(self.usr.join("share/seabios"))
+            .arg("-L")
+            .arg(self.usr.join("share/qemu"));
         qemu
     }
 }
@@ -41,7 +55,7 @@ impl Emulator {
 pub struct Machine<'a> {
     pub emulator: &'a Emulator,
     pub kernel: PathBuf,
-    pub arguments: &'a str,
+    pub boot: Boot<'a>,
     pub disks: [PathBuf; 3],
     pub console_log: &'a Path,
     pub kvm: bool,
@@ -61,20 +75,32 @@ impl Machine<'_> {
     pub fn start(&self) -> Result<Qemu> {
         // QEMU reads a comma in a value as the end of it, unless doubled.
         let option = |path: &Path| path.display().to_string().replace(',', ",,");
-        let accelerator =
-            if self.kvm { ["kvm", "host"] } else { ["tcg,thread=multi", EMULATED_CPU] };
+        let (cpu, console) = match self.emulator.arch {
+            Arch::Amd64 => (EMULATED_CPU, "ttyS0"),
+            Arch::Arm64 => ("cortex-a72", "ttyAMA0"),
+        };
+        let accelerator = if self.kvm { ["kvm", "host"] } else { ["tcg,thread=multi", cpu] };
         // Without the last two, an emulated guest spends much of its time on barriers and timers.
-        let arguments = "console=ttyS0 loglevel=5 panic=-1 oops=panic root=/dev/nvme0n1 rw \
-                         levee.guest mitigations=off tsc=reliable";
+        let arguments = format!(
+            "console={console} loglevel=5 panic=-1 oops=panic root=/dev/nvme0n1 rootwait rw \
+             init=/opt/levee/guest-init levee.guest {} mitigations=off tsc=reliable",
+            self.boot.arguments
+        );
         let mut qemu = self.emulator.command();
         qemu.args(["-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"])
-            .args(["-accel", accelerator[0], "-cpu", accelerator[1], "-smp", "2"])
+            .args(["-accel", accelerator[0], "-cpu", accelerator[1]])
+            .args(["-smp", if self.boot.numa { "8,sockets=2" } else { "2" }])
             // Memory that the host has yet to provide is several times slower to touch.
             .args(["-m", &format!("{}G", self.memory_gib), "-mem-prealloc"])
             .args(["-chardev", &format!("file,id=console,path={}", option(self.console_log))])
             .args(["-serial", "chardev:console", "-serial", "stdio"])
-            .args(["-append", &format!("{arguments} {}", self.arguments), "-kernel"])
+            .args(["-append", &arguments, "-kernel"])
             .arg(&self.kernel);
+        for node in (0..2).filter(|_| self.boot.numa) {
+            let (size, cpus) = (self.memory_gib * 512, format!("{}-{}", node * 4, node * 4 + 3));
+            qemu.args(["-object", &format!("memory-backend-ram,id=ram{node},size={size}M")]);
+            qemu.args(["-numa", &format!("node,memdev=ram{node},cpus={cpus}")]);
+        }
         if let Some(network) = self.network {
             qemu.args([
                 "-netdev",

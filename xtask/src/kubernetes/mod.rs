@@ -96,7 +96,7 @@ pub fn carry_out(plan: &Plan) -> Result<()> {
             let began = Instant::now();
             let done = running.command(plan).args(["--exact", name, "--nocapture"]).output()?;
             let output = String::from_utf8_lossy(&[done.stdout, done.stderr].concat()).into_owned();
-            fs::write(guest.logs().join(format!("{}.log", name.replace("::", "."))), &output)?;
+            fs::write(Guest::log(name), &output)?;
             let verdict = if done.status.success() { "passed" } else { "failed" };
             println!("{name} ... {verdict} in {} s", began.elapsed().as_secs());
             if done.status.success() == plan.unguarded {
@@ -108,7 +108,7 @@ pub fn carry_out(plan: &Plan) -> Result<()> {
             cluster = (done.status.success() || has_cleaned_up).then_some(running);
         }
     }
-    guest.sum_up("kubernetes", plan.scenarios.len(), &wrong)
+    Guest::sum_up("kubernetes", plan.scenarios.len(), &wrong)
 }
 
 struct Cluster {
@@ -120,7 +120,7 @@ struct Cluster {
 impl Cluster {
     fn start(guest: &Guest, plan: &Plan, driver: &str) -> Result<Self> {
         let tools = Tools::find()?;
-        let plane = ControlPlane::start(&tools, &home().join("cluster"), &guest.logs())?;
+        let plane = ControlPlane::start(&tools, &home().join("cluster"), &Guest::logs())?;
         let files = [
             ("node.sh", workspace().join("tests/kubernetes/node.sh")),
             ("kubelet", tools.0.join("kubelet")),
@@ -131,7 +131,7 @@ impl Cluster {
         ];
         let files = files.into_iter().map(|(name, path)| (name.into(), path)).collect();
         let node =
-            guest.serve(Boot::Systemd, &Job::program(&format!("node.sh {driver}")), &files)?;
+            guest.serve(Boot::SYSTEMD, &Job::program(&format!("node.sh {driver}")), &files)?;
         Ok(Self { _node: node, plane, tools })
     }
 

@@ -5,11 +5,10 @@
 mod background;
 mod pod;
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{self, BufRead, Read, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::process::CommandExt;
-use std::path::Path;
 use std::time::{Duration, Instant};
 use std::{env, process, thread};
 
@@ -26,11 +25,15 @@ const PAGE: usize = 4096;
 
 fn main() -> Result<()> {
     ensure_guest()?;
-    let cgroup = env::args_os().nth(1).context("usage: load CGROUP|pod|container|pause")?;
-    if let Some(kind @ ("pod" | "container" | "pause")) = cgroup.to_str() {
-        return pod::run(kind);
+    let cgroup = env::args().nth(1).context("usage: load --in CGROUP|pod|container|pause")?;
+    if let ("--in", Some(path)) = (cgroup.as_str(), env::args().nth(2)) {
+        return serve(&path);
     }
-    kernel::write(Path::new(&cgroup).join("cgroup.procs"), process::id())?;
+    pod::run(&cgroup)
+}
+
+fn serve(cgroup: &str) -> Result<()> {
+    kernel::enter(cgroup, process::id())?;
     // The runner is exempt from the OOM killer, and children inherit that.
     kernel::write("/proc/self/oom_score_adj", 0)?;
     let (mut memory, mut background) = (Vec::new(), Background::default());
@@ -125,9 +128,23 @@ fn perform(load: Load, memory: &mut Vec<MmapMut>, background: &mut Background) -
         Load::Forget => background.rounds().clear(),
         Load::Rounds => return Ok(background.rounds().len() as i64),
         Load::Latency(share) => return background.latency(share),
+        Load::Wander(parent, count, keep) => wander(&parent, count, keep)?,
         Load::IgnoreSigterm => SigSet::from(Signal::SIGTERM).thread_block()?,
     }
     Ok(0)
+}
+
+fn wander(parent: &str, count: u32, keep: bool) -> Result<()> {
+    let (home, place) = (kernel::read("/proc/self/cgroup")?, |n| format!("{parent}/guest-{n}"));
+    let leave = |n| if keep { Ok(()) } else { fs::remove_dir(kernel::cgroup(&place(n))) };
+    for n in 0..count {
+        fs::create_dir(kernel::cgroup(&place(n)))?;
+        kernel::enter(&place(n), process::id())?;
+        allocate(PAGE as i64, PAGE as i64, Pages::Small)?;
+        n.checked_sub(1).map(leave).transpose()?;
+    }
+    kernel::enter(home.trim_start_matches("0::/"), process::id())?;
+    Ok(leave(count - 1)?)
 }
 
 fn allocate(mapped: i64, touched: i64, pages: Pages) -> Result<MmapMut> {

@@ -1,5 +1,7 @@
 //! Runs the guest's jobs and reports a verdict for each: as PID 1, or as a service of systemd.
 
+mod alter;
+
 use std::fs::{self, File};
 use std::io::Write;
 use std::path::Path;
@@ -31,14 +33,19 @@ fn main() -> Result<()> {
     mount_new("/dev/vda", "/scratch", "ext4")?;
     run("busybox ip link set lo up")?;
 
-    let mut port = File::options().write(true).open("/dev/ttyS1")?;
+    let wrapper = alter::as_the_command_line_asks()?;
+
+    let port = if cfg!(target_arch = "aarch64") { "/dev/ttyAMA1" } else { "/dev/ttyS1" };
+    let mut port = File::options().write(true).open(port)?;
     writeln!(port, "Linux {}", fs::read_to_string("/proc/sys/kernel/osrelease")?.trim())?;
     let programs = Path::new(PROGRAMS);
     for Job { command, unguarded } in
         serde_json::from_slice::<Vec<Job>>(&fs::read(programs.join("jobs"))?)?
     {
-        let mut job = Command::new(programs.join(&command[0]));
-        job.args(&command[1..]).envs(unguarded.then_some((UNGUARDED, "1")));
+        let program = format!("{PROGRAMS}/{}", command[0]);
+        let words: Vec<_> = wrapper.iter().chain([&program]).chain(&command[1..]).collect();
+        let mut job = Command::new(words[0]);
+        job.args(&words[1..]).envs(unguarded.then_some((UNGUARDED, "1")));
         let passed = job.stdout(port.try_clone()?).stderr(port.try_clone()?).status()?.success();
         writeln!(port, "LEVEE-VERDICT {}", if passed { "pass" } else { "fail" })?;
     }
@@ -65,16 +72,21 @@ fn be_init() -> Result<()> {
 }
 
 fn mount_cgroups() -> Result<()> {
-    if !procfs::cmdline()?.iter().any(|argument| argument == "levee.cgroups=v1") {
+    let Some(layout) = kernel::argument("levee.cgroups") else {
         return mount_new("cgroup2", "/sys/fs/cgroup", "cgroup2");
-    }
+    };
     mount_new("tmpfs", "/sys/fs/cgroup", "tmpfs")?;
-    for controllers in ["memory", "cpu,cpuacct"] {
+    if layout == "hybrid" {
+        fs::create_dir(kernel::cgroup("unified"))?;
+        mount_new("cgroup2", "/sys/fs/cgroup/unified", "cgroup2")?;
+    }
+    for controllers in kernel::LEGACY_HIERARCHIES {
         let place = kernel::cgroup(controllers);
         fs::create_dir(&place)?;
         mount(Some("cgroup"), &place, Some("cgroup"), MsFlags::empty(), Some(controllers))?;
     }
-    Ok(())
+    // As systemd does. Since Linux 5.11 there is no other way.
+    kernel::write(kernel::cgroup("memory/memory.use_hierarchy"), 1)
 }
 
 fn mount_new(source: &str, place: &str, kind: &str) -> Result<()> {

@@ -1,0 +1,161 @@
+//! What each cell of the kernel matrix runs. They assert all that the cell's probes and cgroups
+//! allow, and that the rest is reported. Each `FACT` is a column of the support table.
+
+use std::collections::BTreeMap;
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+use levee_tests::kernel::{self, either};
+use levee_tests::{Load, Node, SLOW_DISK, Task, levee, mib, wait_until};
+use nix::sys::resource::{UsageWho, getrusage};
+use nix::sys::signal::Signal;
+use serde_json::Value;
+
+use crate::cpu::BATCH_AND_JOBS;
+use crate::line::MARGIN;
+use crate::signals;
+
+/// A probe that does not run must be named in a warning.
+fn runs(node: &Node, probe: &str) -> Result<bool> {
+    let agent = node.agent()?;
+    let runs = agent.metric("levee_probe_up", &[probe])? == 1.0;
+    let warnings = agent.status()?["warnings"].to_string();
+    let is_named = warnings.contains(&format!("no {probe} probe")) || warnings.contains("no probe");
+    assert_ne!(runs, is_named, "{probe}: {warnings}");
+    Ok(runs)
+}
+
+fn describe(node: &Node) -> Result<()> {
+    let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
+    let mut probes = BTreeMap::<_, Vec<_>>::new();
+    for probe in node.agent()?.status()?["probes"].as_array().context("no probes")? {
+        probes.entry(text(&probe["mechanism"])).or_default().push(text(&probe["probe"]));
+    }
+    let probes = Vec::from_iter(probes.iter().map(|(by, all)| format!("{by}: {}", all.join(", "))));
+    let examined: Value = serde_json::from_str(&levee("doctor --json")?)?;
+    let findings = examined["findings"].as_array().context("no findings")?;
+    let lacking = findings.iter().filter(|it| it["ok"] == false);
+    let lost = Vec::from_iter(lacking.map(|it| text(&it["consequence"])));
+    println!("FACT release: {}", kernel::read("/proc/sys/kernel/osrelease")?);
+    println!("FACT probes: {}", probes.join("; "));
+    println!("FACT lost: {}", if lost.is_empty() { "nothing".into() } else { lost.join("; ") });
+    Ok(())
+}
+
+/// Where the kernel keeps no count of its own, a reader at its limit stalls for part of its time.
+fn stalls_are_plausible(node: &Node) -> Result<()> {
+    let (reader, began) = (signals::known(node, "reader")?, Instant::now());
+    reader.limit_memory(mib(30))?;
+    reader.run(Load::Read(node.sparse_file(mib(200))?, 1))?;
+    let elapsed = began.elapsed().as_secs_f64();
+    node.agent()?.settle()?;
+    let stalled = signals::metric(node, "stalled_seconds", &reader, &[])?;
+    assert!((elapsed / 50.0..elapsed).contains(&stalled), "{stalled} s in {elapsed} s");
+    Ok(())
+}
+
+#[test]
+fn a9_the_counters_match_the_kernels_and_what_is_missing_is_said() -> Result<()> {
+    // At idle priority a batch job would cause no wait to measure.
+    let node = Node::new()?.guard("cpu.mode = 'off'\ndisk.mode = 'off'")?;
+    let is_absent = |signal: &str| -> Result<bool> {
+        Ok(node.agent()?.try_metric(&format!("levee_workload_{signal}_total"), &[])?.is_none())
+    };
+    let has_psi = kernel::read(kernel::cgroup("batch/memory.pressure")).is_ok();
+    describe(&node)?;
+
+    signals::disk(&node, runs(&node, "disk")?)?;
+    runs(&node, "oom")?;
+    signals::oom(&node)?;
+    match runs(&node, "memory")? {
+        true => signals::growth(&node)?,
+        false => assert!(is_absent("charged_bytes")?),
+    }
+    match (runs(&node, "stall")?, has_psi) {
+        (_, true) => signals::stall(&node)?,
+        (true, false) => stalls_are_plausible(&node)?,
+        (false, false) => assert!(is_absent("stalled_seconds")?),
+    }
+    match runs(&node, "load")? {
+        false if !has_psi => assert!(is_absent("waited_seconds")?),
+        with_causes => signals::load(&node, with_causes)?,
+    }
+    Ok(())
+}
+
+#[test]
+fn a_runaway_is_evicted_and_nothing_else() -> Result<()> {
+    let node = Node::new()?.with_headroom(mib(400))?.guard("")?;
+    let (service, bystander) =
+        (node.after("service", Load::resident(mib(40)))?, node.bystanders(1, mib(20))?);
+    let offender = node.after("batch/offender", Load::Detach(2))?;
+    let headroom = node.headroom()?;
+
+    offender.start(Load::growing())?;
+    offender.wait_until_evicted()?;
+
+    // Linux 5.10 has no `memory.peak`.
+    let overshoot = (getrusage(UsageWho::RUSAGE_CHILDREN)?.max_rss() << 10) - headroom;
+    println!("It went {} MiB past the reserve", overshoot >> 20);
+    assert_eq!((node.agent()?.victims()?, node.kernel_oom_kills()?), (vec![offender.name], 0));
+    assert!(service.is_running() && bystander[0].is_running());
+    if runs(&node, "memory")? {
+        assert!(overshoot.abs() < MARGIN && node.agent()?.metric("levee_holds_total", &[])? > 0.0);
+        println!("FACT memory: held, then evicted");
+    } else {
+        assert!(overshoot < 2 * MARGIN);
+        println!("FACT memory: evicted by polling");
+    }
+    Ok(())
+}
+
+#[test]
+fn spinners_yield_to_a_service() -> Result<()> {
+    // Priority ranks a job only among its siblings, so below `jobs` only a quota helps.
+    let node = Node::new()?.guard_with("", BATCH_AND_JOBS, "")?;
+    let on_one_cpu = |path| {
+        let workload = node.after(path, Load::Spin(1, 0))?;
+        workload.run(Load::spinners(1)).map(|_| workload)
+    };
+    let (service, job) = (on_one_cpu("service")?, on_one_cpu("batch/job")?);
+    wait_until("the job to yield", || Ok(job.cores()? < 0.1))?;
+    assert!(service.cores()? > 0.5);
+    let is_idle = kernel::read(kernel::file("batch", "cpu.idle")).is_ok_and(|it| it == "1");
+    let priority = if is_idle { "idle priority" } else { "least weight" };
+
+    let nested = on_one_cpu("jobs/spinner")?;
+    if runs(&node, "load")? {
+        wait_until("a quota", || Ok(nested.has_quota()? && nested.cores()? < 0.2))?;
+        println!("FACT cpu: {priority}, quota");
+    } else {
+        println!("FACT cpu: {priority}");
+    }
+
+    node.agent()?.end(Signal::SIGTERM)?;
+    let weight = kernel::read(kernel::file("batch", either("cpu.weight", "cpu.shares")))?;
+    assert_eq!((&*weight, nested.has_quota()?), (either("100", "1024"), false));
+    Ok(())
+}
+
+#[test]
+fn a_flood_of_reads_is_throttled() -> Result<()> {
+    let node = Node::guarded()?;
+    let (agent, service) = (node.agent()?, node.disk_service(SLOW_DISK)?);
+    agent.watch_for(3)?;
+
+    let flood = node.after("batch/flood", Load::Repeat(Task::Seek(SLOW_DISK.into()), 64, 0))?;
+
+    if !runs(&node, "disk")? {
+        agent.watch_for(3)?;
+        println!("FACT disk: not throttled");
+        return agent.ensure_no_action();
+    }
+    let cap = || flood.get(either("io.max", "blkio.throttle.read_bps_device"));
+    wait_until("a cap", || Ok(!cap()?.is_empty()))?;
+    crate::disk::wait_until_well(&service)?;
+    assert_eq!(agent.throttled()?, ["batch/flood"]);
+    agent.end(Signal::SIGTERM)?;
+    assert_eq!(cap()?, "");
+    println!("FACT disk: throttled");
+    Ok(())
+}

@@ -1,0 +1,39 @@
+//! The ways of starting a guest.
+
+use super::Kernel;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Boot<'a> {
+    pub name: &'a str,
+    pub kernel: Kernel<'a>,
+    /// For the kernel. Those that begin with `levee.` are for the guest's init.
+    pub arguments: &'a str,
+    /// Two NUMA nodes of four CPUs each, and not two CPUs.
+    pub numa: bool,
+}
+
+impl<'a> Boot<'a> {
+    pub const BARE: Self = Self { name: "bare", kernel: Kernel::Own, arguments: "", numa: false };
+    pub const PSI_OFF: Self = Self::with("psi=0", "psi=0");
+    pub const SYSTEMD: Self =
+        Self::with("systemd", "init=/usr/lib/systemd/systemd systemd.unit=jobs.service");
+    pub const LEGACY: Self = Self::with("cgroup v1 on 6.1", "levee.cgroups=v1").on(Kernel::V6_1);
+
+    pub const fn with(name: &'a str, arguments: &'a str) -> Self {
+        Self { name, arguments, ..Self::BARE }
+    }
+
+    pub const fn on(self, kernel: Kernel<'a>) -> Self {
+        Self { kernel, ..self }
+    }
+
+    /// A scenario's module chooses.
+    pub fn of(scenario: &str) -> Self {
+        match scenario.rsplit("::").nth(1) {
+            Some("psi_off") => Self::PSI_OFF,
+            Some("systemd") => Self::SYSTEMD,
+            Some("legacy") => Self::LEGACY,
+            _ => Self::BARE,
+        }
+    }
+}
