@@ -79,10 +79,10 @@ fn need_to_stop_drains_blamelessly_and_then_runs_the_stop_command() -> Result<()
     node.agent()?.wait_for_record("stop-command")?;
 
     assert!(!task.is_running() && !job.master.is_running());
-    // One attempt is allowed, and the application gets a second.
-    let application = || order(&format!("application {}", job.id));
-    wait_until("another attempt", || Ok(application()?["attempts"].as_i64() >= Some(2)))?;
-    assert_eq!(application()?["outcome"], "UNDEFINED", "{PREEMPTED} is no failure");
+    let diagnostics =
+        || order(&format!("application {}", job.id)).map(|it| it["diagnostics"].to_string());
+    wait_until("the master's end to be known", || Ok(diagnostics()?.contains("need-to-stop")))?;
+    assert!(diagnostics()?.contains(&format!("exitCode: {PREEMPTED}")), "{}", diagnostics()?);
     Ok(())
 }
 

@@ -2,9 +2,10 @@
 # `node.sh prepare` makes the guest a host for a NodeManager. `node.sh kdc` starts a KDC, and
 # `node.sh run EXECUTOR CGROUPS` becomes the NodeManager.
 set -eu
-grep -q levee.guest /proc/cmdline
+busybox grep -q levee.guest /proc/cmdline
 case $1 in
 prepare)
+    busybox --install -s /usr/bin
     hostname localhost
     echo '127.0.0.1 localhost' >/etc/hosts
     ip link set eth0 up

@@ -73,7 +73,7 @@ async fn cgroups(settings: &Settings, root: &Arc<Cgroup>, http: &Http) -> Result
             surveyor.survey(root, rules, (&Known::default(), &seen), &vital_cgroups(root)).not_ready
         {
             bail!(problem);
-        } else if seen.containers.is_empty() || !surveyor.containers.is_empty() {
+        } else if !surveyor.has_doubts() {
             break;
         }
         tokio::time::sleep(GAP).await;

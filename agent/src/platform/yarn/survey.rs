@@ -152,12 +152,19 @@ impl Surveyor {
 
     /// A container is listed a moment before its cgroup is made, and after it is removed.
     fn look_for_homeless(&mut self, seen: &Seen) {
-        let running =
-            seen.containers.iter().filter(|it| it.is_running && self.containers.is_empty());
+        // Cgroups that an earlier NodeManager left say nothing about this one.
+        let is_listed = |id: &ContainerId| seen.containers.iter().any(|it| it.id == id.text);
+        let has_any = self.containers.values().any(is_listed);
+        let running = seen.containers.iter().filter(|it| it.is_running && !has_any);
         let since = |id: &String| self.homeless.get(id).copied().unwrap_or(seen.round);
         self.homeless = running.map(|it| (it.id.clone(), since(&it.id))).collect();
         self.makes_no_cgroups |= self.homeless.values().any(|round| seen.round >= round + 2);
-        self.makes_no_cgroups &= self.containers.is_empty();
+        self.makes_no_cgroups &= !has_any;
+    }
+
+    /// Whether it takes more readings to tell.
+    pub fn has_doubts(&self) -> bool {
+        !self.homeless.is_empty()
     }
 
     pub fn present(&self) -> Present {

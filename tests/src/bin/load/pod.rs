@@ -25,7 +25,9 @@ pub fn run(kind: &str) -> Result<()> {
             UnixListener::bind(Path::new(CONTAINER_SOCKETS).join(env::var("CONTAINER_ID")?))?;
         thread::spawn(move || serve(listener.incoming()).map_err(fail));
     }
-    Ok(term.wait().map(drop)?)
+    term.wait()?;
+    // As a JVM does.
+    process::exit(if kind == "container" { 128 + Signal::SIGTERM as i32 } else { 0 })
 }
 
 fn fail(error: anyhow::Error) {

@@ -32,6 +32,7 @@
   <property name="yarn.nodemanager.resource.cpu-vcores" value="2"/>
   <property name="yarn.nodemanager.local-dirs" value="/mnt/yarn"/>
   <property name="yarn.nodemanager.log-dirs" value="/var/log/containers"/>
+  <property name="yarn.nodemanager.aux-services" value="mapreduce_shuffle"/>
   <property name="yarn.nodemanager.disk-health-checker.enable" value="false"/>
   <!-- Its own checks would end a runaway for passing its allocation, before the node is short. -->
   <property name="yarn.nodemanager.container-monitor.enabled" value="false"/>

@@ -52,7 +52,7 @@ public final class Cluster {
           cluster.serve(server.accept());
         }
       }
-    } catch (Exception error) {
+    } catch (Exception | LinkageError error) {
       error.printStackTrace();
       Runtime.getRuntime().halt(1);
     }

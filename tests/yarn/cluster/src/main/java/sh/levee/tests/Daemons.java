@@ -1,7 +1,9 @@
 package sh.levee.tests;
 
+import com.google.inject.servlet.GuiceFilter;
 import java.io.IOException;
 import java.io.OutputStream;
+import java.lang.reflect.Field;
 import java.nio.file.Files;
 import java.nio.file.Path;
 import java.util.ArrayList;
@@ -13,10 +15,12 @@ import org.apache.hadoop.ha.HAServiceProtocol.RequestSource;
 import org.apache.hadoop.ha.HAServiceProtocol.StateChangeRequestInfo;
 import org.apache.hadoop.hdfs.server.datanode.DataNode;
 import org.apache.hadoop.hdfs.server.namenode.NameNode;
+import org.apache.hadoop.http.HttpServer2;
 import org.apache.hadoop.metrics2.lib.DefaultMetricsSystem;
 import org.apache.hadoop.yarn.conf.YarnConfiguration;
 import org.apache.hadoop.yarn.server.resourcemanager.RMContext;
 import org.apache.hadoop.yarn.server.resourcemanager.ResourceManager;
+import org.apache.hadoop.yarn.webapp.WebApp;
 import org.apache.kerby.kerberos.kerb.keytab.Keytab;
 import org.apache.kerby.kerberos.kerb.keytab.KeytabEntry;
 import org.apache.kerby.kerberos.kerb.type.KerberosTime;
@@ -47,6 +51,7 @@ final class Daemons {
       ResourceManager manager = new ResourceManager();
       manager.init(conf);
       manager.start();
+      keepOwnPages(manager);
       managers.add(manager);
     }
     activate(1);
@@ -66,6 +71,21 @@ final class Daemons {
 
   RMContext context() {
     return managers.get(active - 1).getRMContext();
+  }
+
+  /** Guice would otherwise send every server's requests to the one that started last. */
+  private static void keepOwnPages(ResourceManager manager) throws ReflectiveOperationException {
+    WebApp pages = (WebApp) field(ResourceManager.class, "webApp").get(manager);
+    HttpServer2 server = pages.httpServer();
+    Object filter = server.getWebAppContext().getServletHandler().getFilter("guice").getFilter();
+    Object pipeline = field(GuiceFilter.class, "pipeline").get(null);
+    field(GuiceFilter.class, "injectedPipeline").set(filter, pipeline);
+  }
+
+  private static Field field(Class<?> owner, String name) throws NoSuchFieldException {
+    Field field = owner.getDeclaredField(name);
+    field.setAccessible(true);
+    return field;
   }
 
   private static void startHdfs() throws IOException {
