@@ -98,7 +98,8 @@ fn exec_runs_offline_work_and_refuses_or_waits_while_the_node_is_tainted() -> Re
     assert!(waiting.wait()?.success());
     assert_eq!(kernel::read("/tmp/ran")?, format!("0::/batch/levee-exec-{}", waiting.id()));
     assert_eq!(try_levee("exec --name hog -- no-such-program")?.code, Some(127));
-    try_levee("exec --name hog -- busybox dd if=/dev/zero of=/dev/null bs=400M count=1")?;
+    // A hold cuts a read short, so one read might end the job by itself.
+    try_levee("exec --name hog -- busybox dd if=/dev/zero of=/dev/null bs=400M count=100")?;
     assert_eq!(node.agent()?.victims()?, ["batch/hog"]);
     Ok(())
 }
