@@ -17,7 +17,7 @@ pub const HOST_LOCK: &str = "/run/levee.lock";
 pub struct StateDir {
     /// On tmpfs by default: the lock, the socket and the journals.
     pub runtime: PathBuf,
-    /// Lasts through reboots: the checkpoint and the audit log.
+    /// Lasts through reboots: the checkpoint, the audit log and recordings.
     pub durable: PathBuf,
 }
 
@@ -60,6 +60,10 @@ impl StateDir {
 
     pub fn audit_log(&self) -> PathBuf {
         self.durable.join("audit.jsonl")
+    }
+
+    pub fn recordings(&self) -> PathBuf {
+        self.durable.join("recordings")
     }
 
     /// Locks the directory until the result is dropped, or says who holds it.

@@ -1,6 +1,7 @@
 //! The agent's state as `levee status` and the metrics show it.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use levee_policies::capacity::{Capacity, Resources};
 use levee_policies::decision::Rule;
@@ -8,12 +9,13 @@ use levee_policies::scratch::Volume;
 use levee_policies::settings::Mode;
 use levee_policies::snapshot::Sample;
 use levee_policies::taints::Taint;
-use levee_policies::units::Name;
+use levee_policies::units::{Moment, Name};
 use serde::{Deserialize, Serialize};
 
+use crate::audit::Record;
 use crate::checkpoint::ActiveTaint;
 use crate::platform::label_value;
-use crate::probes::ProbeState;
+use crate::probes::{ProbeCost, ProbeState};
 use crate::reflex::Report;
 use crate::sense::machine::Attributes;
 use crate::sense::scope::Allowance;
@@ -49,11 +51,35 @@ pub struct Status {
     /// Where `levee exec` may start work.
     pub offline_roots: Vec<String>,
     pub probes: Vec<ProbeState>,
+    #[serde(default)]
+    pub probe_costs: Vec<ProbeCost>,
     pub totals: Totals,
+    /// The CPU time that a fixed piece of arithmetic last took.
+    #[serde(default)]
+    pub reference_seconds: Option<f64>,
+    /// The latest audit records, oldest first and without their candidates.
+    #[serde(default)]
+    pub recent: Vec<Arc<Record>>,
+    /// When the workloads were read.
+    #[serde(default)]
+    pub sampled_at: Moment,
     pub workloads: Vec<Sample>,
+    /// The places among them of those that have series in the metrics.
+    #[serde(skip)]
+    pub exported: Vec<usize>,
 }
 
 impl Status {
+    /// Whether it guards the node, in a few words.
+    pub fn state(&self) -> String {
+        match &self.not_ready {
+            Some(reason) => format!("not ready: {reason}"),
+            None if self.paused => "paused by an operator".into(),
+            None if self.dry_run => "dry run".into(),
+            None => format!("ready, mode {}", self.mode),
+        }
+    }
+
     /// The attributes and the taints, as a scheduler can match them.
     pub fn labels(&self) -> BTreeMap<String, String> {
         let Attributes { cpuarch, cpumodel, disktype, lifecycle, cpuperf } = &self.attributes;

@@ -24,6 +24,10 @@ pub const OVERRUN_CHARGE: u64 = 1 << 20;
 /// How far past the line the node must also be before such a task is killed.
 pub const OVERRUN_DEFICIT: u64 = 32 << 20;
 
+/// One run of a probe in this many is timed. A prime, so that tasks which take turns are not always
+/// timed in the same phase.
+pub const TIME_EVERY: u64 = 61;
+
 /// What the agent has said about one cgroup. A task goes by its nearest marked ancestor.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -101,6 +105,37 @@ pub struct Counters {
     pub waited_behind_offline: u64,
     pub wait_caused: u64,
     pub oom_kills: u64,
+    /// When one of its tasks last began a turn on a CPU, by that CPU's own clock.
+    pub ran_at: u64,
+    /// The offline workload that has lately filled most of its waits, and by what margin.
+    pub blocker: u64,
+    pub blocker_lead: u64,
+}
+
+/// The probes, as indices into the array of their costs.
+#[derive(Clone, Copy, Debug)]
+pub enum Signal {
+    Memory,
+    Stall,
+    Load,
+    Disk,
+    Oom,
+}
+
+impl Signal {
+    pub const COUNT: u32 = Self::Oom as u32 + 1;
+}
+
+/// What one probe has cost on one CPU.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Cost {
+    pub runs: u64,
+    /// Reading the clock costs as much as a run, so only some are timed.
+    pub timed_runs: u64,
+    pub timed_for: u64,
+    /// Zero unless the present run is timed.
+    pub began: u64,
 }
 
 #[repr(C)]
@@ -178,4 +213,4 @@ macro_rules! plain_data {
 }
 
 #[cfg(feature = "user")]
-plain_data!(Mark, Hold, Counters, DiskKey, DiskCounters, Alarm);
+plain_data!(Mark, Hold, Counters, Cost, DiskKey, DiskCounters, Alarm);

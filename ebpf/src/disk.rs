@@ -6,8 +6,9 @@
 use aya_ebpf::macros::{btf_tracepoint, map};
 use aya_ebpf::maps::HashMap;
 use aya_ebpf::programs::BtfTracePointContext;
-use levee_common::{DiskCounters, DiskKey, Fact, MAX_DISK_ENTRIES};
+use levee_common::{DiskCounters, DiskKey, Fact, MAX_DISK_ENTRIES, Signal};
 
+use crate::cost::counted;
 use crate::kernel::{Direct, Reader, has, now};
 use crate::maps::{add, entry};
 use crate::place::io_owner;
@@ -22,7 +23,7 @@ static DISKS: HashMap<DiskKey, DiskCounters> = HashMap::with_max_entries(MAX_DIS
 /// `block_rq_complete(rq, error, nr_bytes)`, which fires for each completed part of a request.
 #[btf_tracepoint]
 pub fn complete_tracepoint(context: BtfTracePointContext) -> i32 {
-    complete(context.arg(0), context.arg(2));
+    counted(Signal::Disk, || complete(context.arg(0), context.arg(2)));
     0
 }
 

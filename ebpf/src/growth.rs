@@ -13,7 +13,7 @@ use crate::place::place;
 #[unsafe(no_mangle)]
 pub static PAGE_SIZE: Global<u64> = Global::new(4096);
 
-function_entry!(charge_fentry, charge_kprobe, charge(0, 1));
+function_entry!(Memory, charge_fentry, charge_kprobe, charge(0, 1));
 
 /// `page_counter_try_charge(counter, nr_pages, fail)`
 #[inline(always)]

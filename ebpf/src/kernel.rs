@@ -101,16 +101,20 @@ pub fn cgroup_id<R: Reader>(cgroup: u64) -> u64 {
 /// Defines the two ways to enter a kernel function: an fentry program, and a kprobe for kernels
 /// that refuse it. Both pass the listed arguments to `handler`.
 macro_rules! function_entry {
-    ($fentry:ident, $kprobe:ident, $handler:ident($($argument:literal),*)) => {
+    ($signal:ident, $fentry:ident, $kprobe:ident, $handler:ident($($argument:literal),*)) => {
         #[aya_ebpf::macros::fentry]
         pub fn $fentry(context: aya_ebpf::programs::FEntryContext) -> i32 {
-            $handler($(context.arg::<u64>($argument)),*);
+            crate::cost::counted(levee_common::Signal::$signal, || {
+                $handler($(context.arg::<u64>($argument)),*)
+            });
             0
         }
 
         #[aya_ebpf::macros::kprobe]
         pub fn $kprobe(context: aya_ebpf::programs::ProbeContext) -> u32 {
-            $handler($(context.arg::<u64>($argument).unwrap_or(0)),*);
+            crate::cost::counted(levee_common::Signal::$signal, || {
+                $handler($(context.arg::<u64>($argument).unwrap_or(0)),*)
+            });
             0
         }
     };

@@ -6,14 +6,17 @@
 use aya_ebpf::macros::{btf_tracepoint, map};
 use aya_ebpf::maps::PerCpuArray;
 use aya_ebpf::programs::BtfTracePointContext;
-use levee_common::{Fact, Mark, UNPLACED};
+use levee_common::{Counters, Fact, Mark, Signal, UNPLACED};
 
+use crate::cost::counted;
 use crate::kernel::{Direct, Reader, cgroup_of};
 use crate::maps::{add, counters};
 use crate::place::place;
 
 /// Offline turns that a CPU remembers. A wait that spans more blames only the latest.
 const TURNS: usize = 8;
+/// A new blocker is named once it has filled this much more of a workload's waits than the old.
+const LONGEST_LEAD_NS: u64 = 50_000_000;
 
 #[repr(C)]
 #[derive(Clone, Copy)]
@@ -41,7 +44,8 @@ static CPUS: PerCpuArray<Cpu> = PerCpuArray::with_max_entries(1, 0);
 pub fn switch_tracepoint(context: BtfTracePointContext) -> i32 {
     if let Some(cpu) = CPUS.get_ptr_mut(0) {
         // SAFETY: only this program uses the value, on one CPU, with interrupts off.
-        switch(unsafe { &mut *cpu }, context.arg(2));
+        let cpu = unsafe { &mut *cpu };
+        counted(Signal::Load, || switch(cpu, context.arg(2)));
     }
     0
 }
@@ -68,28 +72,50 @@ fn switch(cpu: &mut Cpu, next: u64) {
         cpu.running = place.workload;
         cpu.since = clock;
     }
-    if queued < clock
-        && let Some(own) = counters(place.workload)
+    // Kernel threads run on every CPU, and would contend for one entry that nothing reads.
+    if place.workload == UNPLACED
+        && cpu.turns[cpu.finished.wrapping_sub(1) as usize % TURNS].end <= queued
     {
+        return;
+    }
+    let Some(own) = counters(place.workload) else { return };
+    own.ran_at = clock;
+    if queued < clock {
         add(&mut own.waited, clock - queued);
         if !offline {
-            blame(cpu, queued, &mut own.waited_behind_offline);
+            blame(cpu, queued, own);
         }
     }
 }
 
 /// Charges the offline turns since `queued` with the part of the wait that they filled.
 #[inline(always)]
-fn blame(cpu: &Cpu, queued: u64, behind_offline: &mut u64) {
+fn blame(cpu: &Cpu, queued: u64, own: &mut Counters) {
     for age in 1..=TURNS as u64 {
         let turn = &cpu.turns[cpu.finished.wrapping_sub(age) as usize % TURNS];
         if turn.end <= queued {
             break;
         }
         let overlap = turn.end - turn.start.max(queued);
-        add(behind_offline, overlap);
+        add(&mut own.waited_behind_offline, overlap);
+        if age == 1 {
+            vote(own, turn.workload, overlap);
+        }
         if let Some(culprit) = counters(turn.workload) {
             add(&mut culprit.wait_caused, overlap);
         }
+    }
+}
+
+/// A majority vote, weighted by time. CPUs may race here, which only loses a vote.
+#[inline(always)]
+fn vote(own: &mut Counters, workload: u64, overlap: u64) {
+    if own.blocker == workload {
+        own.blocker_lead = (own.blocker_lead + overlap).min(LONGEST_LEAD_NS);
+    } else if own.blocker_lead > overlap {
+        own.blocker_lead -= overlap;
+    } else {
+        own.blocker = workload;
+        own.blocker_lead = overlap - own.blocker_lead;
     }
 }

@@ -5,6 +5,8 @@
 #![allow(unsafe_code, reason = "the probes read kernel memory and call helpers")]
 
 #[cfg(target_arch = "bpf")]
+mod cost;
+#[cfg(target_arch = "bpf")]
 mod disk;
 #[cfg(target_arch = "bpf")]
 mod growth;

@@ -4,8 +4,9 @@ use aya_ebpf::helpers::bpf_get_current_pid_tgid;
 use aya_ebpf::macros::{btf_tracepoint, map};
 use aya_ebpf::maps::LruHashMap;
 use aya_ebpf::programs::BtfTracePointContext;
-use levee_common::{Alarm, Fact};
+use levee_common::{Alarm, Fact, Signal};
 
+use crate::cost::counted;
 use crate::kernel::{Probed, Reader, cgroup_id, cgroup_of, fact, function_entry, now};
 use crate::maps::{add, counters, raise};
 use crate::place::{Place, place};
@@ -17,7 +18,7 @@ const ORDER_SYSRQ: i32 = -1;
 #[map]
 static OOM_CONTROLS: LruHashMap<u32, u64> = LruHashMap::with_max_entries(1024, 0);
 
-function_entry!(oom_fentry, oom_kprobe, out_of_memory(0));
+function_entry!(Oom, oom_fentry, oom_kprobe, out_of_memory(0));
 
 /// `out_of_memory(oc)`, which does not always kill.
 #[inline(always)]
@@ -30,7 +31,7 @@ fn out_of_memory(control: u64) {
 pub fn victim_tracepoint(context: BtfTracePointContext) -> i32 {
     // SAFETY: the value is copied at once, and stays valid while the program runs.
     if let Some(control) = unsafe { OOM_CONTROLS.get(bpf_get_current_pid_tgid() as u32) }.copied() {
-        victim(control, &context);
+        counted(Signal::Oom, || victim(control, &context));
     }
     0
 }

@@ -27,8 +27,8 @@ struct Stall {
 #[map]
 static STALLS: LruHashMap<u32, Stall> = LruHashMap::with_max_entries(8192, 0);
 
-function_entry!(stall_enter_fentry, stall_enter_kprobe, enter(0));
-function_entry!(stall_leave_fentry, stall_leave_kprobe, leave(0));
+function_entry!(Stall, stall_enter_fentry, stall_enter_kprobe, enter(0));
+function_entry!(Stall, stall_leave_fentry, stall_leave_kprobe, leave(0));
 
 /// `psi_memstall_enter(flags)`
 #[inline(always)]

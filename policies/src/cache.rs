@@ -13,7 +13,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use crate::decision::Figures;
 use crate::eviction::throttling_case;
@@ -68,7 +68,7 @@ impl Default for Settings {
 }
 
 /// The node's.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Memory {
     pub total: Bytes,
     /// What can be taken before the kernel begins to reclaim.
@@ -77,7 +77,7 @@ pub struct Memory {
     pub crowded: Option<Pool>,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 struct Cap {
     since: Moment,
     reading_at: Moment,
@@ -85,7 +85,7 @@ struct Cap {
     room: Option<Bytes>,
 }
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct State {
     caps: BTreeMap<CgroupId, Cap>,
     /// When each online workload last lost pages to a shortage that was not its own.

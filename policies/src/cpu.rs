@@ -8,7 +8,7 @@
 
 use std::collections::BTreeMap;
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use crate::decision::{Figures, Rule};
 use crate::eviction::{Docket, Escalation, throttling_case};
@@ -55,7 +55,7 @@ impl Default for Settings {
     }
 }
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct State {
     quotas: BTreeMap<CgroupId, (Workload, Millicores)>,
     harmed_since: Option<Moment>,

@@ -10,7 +10,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use crate::decision::{Case, Considered, Eviction, Figures, Rule, Verdict};
 use crate::ledger::History;
@@ -168,7 +168,7 @@ pub(crate) fn throttling_case(parts: &[Part<'_>], least: f64, figures: &Figures)
 }
 
 /// One rule's progress from breaches to evictions to giving up.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Escalation {
     breaches: VecDeque<Moment>,
     harmed_at: Moment,

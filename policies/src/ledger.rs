@@ -8,6 +8,8 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 use crate::decision::Eviction;
 use crate::settings::Mode;
 use crate::snapshot::Candidate;
@@ -30,7 +32,7 @@ const LOOK_AT_LEAVERS: Duration = Duration::from_millis(250);
 const REFUSAL: Duration = Duration::from_secs(30);
 
 /// Which jobs have been evicted lately.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct History(VecDeque<(Name, Moment)>);
 
 impl History {
@@ -73,7 +75,7 @@ pub enum Admission {
 }
 
 /// Memory that the rules should count as available although it is not.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Pending {
     /// Held by victims that are dying.
     pub returning: Bytes,

@@ -11,6 +11,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 use crate::decision::{Case, Eviction, Figures, Rule};
 use crate::ledger::Pending;
 use crate::settings::{self, Mode, Protect};
@@ -31,7 +33,8 @@ const RECONSIDER: Duration = Duration::from_secs(1);
 const REPORT_AGAIN: Duration = Duration::from_secs(60);
 
 /// What stands between growth and the reserve.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
 pub enum Brake {
     /// The probe holds offline allocators. This share of recent charges is beyond its reach.
     Hold { unholdable: Percent },
@@ -52,7 +55,7 @@ pub struct Input<'a> {
     pub stranded: bool,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct State {
     slope: Slope,
     /// How far below the reserve the line lies.
@@ -90,7 +93,7 @@ impl Default for State {
     }
 }
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Outcome {
     /// What may be charged before offline work is held. Holds end while it is positive.
     pub credit: Headroom,

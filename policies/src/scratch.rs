@@ -69,14 +69,14 @@ impl Volume {
 }
 
 /// What each running job uses of one volume. A scan that hit its bounds has counted too little.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Scan {
     pub volume: Volume,
     pub jobs: BTreeMap<Name, Bytes>,
 }
 
 /// The scan behind the last eviction from each volume that is still too full.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct State(BTreeMap<String, BTreeMap<Name, Bytes>>);
 
 impl State {

@@ -6,12 +6,14 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 use crate::units::{Bytes, Headroom, Moment};
 
 /// Samples closer together than this replace each other, which bounds their number.
 const RESOLUTION: Duration = Duration::from_millis(20);
 
-#[derive(Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Slope {
     window: Duration,
     samples: VecDeque<(Moment, Headroom)>,

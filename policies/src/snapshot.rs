@@ -74,7 +74,7 @@ impl Usage {
 }
 
 /// A workload as victim choice sees it.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Candidate {
     pub workload: Workload,
     pub usage: Option<Usage>,
@@ -129,6 +129,8 @@ pub struct Signals {
     pub waited_seconds: Option<f64>,
     pub waited_behind_offline_seconds: Option<f64>,
     pub wait_caused_seconds: Option<f64>,
+    /// The offline workload that has lately filled most of its waits.
+    pub blocker: Option<CgroupId>,
     pub oom_kills: Option<u64>,
     pub disks: Option<Vec<Disk>>,
 }
@@ -228,7 +230,7 @@ pub struct Sample {
 }
 
 /// The node at one moment, as raw totals from which the rules derive rates.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Snapshot {
     pub at: Moment,
     /// Pages that the kernel has scanned because the node, not one cgroup, was short.
@@ -246,7 +248,7 @@ impl Snapshot {
     }
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct NodeCpu {
     pub cores: f64,
     /// A running total, over all cores.
@@ -256,7 +258,7 @@ pub struct NodeCpu {
 }
 
 /// A block device's running totals.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Device {
     /// For which it had requests.
     pub busy_seconds: f64,

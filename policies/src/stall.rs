@@ -9,6 +9,8 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 use crate::decision::{Case, Eviction, Figures, Rule};
 use crate::interval::Interval;
 use crate::settings::{self, Mode, Protect};
@@ -16,7 +18,7 @@ use crate::snapshot::{Candidate, Sample, Snapshot};
 use crate::units::{Bytes, Percent};
 use crate::victims::{self, Need};
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct State {
     previous: Option<Arc<Snapshot>>,
     /// The last snapshot before the present run of stalls, and the time of its stalled intervals.

@@ -94,7 +94,7 @@ pub enum Lift {
     MadeItWorse,
 }
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Outcome {
     pub throttles: Vec<Throttle>,
     pub notices: Vec<Notice>,

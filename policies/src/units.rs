@@ -230,7 +230,8 @@ impl Quantity for Millicores {
 }
 
 /// A size, or a share of something that the setting names.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
 pub enum Amount<T = Bytes> {
     Size(T),
     Share(Percent),
@@ -297,7 +298,7 @@ impl FromStr for Span {
 }
 
 /// Nanoseconds on a monotonic clock.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Moment(pub u64);
 
 impl Moment {

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::{Read, Write};
-use std::net::TcpStream;
+use std::net::{TcpStream, ToSocketAddrs};
 use std::process::{Child, Command, ExitStatus, Stdio};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -58,6 +58,17 @@ pub fn levee(words: &str) -> Result<String> {
 
 pub fn try_levee(words: &str) -> Result<Outcome> {
     Outcome::of(Command::new(format!("{PROGRAMS}/levee")).args(words.split_whitespace()))
+}
+
+/// The status code and the body.
+pub fn http_get(address: impl ToSocketAddrs, path: &str) -> Result<(u16, String)> {
+    let mut stream = TcpStream::connect(address)?;
+    stream.set_read_timeout(Some(patience()))?;
+    stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes())?;
+    let mut reply = String::new();
+    stream.read_to_string(&mut reply)?;
+    let (head, body) = reply.split_once("\r\n\r\n").context("not HTTP")?;
+    Ok((head.split(' ').nth(1).context("no status")?.parse()?, body.into()))
 }
 
 pub struct Agent {
@@ -115,15 +126,8 @@ impl Agent {
         wait_for("the agent to end", || Ok(self.process.borrow_mut().try_wait()?))
     }
 
-    /// The status code and the body.
     pub fn get(&self, path: &str) -> Result<(u16, String)> {
-        let mut stream = TcpStream::connect("127.0.0.1:9631")?;
-        stream.set_read_timeout(Some(patience()))?;
-        stream.write_all(format!("GET {path} HTTP/1.0\r\n\r\n").as_bytes())?;
-        let mut reply = String::new();
-        stream.read_to_string(&mut reply)?;
-        let (head, body) = reply.split_once("\r\n\r\n").context("not HTTP")?;
-        Ok((head.split(' ').nth(1).context("no status")?.parse()?, body.into()))
+        http_get("127.0.0.1:9631", path)
     }
 
     /// The sum of the series of this name whose labels include each of `labels`.

@@ -1,5 +1,6 @@
 //! The kernel's own figures, read without any of the agent's code.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -82,6 +83,24 @@ pub fn available() -> Result<i64> {
     let cache = kib("Active(file):")? + kib("Inactive(file):")?;
     let (boosted_low, boost) = (pages("low "), pages("boost "));
     Ok(kib("MemAvailable:")? + pages("count:") + boosted_low.min(cache / 2) - (boosted_low - boost))
+}
+
+/// The CPU time that all of a process's threads have used.
+pub fn cpu_seconds(pid: i32) -> Result<f64> {
+    let clock = nix::time::clock_getcpuclockid(nix::unistd::Pid::from_raw(pid))?;
+    Ok(std::time::Duration::from(clock.now()?).as_secs_f64())
+}
+
+pub fn resident(pid: i32) -> Result<i64> {
+    Ok(figure(format!("/proc/{pid}/status"), "VmRSS:")? << 10)
+}
+
+/// The kernel's memory in the BPF maps that a process has open.
+pub fn map_bytes(pid: i32) -> Result<i64> {
+    let infos = fs::read_dir(format!("/proc/{pid}/fdinfo"))?.flatten();
+    let size = |info: String| sum(&info, "map_id:").zip(sum(&info, "memlock:"));
+    let maps: BTreeMap<_, _> = infos.filter_map(|it| size(read(it.path()).ok()?)).collect();
+    Ok(maps.values().sum())
 }
 
 pub fn oom_kills() -> Result<i64> {

@@ -20,11 +20,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 
-pub use agent::{Agent, Outcome, PROBES_OFF, TAINTED, levee, try_levee, unless_unguarded};
+pub use agent::{
+    Agent, Outcome, PROBES_OFF, TAINTED, http_get, levee, try_levee, unless_unguarded,
+};
 pub use disk::{SLOW_DISK, SLOW_IOPS};
 pub use load::{Load, Pages, Task};
 pub use node::{Node, RESERVE};
-pub use report::{Samples, Scorecard, table};
+pub use report::{Samples, Scorecard, publish, table};
 pub use witness::Witness;
 pub use workload::Workload;
 

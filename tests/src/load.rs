@@ -29,6 +29,8 @@ pub enum Load {
     Sweep,
     /// Grows by this much each second, for ever.
     Creep(i64),
+    /// The same, but evenly: a mebibyte at a time, each when it is due.
+    Pace(i64),
     /// Reads a file through the page cache this many times.
     Read(PathBuf, u32),
     /// Appends this much to a file through the page cache, without syncing it.
@@ -66,6 +68,8 @@ pub enum Load {
 pub enum Task {
     /// A fixed amount of arithmetic.
     Compute,
+    /// Touches and frees this much.
+    Fault(i64),
     /// Reads 4 KiB from somewhere in a file, bypassing the cache.
     Seek(PathBuf),
     /// Reads the next mebibyte of a file through the cache, starting again at its end.

@@ -1,5 +1,6 @@
 //! `cargo xtask`: sets a machine up, and builds, tests and demonstrates Levee.
 
+mod bench;
 mod build;
 #[path = "../../ebpf/compile.rs"]
 mod compile;
@@ -18,12 +19,11 @@ mod yarn;
 use std::os::unix::process::CommandExt;
 use std::process::ExitCode;
 
-use anyhow::{Result, ensure};
-use clap::{Parser, ValueEnum};
+use anyhow::Result;
+use clap::Parser;
 
-use crate::guest::{Guest, Job, System};
+use crate::guest::{Boot, Guest, System};
 use crate::setup::Need;
-use crate::shell::Run;
 
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
@@ -54,28 +54,12 @@ enum Task {
     Bench {
         /// [default: all of them]
         #[arg(value_enum)]
-        benchmarks: Vec<Benchmark>,
+        benchmarks: Vec<bench::Benchmark>,
     },
     #[command(hide = true)]
     WithKubernetes(kubernetes::Plan),
     #[command(hide = true)]
     WithHadoop(yarn::Plan),
-}
-
-#[derive(Clone, Copy, Debug, ValueEnum)]
-enum Benchmark {
-    /// Overshoot, reaction time and needless harm
-    Memory,
-    /// A service's latency beside a flood of reads
-    Disk,
-    /// A service's throughput beside spinners
-    Cpu,
-    /// A service's refaults beside a streaming reader
-    Cache,
-    /// A simulated day of overcommit, which needs no guest
-    Day,
-    /// The agent's memory and API writes on a node with 110 pods
-    Kubernetes,
 }
 
 fn main() -> ExitCode {
@@ -112,36 +96,8 @@ fn perform(task: Task) -> Result<()> {
         Task::Manifests => package::write_manifests(),
         Task::WithKubernetes(plan) => kubernetes::carry_out(&plan),
         Task::WithHadoop(plan) => yarn::carry_out(&plan),
-        Task::Demo => show("demo"),
+        Task::Demo => bench::show(System::HOST, Boot::BARE, "demo"),
         Task::Test(arguments) => tiers::run(&arguments),
-        Task::Bench { benchmarks } => {
-            let chosen =
-                if benchmarks.is_empty() { Benchmark::value_variants() } else { &benchmarks };
-            let fails =
-                |it: &&Benchmark| bench(**it).inspect_err(|error| eprintln!("{error:#}")).is_err();
-            let failed: Vec<_> = chosen.iter().filter(fails).collect();
-            ensure!(failed.is_empty(), "these missed a target, or could not run: {failed:?}");
-            Ok(())
-        }
+        Task::Bench { benchmarks } => bench::run(&benchmarks),
     }
-}
-
-fn bench(benchmark: Benchmark) -> Result<()> {
-    match benchmark {
-        Benchmark::Memory => show("bench-memory"),
-        Benchmark::Disk => show("bench-interference disk"),
-        Benchmark::Cpu => show("bench-interference cpu"),
-        Benchmark::Cache => show("bench-interference cache"),
-        Benchmark::Kubernetes => kubernetes::bench(),
-        Benchmark::Day => shell::cargo("bench")
-            .args(["--locked", "--package", "levee-policies", "--bench", "day"])
-            .run(),
-    }
-}
-
-/// Runs one of the `tests` package's programs in a guest, with its output on the terminal.
-fn show(command: &str) -> Result<()> {
-    setup::ensure(&[Need::Build, Need::Guests])?;
-    let programs = build::everything()?;
-    Guest::prepare(System::HOST)?.with(&programs)?.show(&Job::program(command))
 }

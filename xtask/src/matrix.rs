@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 
 use crate::build::{self, Programs};
-use crate::guest::{Boot, Guest, Job, Kernel, System};
+use crate::guest::{Boot, Cpus, Guest, Job, Kernel, System};
 use crate::shell::workspace;
 
 const PAGE: &str = "docs/kernels.md";
@@ -29,7 +29,7 @@ pub const CELLS: [Boot<'_>; 19] = [
     Boot::with("swap", "levee.swap=1"),
     Boot::with("lockdown=integrity", "lockdown=integrity"),
     Boot::with("lockdown=confidentiality", "lockdown=confidentiality"),
-    Boot { numa: true, ..Boot::with("2 NUMA nodes, 8 CPUs", "") },
+    Boot { cpus: Cpus::Numa, ..Boot::with("2 NUMA nodes, 8 CPUs", "") },
     Boot::with("memory probe refused", "levee.without=page_counter_try_charge"),
     Boot::with("stall probe refused", "levee.without=psi_memstall_enter"),
     Boot::with("load probe refused", "levee.without=btf_trace_sched_switch"),

@@ -1,6 +1,7 @@
 //! Running commands, and finding the workspace.
 
 use std::ffi::OsStr;
+use std::io::{BufRead, BufReader};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -70,6 +71,8 @@ pub trait Run {
     fn run(&mut self) -> Result<()>;
     /// The same, returning its standard output.
     fn read(&mut self) -> Result<String>;
+    /// The same, passing on each line of that as it comes.
+    fn each_line(&mut self, take: impl FnMut(&str)) -> Result<()>;
     /// Runs silently.
     fn succeeds(&mut self) -> bool;
 }
@@ -85,6 +88,14 @@ impl Run for Command {
         let words: Vec<_> = [self.get_program()].into_iter().chain(self.get_args()).collect();
         ensure!(output.status.success(), "`{}` failed", words.join(" ".as_ref()).display());
         Ok(String::from_utf8(output.stdout)?)
+    }
+
+    fn each_line(&mut self, mut take: impl FnMut(&str)) -> Result<()> {
+        let mut child = self.stdout(Stdio::piped()).spawn()?;
+        let output = BufReader::new(child.stdout.take().context("it has no output")?);
+        output.lines().map_while(Result::ok).for_each(|line| take(&line));
+        ensure!(child.wait()?.success(), "{} failed", self.get_program().display());
+        Ok(())
     }
 
     fn succeeds(&mut self) -> bool {

@@ -1,20 +1,23 @@
 //! The audit log: every action, with its grounds.
 
-mod explain;
+mod account;
 mod grounds;
 mod log;
+mod records;
 
 use std::fmt::{self, Display};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{SystemTime, UNIX_EPOCH};
 
+use clap::ValueEnum;
 use levee_policies::decision::{Considered, Figures};
 use levee_policies::units::Name;
 use serde::{Deserialize, Serialize};
 
+pub use account::Account;
 pub use log::{AuditLog, read};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
 #[serde(rename_all = "kebab-case")]
 pub enum Action {
     Evict,
@@ -47,6 +50,17 @@ pub enum Action {
 }
 
 impl Action {
+    /// Whether it is worth a recording.
+    pub fn is_incident(self) -> bool {
+        use Action::{
+            Evict, ExtremeKill, KernelOom, NoRelief, OverBudget, Refused, Stuck, Throttle,
+        };
+        matches!(
+            self,
+            Evict | ExtremeKill | KernelOom | NoRelief | OverBudget | Refused | Stuck | Throttle
+        )
+    }
+
     /// Whether it is logged as information, and not as a warning.
     pub fn is_routine(self) -> bool {
         use Action::{Capacity, DropOff, DropOffEnded, Hold, Resume, Untaint, Unthrottle};
@@ -120,12 +134,8 @@ impl Display for Record {
         let pretend = if self.dry_run { " (dry run)" } else { "" };
         let [time, id, summary] = [&self.time, &self.id, &self.summary].map(|text| Name::new(text));
         writeln!(f, "{time}  {id}  {}{pretend}\n    {summary}", self.action)?;
-        for Considered { name, priority, relief_bytes, share_percent, verdict } in &self.candidates
-        {
-            let relief = relief_bytes.map_or("unknown".into(), |bytes| bytes.to_string());
-            let part = share_percent
-                .map_or(format!("{relief} to give back"), |share| format!("{share} of the cause"));
-            writeln!(f, "    - {name}: priority {priority}, {part}: {verdict}")?;
+        for one @ Considered { name, priority, verdict, .. } in &self.candidates {
+            writeln!(f, "    - {name}: priority {priority}, {}: {verdict}", account::part(one))?;
         }
         Ok(())
     }

@@ -11,7 +11,7 @@ const MAX_DESCENDANTS: usize = 32;
 const MAX_THREADS: usize = 256;
 
 impl Cgroup {
-    /// `throttled_above` is the periods in which an ancestor's quota ran out.
+    /// Without its dedicated cores. `throttled_above` is the periods in which an ancestor's quota ran out.
     pub fn cpu(&self, throttled_above: u64) -> Option<Cpu> {
         let stat = self.read("cpu.stat").ok()?;
         let own = keyed(&stat, "nr_throttled");
@@ -20,7 +20,7 @@ impl Cgroup {
         Some(Cpu {
             used_seconds: keyed(&stat, "usage_usec")? as f64 / 1e6,
             throttled_periods: throttled_above + own.unwrap_or(0) + below,
-            dedicated_millicores: Millicores(self.dedicated_cores().unwrap_or(0) * 1000),
+            ..Cpu::default()
         })
     }
 
@@ -48,9 +48,10 @@ impl Cgroup {
     }
 
     /// Those of a cpuset partition, which are taken away from every other cgroup.
-    fn dedicated_cores(&self) -> Option<u64> {
-        let partition = self.read("cpuset.cpus.partition").ok()?;
-        ["root", "isolated"].contains(&partition.trim()).then(|| self.cpuset_size())?
+    pub fn dedicated(&self) -> Millicores {
+        let partition = self.read("cpuset.cpus.partition").unwrap_or_default();
+        let cores = ["root", "isolated"].contains(&partition.trim()).then(|| self.cpuset_size());
+        Millicores(cores.flatten().unwrap_or(0) * 1000)
     }
 
     fn cpuset_size(&self) -> Option<u64> {

@@ -72,6 +72,10 @@ impl Cgroup {
 
     pub fn children(&self) -> io::Result<Vec<(CgroupId, OsString)>> {
         let mut children = Vec::new();
+        // A directory has two links and one for each below it. Most cgroups have none below.
+        if fstat(&self.dir)?.st_nlink == 2 {
+            return Ok(children);
+        }
         for entry in Dir::openat(&self.dir, ".", DIRECTORY, Mode::empty())? {
             let entry = entry?;
             let name = OsStr::from_bytes(entry.file_name().to_bytes());

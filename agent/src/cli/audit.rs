@@ -1,39 +1,104 @@
 //! `levee audit`
 
+use std::collections::BTreeSet;
 use std::io::Write;
 
 use anyhow::{Result, ensure};
 use clap::Args;
+use jiff::Timestamp;
+use jiff::civil::DateTime;
+use jiff::tz::Offset;
+use levee_policies::units::{Name, Span};
 
 use super::Location;
-use crate::audit;
+use crate::audit::{self, Action, Record};
+use crate::state_dir::StateDir;
 
 #[derive(Args)]
 pub struct Arguments {
     #[command(flatten)]
     location: Location,
+    /// Only this job or workload. The last part of its name will do, and so will a pattern with `*`
+    #[arg(long, value_name = "NAME")]
+    job: Option<String>,
+    /// Only these actions, with commas between them
+    #[arg(long, value_enum, value_delimiter = ',', ignore_case = true)]
+    action: Vec<Action>,
+    /// Only from this time on: 10m for ten minutes ago, or 2026-05-04 13:00, in UTC unless it says
+    #[arg(long, value_name = "TIME", value_parser = time)]
+    since: Option<Timestamp>,
+    /// Only up to this time
+    #[arg(long, value_name = "TIME", value_parser = time)]
+    until: Option<Timestamp>,
     /// Print one JSON object on each line
     #[arg(long)]
     json: bool,
 }
 
-pub fn run(Arguments { location, json }: Arguments, out: &mut impl Write) -> Result<()> {
-    let dir = location.resolve();
+pub fn run(
+    Arguments { location, job, action, since, until, json }: Arguments,
+    out: &mut impl Write,
+) -> Result<()> {
+    let mut records = read(&location.resolve())?;
+    let is_empty = records.is_empty();
+    if let Some(job) = job {
+        keep_job(&mut records, &job);
+    }
+    records.retain(|record| {
+        let time = record.time.parse::<Timestamp>().ok();
+        (action.is_empty() || action.contains(&record.action))
+            && since.is_none_or(|since| time >= Some(since))
+            && until.is_none_or(|until| time <= Some(until))
+    });
+    if records.is_empty() && !json {
+        writeln!(
+            out,
+            "{}",
+            if is_empty { "Nothing has been recorded." } else { "No record matches." }
+        )?;
+    }
+    for record in records {
+        match json {
+            true => writeln!(out, "{}", serde_json::to_string(&record)?)?,
+            false => write!(out, "{record}")?,
+        }
+    }
+    Ok(())
+}
+
+/// The whole log. A line that cannot be understood is reported, and skipped.
+pub fn read(dir: &StateDir) -> Result<Vec<Record>> {
     ensure!(
         [&dir.durable, &dir.runtime].iter().any(|dir| dir.try_exists().unwrap_or(true)),
         "no agent has kept its files in {}: name its --state-dir",
         dir.durable.display()
     );
-    let records = audit::read(&dir.audit_log())?;
-    if records.is_empty() && !json {
-        writeln!(out, "Nothing has been recorded.")?;
-    }
-    for record in records {
-        match record {
-            Ok(record) if json => writeln!(out, "{}", serde_json::to_string(&record)?)?,
-            Ok(record) => write!(out, "{record}")?,
-            Err(error) => eprintln!("levee: skipped {error:#}"),
-        }
-    }
-    Ok(())
+    let report =
+        |line: Result<Record>| line.inspect_err(|it| eprintln!("levee: skipped {it:#}")).ok();
+    Ok(audit::read(&dir.audit_log())?.into_iter().filter_map(report).collect())
+}
+
+/// Some records, such as holds, name only the workload. Other records say whose that is.
+fn keep_job(records: &mut Vec<Record>, wanted: &str) {
+    let pattern = glob::Pattern::new(wanted).ok();
+    let fits = |text: &str| text == wanted || pattern.as_ref().is_some_and(|it| it.matches(text));
+    let is_wanted = |name: &Name| {
+        let last = name.as_str().rsplit('/').next().unwrap_or_default();
+        let unit = last.strip_suffix(".service").or(last.strip_suffix(".scope"));
+        [name.as_str(), last].into_iter().chain(unit).any(fits)
+    };
+    let own = records.iter().filter(|it| it.job.iter().chain(&it.workload).any(is_wanted));
+    let workloads: BTreeSet<_> = own.filter_map(|it| it.workload.clone()).collect();
+    records.retain(|it| it.workload.as_ref().is_some_and(|name| workloads.contains(name)));
+}
+
+fn time(text: &str) -> Result<Timestamp, String> {
+    let text = text.trim();
+    let ago =
+        || Timestamp::now().checked_sub(text.trim_end_matches("ago").parse::<Span>().ok()?.0).ok();
+    let in_utc = || Offset::UTC.to_timestamp(text.parse::<DateTime>().ok()?).ok();
+    let time = text.parse().ok().or_else(in_utc).or_else(ago);
+    time.ok_or_else(|| {
+        "write a time such as 2026-05-04T13:00Z, a date, or an age such as 10m".into()
+    })
 }

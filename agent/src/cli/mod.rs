@@ -6,8 +6,11 @@ mod change;
 mod check;
 mod doctor;
 mod exec;
+mod explain;
+mod replay;
 mod run;
 mod status;
+mod top;
 mod uninstall;
 
 use std::io::{self, ErrorKind};
@@ -25,7 +28,7 @@ use crate::state_dir::StateDir;
 /// With no command it runs the agent, which guards `offline.slice` whenever that exists.
 #[derive(Parser)]
 #[command(name = "levee", version)]
-struct Cli {
+pub struct Cli {
     #[command(subcommand)]
     command: Option<Command>,
 }
@@ -40,8 +43,14 @@ enum Command {
     Doctor(doctor::Arguments),
     /// Show what the running agent sees. Exits with 3 while the node is tainted
     Status(status::Arguments),
+    /// Watch headroom, workloads and actions as they change
+    Top(top::Arguments),
     /// Show what agents have done, and why
     Audit(audit::Arguments),
+    /// Show one action's rule, figures and candidates in full
+    Explain(explain::Arguments),
+    /// Run a recorded incident through a configuration, and show which decisions would differ
+    Replay(replay::Arguments),
     /// Run a command as offline work. Exits with 75 while the node is tainted
     Exec(exec::Arguments),
     /// Set or clear a taint, which keeps new offline work off the node
@@ -113,6 +122,9 @@ fn dispatch(cli: Cli) -> Result<ExitCode> {
         Command::Run(arguments) => run::run(arguments),
         Command::Check(arguments) => check::run(arguments, out),
         Command::Audit(arguments) => audit::run(arguments, out),
+        Command::Top(arguments) => top::run(arguments, out),
+        Command::Explain(arguments) => explain::run(arguments, out),
+        Command::Replay(arguments) => replay::run(arguments, out),
         Command::Taint(arguments) => change::taint(arguments, out),
         Command::Pause(location) => change::pause(location, true, out),
         Command::Resume(location) => change::pause(location, false, out),

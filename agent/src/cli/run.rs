@@ -10,7 +10,7 @@ use levee_policies::units::Amount;
 use tracing::Level;
 use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
 
-use crate::config::{Config, Listen, watch};
+use crate::config::{Config, Listen, LogFormat, Origin, Text, watch};
 use crate::control::{self, Source};
 use crate::platform::host::PathPattern;
 use crate::privileges;
@@ -47,13 +47,16 @@ pub struct Arguments {
     /// error, warn, info or debug, which adds the probes' diagnostics [default: info]
     #[arg(long, value_name = "LEVEL")]
     log_level: Option<Level>,
+    /// text, or json for one object on each line [default: text]
+    #[arg(long, value_name = "FORMAT")]
+    log_format: Option<LogFormat>,
 }
 
 pub fn run(arguments: Arguments) -> Result<()> {
     // Before any warning, so that a bad file is the first thing that its author reads.
-    arguments.config()?;
+    let first = arguments.config()?;
     let weaknesses = privileges::harden();
-    let _log = start_logging(arguments.log_level.unwrap_or(Level::INFO));
+    let _log = start_logging(arguments.log_level.unwrap_or(Level::INFO), first.0.log_format);
     weaknesses.iter().for_each(|warning| tracing::warn!("{warning}"));
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let changed = Arc::default();
@@ -61,30 +64,40 @@ pub fn run(arguments: Arguments) -> Result<()> {
         watch::start(file, Arc::clone(&changed))?;
     }
     let read = Box::new(move || arguments.config());
-    let outcome = runtime.block_on(control::run(Source { read, changed }));
+    let outcome = runtime.block_on(control::run(first, Source { read, changed }));
     // A write to a hung disk must not keep the process.
     runtime.shutdown_timeout(Duration::from_secs(5));
     outcome
 }
 
 impl Arguments {
-    fn config(&self) -> Result<Config> {
-        let mut config = Config::find(self.config.as_deref())?;
+    fn config(&self) -> Result<(Config, Origin)> {
+        let origin = Origin {
+            text: Text::find(self.config.as_deref())?,
+            offline: self.offline.iter().map(ToString::to_string).collect(),
+            memory_reserve: self.memory_reserve,
+        };
+        let mut config = origin.config()?;
+        config.host.flags = self.offline.clone();
+        config.log_format = self.log_format.unwrap_or(config.log_format);
         config.scope = self.scope.clone().or(config.scope);
-        config.memory.reserve = self.memory_reserve.or(config.memory.reserve);
         config.listen = self.listen.unwrap_or(config.listen);
         config.state_dir = self.state_dir.clone().or(config.state_dir);
         config.dry_run |= self.dry_run;
         config.kubernetes.enabled |= self.kubernetes;
-        config.host.flags = self.offline.clone();
-        Ok(config)
+        Ok((config, origin))
     }
 }
 
 /// Lines go through a bounded queue, and are dropped rather than waited for.
-fn start_logging(level: Level) -> WorkerGuard {
+fn start_logging(level: Level, format: LogFormat) -> WorkerGuard {
     let queue = NonBlockingBuilder::default().buffered_lines_limit(1024).lossy(true);
     let (writer, guard) = queue.finish(std::io::stderr());
-    tracing_subscriber::fmt().with_writer(writer).with_max_level(level).with_target(false).init();
+    let log =
+        tracing_subscriber::fmt().with_writer(writer).with_max_level(level).with_target(false);
+    match format {
+        LogFormat::Text => log.init(),
+        LogFormat::Json => log.json().flatten_event(true).init(),
+    }
     guard
 }

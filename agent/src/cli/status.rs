@@ -43,13 +43,7 @@ pub fn run(Arguments { location, json }: Arguments, out: &mut impl Write) -> Res
 
 fn write(status: Status, out: &mut impl Write) -> io::Result<()> {
     let Status { version, pid, memory, totals, .. } = &status;
-    let state = match &status.not_ready {
-        Some(reason) => format!("not ready: {reason}"),
-        None if status.paused => "paused by an operator".into(),
-        None if status.dry_run => "dry run".into(),
-        None => format!("ready, mode {}", status.mode),
-    };
-    writeln!(out, "Levee {version}, process {pid}: {state}")?;
+    writeln!(out, "Levee {version}, process {pid}: {}", status.state())?;
     if let Some(scope) = &status.scope {
         writeln!(out, "Scope:   {scope}, which is allowed {}", status.allowance)?;
     }

@@ -11,9 +11,9 @@ use clap::Args;
 
 use super::{Location, block_on, change};
 use crate::audit::AuditLog;
-use crate::journal;
 use crate::platform::kubernetes;
 use crate::state_dir::{self, HOST_LOCK, Lock, StateDir};
+use crate::{flight, journal};
 
 const PATIENCE: Duration = Duration::from_secs(60);
 
@@ -21,7 +21,7 @@ const PATIENCE: Duration = Duration::from_secs(60);
 pub struct Arguments {
     #[command(flatten)]
     location: Location,
-    /// Leave this host's audit log
+    /// Leave this host's audit log and recordings
     #[arg(long)]
     keep_audit_log: bool,
     /// Instead, take Levee's taints, labels, conditions and resources off every node of a cluster
@@ -44,8 +44,10 @@ pub fn run(arguments: Arguments, out: &mut impl Write) -> Result<()> {
     let mut files = vec![dir.checkpoint(), dir.platform_checkpoint(kubernetes::NAME), dir.lock()];
     if !arguments.keep_audit_log {
         files.extend(AuditLog::new(dir.audit_log()).files());
+        files.extend(flight::list(&dir.recordings())?);
     }
     files.iter().try_for_each(|file| state_dir::remove(file))?;
+    let _ = fs::remove_dir(dir.recordings());
     crate::serve::socket::unbind(&dir);
     if !dir.is_chosen() && matches!(state_dir::try_lock_host()?, Lock::Ours(_)) {
         state_dir::remove(Path::new(HOST_LOCK))?;

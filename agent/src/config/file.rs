@@ -8,10 +8,11 @@ use std::path::Path;
 use anyhow::{Context, Result, anyhow, ensure};
 use levee_policies::capacity::Model;
 use levee_policies::units::{Bytes, Name};
+use serde::{Deserialize, Serialize};
 use toml::Spanned;
 use toml::de::{DeTable, DeValue, Deserializer};
 
-use super::Config;
+use super::{Config, DEFAULT_FILE};
 
 const MAX_SIZE: Bytes = Bytes::mib(1);
 
@@ -21,18 +22,38 @@ struct Fault {
     message: String,
 }
 
-impl Config {
+/// A configuration as it was written.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Text {
+    pub file: String,
+    pub text: String,
+}
+
+impl Text {
+    /// Reads `file`, or else the default file if there is one.
+    pub fn find(file: Option<&Path>) -> Result<Self> {
+        let default =
+            Some(Path::new(DEFAULT_FILE)).filter(|file| file.try_exists().unwrap_or(true));
+        file.or(default).map_or(Ok(Self::default()), Self::read)
+    }
+
     pub fn read(path: &Path) -> Result<Self> {
+        let file = path.display().to_string();
         let text = File::open(path)
             .and_then(|file| io::read_to_string(file.take(MAX_SIZE.0 + 1)))
-            .with_context(|| format!("cannot read {} as UTF-8 text", path.display()))?;
-        ensure!(text.len() as u64 <= MAX_SIZE.0, "{} is larger than {MAX_SIZE}", path.display());
-        parse(&text).map_err(|Fault { span, message }| {
+            .with_context(|| format!("cannot read {file} as UTF-8 text"))?;
+        ensure!(text.len() as u64 <= MAX_SIZE.0, "{file} is larger than {MAX_SIZE}");
+        Ok(Self { file, text })
+    }
+
+    pub fn parse(&self) -> Result<Config> {
+        let Self { file, text } = self;
+        parse(text).map_err(|Fault { span, message }| {
             let line = text.bytes().take(span.start).filter(|byte| *byte == b'\n').count();
             let source: String =
                 text.lines().nth(line).unwrap_or("").trim().chars().take(120).collect();
             let (message, source) = (Name::new(&message), Name::new(&source));
-            anyhow!("{}:{}: {message}\n    {source}", path.display(), line + 1)
+            anyhow!("{file}:{}: {message}\n    {source}", line + 1)
         })
     }
 }

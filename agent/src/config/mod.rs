@@ -1,6 +1,7 @@
 //! The configuration: its shape, and how flags override it.
 
 mod file;
+mod origin;
 pub mod watch;
 
 use std::net::{Ipv4Addr, SocketAddr};
@@ -12,7 +13,12 @@ use levee_policies::units::Name;
 use levee_policies::{cache, capacity, cpu, disk, eviction, scratch, taints};
 use serde::Deserialize;
 
+use crate::flight;
 use crate::platform::{host, kubernetes, yarn};
+use crate::serve::metrics;
+
+pub use file::Text;
+pub use origin::Origin;
 
 pub const DEFAULT_FILE: &str = "/etc/levee/levee.toml";
 
@@ -23,6 +29,8 @@ pub struct Config {
     pub listen: Listen,
     pub state_dir: Option<PathBuf>,
     pub dry_run: bool,
+    #[serde(deserialize_with = "parsed")]
+    pub log_format: LogFormat,
     /// The cgroup that stands for the node, in place of the host.
     pub scope: Option<PathBuf>,
     /// Whether the agent may give cgroups the `cpu` and `io` controllers.
@@ -41,6 +49,8 @@ pub struct Config {
     pub kubernetes: kubernetes::Settings,
     pub yarn: yarn::Settings,
     pub probes: ProbeSettings,
+    pub metrics: metrics::Settings,
+    pub recorder: flight::Settings,
 }
 
 impl Default for Config {
@@ -49,6 +59,7 @@ impl Default for Config {
             listen: Listen((Ipv4Addr::LOCALHOST, 9631).into()),
             state_dir: None,
             dry_run: false,
+            log_format: LogFormat::Text,
             scope: None,
             memory: settings::Memory::default(),
             enable_controllers: true,
@@ -65,6 +76,8 @@ impl Default for Config {
             kubernetes: Default::default(),
             yarn: Default::default(),
             probes: ProbeSettings::default(),
+            metrics: Default::default(),
+            recorder: Default::default(),
         }
     }
 }
@@ -72,9 +85,11 @@ impl Default for Config {
 impl Config {
     /// Reads `file`, or else the default file if there is one.
     pub fn find(file: Option<&Path>) -> anyhow::Result<Self> {
-        let default =
-            Some(Path::new(DEFAULT_FILE)).filter(|file| file.try_exists().unwrap_or(true));
-        file.or(default).map_or(Ok(Self::default()), Self::read)
+        Text::find(file)?.parse()
+    }
+
+    pub fn read(file: &Path) -> anyhow::Result<Self> {
+        Text::read(file)?.parse()
     }
 
     /// A pause lets the rules that hold, throttle or evict only observe. A dry run does so to all.
@@ -120,6 +135,7 @@ impl Config {
             ("listen", keep(&mut self.listen, &running.listen)),
             ("state_dir", keep(&mut self.state_dir, &running.state_dir)),
             ("dry_run", keep(&mut self.dry_run, &running.dry_run)),
+            ("log_format", keep(&mut self.log_format, &running.log_format)),
             ("kubernetes.enabled", keep(&mut self.kubernetes.enabled, &running.kubernetes.enabled)),
             ("scope", keep(&mut self.scope, &running.scope)),
             ("yarn", keep(&mut self.yarn, &running.yarn)),
@@ -153,6 +169,20 @@ impl Config {
 pub struct NodeSettings {
     pub lifecycle: Option<Name>,
     pub cpuperf: Option<Name>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum LogFormat {
+    Text,
+    Json,
+}
+
+impl FromStr for LogFormat {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        one_of([Self::Text, Self::Json], |it| format!("{it:?}").to_lowercase(), text)
+    }
 }
 
 /// The address of the HTTP server.

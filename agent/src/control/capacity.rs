@@ -6,10 +6,10 @@ use levee_policies::settings::Mode;
 use levee_policies::taints::Taint;
 use levee_policies::units::{Amount, Millicores, Quantity};
 
-use super::interference::Interference;
 use super::store::Store;
 use crate::audit::Record;
 use crate::checkpoint::Checkpoint;
+use crate::judge::Judge;
 use crate::reflex::Report;
 use crate::sys;
 
@@ -30,7 +30,7 @@ impl Offer {
     pub fn step(
         &mut self,
         (settings, configured): (&capacity::Settings, Option<Option<Resources>>),
-        (interval, report, rules): (&Interval<'_>, &Report, &Interference),
+        (interval, report, rules): (&Interval<'_>, &Report, &Judge),
         store: &mut Store,
     ) {
         let settings = &mut settings.clone();
@@ -59,7 +59,7 @@ impl Offer {
 fn input(
     interval: &Interval<'_>,
     report: &Report,
-    Interference { cpu, disk, cache }: &Interference,
+    Judge { cpu, disk, cache, .. }: &Judge,
     tainted: bool,
 ) -> Option<Input<'static>> {
     let node = report.node()?;

@@ -27,6 +27,7 @@ impl Control {
             Command::Reset { all } => {
                 self.reflex.link.request(Request::ReleaseHolds);
                 self.rules = Default::default();
+                self.restart_flight();
                 if all {
                     (self.offer, self.taints) = (Offer::default(), Default::default());
                 }
@@ -61,11 +62,11 @@ impl Control {
     }
 
     fn try_reload(&mut self) -> Result<String> {
-        let mut config = (self.source.read)()?;
+        let (mut config, origin) = (self.source.read)()?;
         start::vet(&config, &self.discovery.root)?;
         let kept = config.keep_what_needs_a_restart(&self.configured);
         self.attributes = Attributes::of_this_node(&config.node);
-        self.configured = config;
+        (self.configured, self.origin) = (config, origin);
         self.apply_config();
         self.order_throttles();
         Ok(match kept[..] {
@@ -102,6 +103,7 @@ impl Control {
         self.discovery.arming.memory = self.config.memory.clone();
         self.scan();
         self.reflex.link.request(Request::Configure(Box::new(self.config.clone())));
+        self.restart_flight();
         self.reprieve();
     }
 }

@@ -8,6 +8,7 @@ use levee_policies::ledger::History;
 use levee_policies::settings::Mode;
 use levee_policies::snapshot::Snapshot;
 use levee_policies::taints::Cause;
+use levee_policies::throttle::Notice;
 use levee_policies::units::{CgroupId, Moment, Name};
 
 use crate::audit::{Action, Record};
@@ -21,7 +22,7 @@ use crate::sys;
 const HOLD_RECORD_GAP: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
-pub struct Recorder {
+pub struct Tally {
     pub totals: Totals,
     pub history: History,
     holds_recorded: HashMap<CgroupId, Moment>,
@@ -32,7 +33,7 @@ pub struct Recorder {
 /// A record, and whether it calls for the OOM taint.
 pub type Noted = (Record, Option<Cause>);
 
-impl Recorder {
+impl Tally {
     /// Counts the offline workloads that have begun, which the eviction rate is a share of.
     pub fn count_arrivals(&mut self, snapshot: &Snapshot) {
         let running: HashSet<_> = snapshot.running_offline().map(|it| it.workload.id).collect();
@@ -83,9 +84,7 @@ impl Recorder {
                 );
                 (Record { workload: Some(name), ..Record::new(Action::Stuck, summary) }, None)
             }
-            Event::NoRelief(case) => {
-                (Record { dry_run, ..Record::of_no_relief(&case) }, Some(Cause::NoRelief))
-            }
+            Event::NoRelief(case) => (Record::of_no_relief(&case, mode), Some(Cause::NoRelief)),
             Event::DropOff(status) => {
                 self.totals.drop_offs += u64::from(status.outlook.drop_off.is_some());
                 (Record { dry_run, ..Record::of_drop_off(&status) }, None)
@@ -128,6 +127,13 @@ impl Recorder {
                 (record, shared.then_some(Cause::KernelOom))
             }
         })
+    }
+
+    pub fn note_notice(&mut self, notice: &Notice, mode: Mode) -> Record {
+        if let (Notice::Throttled(throttle, _), Mode::Enforce) = (notice, mode) {
+            *self.totals.throttles.entry(throttle.limit.kind().into()).or_default() += 1;
+        }
+        Record::of_notice(notice, mode)
     }
 
     /// For kills that were seen without the probe.

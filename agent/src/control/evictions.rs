@@ -22,13 +22,15 @@ use crate::sys;
 /// A refusal for one workload is audited at most this often.
 const REFUSAL_GAP: Duration = Duration::from_secs(60);
 const MAX_DISK_HEAVY: usize = 32;
+/// Long enough for a daily job to be known when it comes again.
+const DISK_HEAVY_FOR: Duration = Duration::from_secs(48 * 3600);
 const GONE: &str = "it had gone, or its grounds had, before it was asked";
 
 #[derive(Default)]
 pub struct Evictions {
     pub budget: Budget,
     /// The latest jobs that were evicted for their use of a scratch disk.
-    pub disk_heavy: VecDeque<Name>,
+    pub disk_heavy: VecDeque<(Name, Moment)>,
     /// The last victim of the scratch rule, if its platform has refused.
     pub scratch_veto: Option<CgroupId>,
     /// Those that have been asked to leave, and by which rule.
@@ -39,6 +41,10 @@ pub struct Evictions {
 }
 
 impl Evictions {
+    pub fn forget_disk_heavy(&mut self) {
+        self.disk_heavy.retain(|(_, at)| sys::now().since(*at) < DISK_HEAVY_FOR);
+    }
+
     /// Whether a refusal for this workload is worth a record.
     fn is_news(&mut self, id: CgroupId, now: Moment) -> bool {
         self.refused.retain(|_, at| now.since(*at) < REFUSAL_GAP);
@@ -101,8 +107,8 @@ impl Control {
         self.evictions.asked.remove(&id);
         if eviction.rule == Rule::Scratch {
             let (job, jobs) = (eviction.victim.workload.job(), &mut self.evictions.disk_heavy);
-            jobs.retain(|earlier| earlier != job);
-            jobs.push_front(job.clone());
+            jobs.retain(|(earlier, _)| earlier != job);
+            jobs.push_front((job.clone(), sys::now()));
             jobs.truncate(MAX_DISK_HEAVY);
         }
         if !eviction.grace.is_zero() {

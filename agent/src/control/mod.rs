@@ -6,7 +6,7 @@ mod discovery;
 mod drain;
 mod events;
 mod evictions;
-mod interference;
+mod orders;
 mod report;
 mod start;
 mod store;
@@ -14,15 +14,15 @@ mod supervisor;
 mod taints;
 mod tick;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, VecDeque};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
+use levee_policies::scratch;
 use levee_policies::settings::Mode;
 use levee_policies::snapshot::Snapshot;
-use levee_policies::{scratch, stall};
 use tokio::io::unix::AsyncFd;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::{Notify, mpsc, oneshot, watch};
@@ -32,18 +32,22 @@ use tracing::{info, warn};
 use self::capacity::Offer;
 use self::discovery::Discovery;
 use self::drain::Drain;
-use self::events::{Noted, Recorder};
+use self::events::{Noted, Tally};
 use self::evictions::Evictions;
-use self::interference::Interference;
 use self::store::Store;
 use self::taints::Taints;
-use crate::config::Config;
+use crate::audit::Record;
+use crate::config::{Config, Origin};
+use crate::flight::Flight;
+use crate::judge::Judge;
 use crate::platform::News;
 use crate::probes::{KernelLog, Probes};
 use crate::reflex::{Event, Reflex, Report};
 use crate::sense::machine::Attributes;
 use crate::sense::oom::OomCounters;
 use crate::sense::scratch::{Reading, Scanner};
+use crate::sense::snapshot::Sampler;
+use crate::sense::speed::Speed;
 use crate::serve::socket::Order;
 use crate::status::Status;
 use crate::sys;
@@ -55,17 +59,19 @@ const TICK: Duration = Duration::from_secs(1);
 const SURGE_TICK: Duration = Duration::from_millis(150);
 /// A storm of new cgroups gets at most one part in this many of the loop's time.
 const SCAN_DUTY: u32 = 5;
+const MAX_RECENT: usize = 20;
 
 /// Where the configuration comes from.
 pub struct Source {
-    /// Called at the start and at each reload.
-    pub read: Box<dyn Fn() -> Result<Config>>,
+    /// Called at each reload.
+    pub read: Box<dyn Fn() -> Result<(Config, Origin)>>,
     /// Told when the file has changed.
     pub changed: Arc<Notify>,
 }
 
 struct Control {
     source: Source,
+    origin: Origin,
     /// As it was read, and as a dry run or a pause leaves it.
     configured: Config,
     config: Config,
@@ -75,7 +81,9 @@ struct Control {
 
     probes: Probes,
     discovery: Discovery,
+    sampler: Sampler,
     scanner: Scanner,
+    speed: Speed,
     oom_counters: OomCounters,
     snapshot: Arc<Snapshot>,
     disks: Reading,
@@ -84,9 +92,8 @@ struct Control {
     /// The next tick should come early.
     surged: bool,
 
-    stall: stall::State,
     scratch: scratch::State,
-    rules: Interference,
+    rules: Judge,
     offer: Offer,
     taints: Taints,
     drain: Drain,
@@ -96,8 +103,11 @@ struct Control {
     /// The throttler's, which have been logged.
     warnings: BTreeSet<String>,
     evictions: Evictions,
-    recorder: Recorder,
+    tally: Tally,
     store: Store,
+    flight: Flight,
+    /// The newest last.
+    recent: VecDeque<Arc<Record>>,
 }
 
 impl Control {
@@ -162,12 +172,39 @@ impl Control {
                 }
                 ticks.reset_after(SURGE_TICK);
             }
+            let records = self.take_records();
             let latest = self.status();
-            self.discovery.platforms.publish(&latest, &self.store.recent.take());
+            self.discovery.platforms.publish(&latest, &records);
             status.send_replace(latest);
         }
         info!("stopping");
         Ok(())
+    }
+
+    /// Those that are new, which the status and the flight recorder get too.
+    fn take_records(&mut self) -> Vec<Record> {
+        let records = self.store.recent.take();
+        let brief = |it: &Record| Arc::new(Record { candidates: Vec::new(), ..it.clone() });
+        self.recent.extend(records.iter().map(brief));
+        self.recent.drain(..self.recent.len().saturating_sub(MAX_RECENT));
+        self.flight.add_records(&records);
+        records
+    }
+
+    /// After a change that no replay could follow.
+    fn restart_flight(&mut self) {
+        self.take_passes();
+        self.flight.restart(
+            (&self.origin, &self.config, self.is_paused()),
+            &self.rules,
+            &self.snapshot,
+        );
+    }
+
+    fn take_passes(&mut self) {
+        while let Some((pass, outcome)) = self.reflex.link.next_pass() {
+            self.flight.add_pass(pass, &outcome);
+        }
     }
 
     /// Returns when the next may begin.
@@ -184,6 +221,7 @@ impl Control {
     }
 
     fn take_events(&mut self) {
+        self.take_passes();
         if let Some(report) = self.reflex.link.new_report() {
             let deaths = report.dying != self.report.dying;
             (self.report, self.silent_ticks) = (report, 0);
@@ -203,7 +241,7 @@ impl Control {
                 _ => {}
             }
             let roster = &self.discovery.roster;
-            if let Some(noted) = self.recorder.note(event, roster, self.config.memory.mode) {
+            if let Some(noted) = self.tally.note(event, roster, self.config.memory.mode) {
                 self.file(noted);
             }
         }
@@ -223,7 +261,8 @@ impl Control {
         let warnings = BTreeSet::from_iter(self.throttler.report().warnings);
         warnings.difference(&self.warnings).for_each(|warning| warn!("{warning}"));
         self.warnings = warnings;
-        let orders = self.rules.orders(&self.config, &self.discovery.roster, &self.report.dying);
+        let orders =
+            orders::orders(&self.rules, &self.config, &self.discovery.roster, &self.report.dying);
         self.throttler.order(orders)
     }
 }

@@ -12,9 +12,10 @@ use crate::sys;
 
 impl Control {
     pub(super) fn status(&self) -> Arc<Status> {
-        let mut totals = self.recorder.totals.clone();
+        let mut totals = self.tally.totals.clone();
         totals.lost.insert("event".into(), self.reflex.link.dropped_events());
         totals.lost.insert("record".into(), self.store.lost());
+        totals.lost.insert("recording".into(), self.flight.lost());
         for (loss, kind) in Loss::ALL.into_iter().zip(["alarm", "counter", "hold", "depth"]) {
             let count = self.probes.loaded.as_ref().and_then(|loaded| loaded.counters.lost(loss));
             totals.lost.extend(count.map(|count| (kind.into(), count)));
@@ -54,7 +55,7 @@ impl Control {
             capacity,
             load_per_core: self.taints.load.load_per_core,
             scratch: self.disks.volumes.iter().flatten().cloned().collect(),
-            disk_heavy_jobs: self.evictions.disk_heavy.iter().cloned().collect(),
+            disk_heavy_jobs: self.evictions.disk_heavy.iter().map(|(job, _)| job.clone()).collect(),
             throttles: throttles.in_force,
             eviction_budget: self.evictions.budget.left(&self.config.eviction, sys::now()),
             attributes: self.attributes.clone(),
@@ -67,7 +68,15 @@ impl Control {
             allowance: self.store.checkpoint.allowance,
             offline_roots: self.discovery.entrances.clone(),
             probes: self.probes.states.clone(),
+            probe_costs: self.probes.costs(),
             totals,
+            reference_seconds: self.speed.reference_seconds,
+            recent: self.recent.iter().cloned().collect(),
+            exported: self
+                .config
+                .metrics
+                .choose(&self.snapshot, |id| self.sampler.populated_at(id)),
+            sampled_at: self.snapshot.at,
             workloads: self.snapshot.workloads.clone(),
         })
     }

@@ -19,7 +19,8 @@ use super::taints::Taints;
 use super::{Control, Source, supervisor};
 use crate::audit::Record;
 use crate::cgroup::Cgroup;
-use crate::config::Config;
+use crate::config::{Config, Origin};
+use crate::flight::Flight;
 use crate::journal::{self, Journal, Undone};
 use crate::platform::host::Host;
 use crate::platform::{Outbox, Platform, Platforms};
@@ -35,10 +36,9 @@ use crate::{privileges, serve};
 
 const PATIENCE: Duration = Duration::from_secs(5);
 
-pub async fn run(source: Source) -> Result<()> {
+pub async fn run((config, origin): (Config, Origin), source: Source) -> Result<()> {
     // At once, since its default action would end the agent.
     let hangup = signal(SignalKind::hangup())?;
-    let config = (source.read)()?;
     if !config.dry_run {
         privileges::require_for_enforcing()?;
     }
@@ -59,11 +59,12 @@ pub async fn run(source: Source) -> Result<()> {
     }
     let started = async {
         let servers = (serve::http::bind(config.listen.0).await?, serve::socket::bind(&dir)?);
-        anyhow::Ok((servers, arm((source, config, platforms), root, &dir, store)?))
+        anyhow::Ok((servers, arm((source, origin, config, platforms), root, &dir, store)?))
     };
     let started = started.await;
     let undone = enforces.then(|| journal::undo_inherited(&dir));
     let ((http, socket), mut control) = started?;
+    control.restart_flight();
     undone.into_iter().for_each(|undone| audit(undone, &control.store));
 
     let (status, watcher) = watch::channel(control.status());
@@ -129,7 +130,7 @@ fn audit(undone: Result<Undone>, store: &Store) {
 }
 
 fn arm(
-    (source, configured, mut platforms): (Source, Config, Platforms),
+    (source, origin, configured, mut platforms): (Source, Origin, Config, Platforms),
     root: Arc<Cgroup>,
     dir: &StateDir,
     store: Store,
@@ -157,6 +158,10 @@ fn arm(
     let reflex = Reflex::start(&config, &mut probes, can_resume, discovery.roster.clone())?;
     Ok(Control {
         source,
+        origin,
+        flight: Flight::start(dir.recordings())?,
+        recent: Default::default(),
+        speed: Default::default(),
         attributes: Attributes::of_this_node(&config.node),
         scanner: Scanner::start()?,
         throttler: Throttler::start(dir.throttle_journal())?,
@@ -171,24 +176,25 @@ fn arm(
         store,
         reload_error: None,
         paused_by_platform,
+        sampler: Default::default(),
         oom_counters: Default::default(),
         snapshot: Arc::default(),
         disks: Default::default(),
         silent_ticks: 0,
         surged: false,
-        stall: Default::default(),
         scratch: Default::default(),
         rules: Default::default(),
         drain: Default::default(),
         warnings: Default::default(),
         evictions: Default::default(),
-        recorder: Default::default(),
+        tally: Default::default(),
     })
 }
 
 fn disarm(mut control: Control, dir: &StateDir) -> Result<()> {
     control.take_events();
-    let Control { config, probes, reflex, throttler, store, .. } = control;
+    control.take_records();
+    let Control { config, probes, reflex, throttler, store, flight, .. } = control;
     let released = reflex.stop(PATIENCE);
     // Throttles first: detaching a probe waits until every runnable task has had a turn.
     throttler.finish(PATIENCE);
@@ -200,5 +206,6 @@ fn disarm(mut control: Control, dir: &StateDir) -> Result<()> {
         audit(journal::undo(dir), &store);
     }
     store.finish(PATIENCE);
+    flight.finish(PATIENCE);
     outcome
 }

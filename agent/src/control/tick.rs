@@ -3,18 +3,19 @@
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
-use levee_policies::eviction::Docket;
 use levee_policies::interval::Interval;
-use levee_policies::units::CgroupId;
-use levee_policies::{cache, scratch, stall};
+use levee_policies::snapshot::Pool;
+use levee_policies::units::{CgroupId, Moment};
+use levee_policies::{cache, scratch};
 use sd_notify::NotifyState;
 
 use super::discovery::Discovery;
 use super::taints::Findings;
 use super::{Control, supervisor};
+use crate::flight::{Decision, Judged};
+use crate::judge::Circumstances;
 use crate::probes::Probe;
 use crate::reflex::Weights;
-use crate::sense;
 
 /// Ticks without a pass of the reflex after which the agent gives up. Counted rather than timed,
 /// so that a pause of the whole process is not mistaken for it.
@@ -23,7 +24,7 @@ const MAX_SILENT_TICKS: u32 = 15;
 impl Control {
     pub(super) fn tick(&mut self) -> Result<()> {
         self.silent_ticks += 1;
-        self.recorder.totals.ticks += 1;
+        self.tally.totals.ticks += 1;
         self.take_events();
         if self.silent_ticks > MAX_SILENT_TICKS || self.reflex.has_ended() {
             bail!("the reflex has stopped working, so the node is not protected");
@@ -33,23 +34,26 @@ impl Control {
 
         let vmstat = std::fs::read_to_string("/proc/vmstat").unwrap_or_default();
         let Discovery { root, roster, .. } = &self.discovery;
-        let snapshot = Arc::new(sense::snapshot::take(roster, &mut self.probes, &vmstat));
+        let snapshot =
+            Arc::new(self.sampler.take(roster, &mut self.probes, &vmstat, &self.snapshot));
         let previous = std::mem::replace(&mut self.snapshot, snapshot.clone());
         self.reflex.link.send_weights(Weights::of(&previous, &snapshot));
-        self.recorder.count_arrivals(&snapshot);
+        self.tally.count_arrivals(&snapshot);
         if !self.probes.runs(Probe::Oom)
             && let Some(mut kills) = self.oom_counters.look(&vmstat, root, roster)
         {
             // Cgroup v1 does not count which limit ran out, so a shortage must have been seen.
             let is_short = self.report.pools.iter().any(|it| it.outlook.drop_off.is_some());
             kills.shared &= is_short || !root.is_legacy();
-            let noted = self.recorder.note_kills(kills);
+            let noted = self.tally.note_kills(kills);
             self.file(noted);
         }
         self.taints.step_oom(&self.config.taints, None, &self.report, &mut self.store);
         if let Some(interval) = Interval::between(&previous, &snapshot) {
             self.judge(&interval);
         }
+        self.speed.refresh();
+        self.evictions.forget_disk_heavy();
         self.reprieve();
         self.order_throttles();
         self.store.save();
@@ -59,31 +63,18 @@ impl Control {
     fn judge(&mut self, interval: &Interval<'_>) {
         let is_known = |id: &mut CgroupId| self.report.refused.contains(id);
         let retries_scratch = self.evictions.scratch_veto.take_if(is_known).is_some();
-        let Self { config, store, report, recorder, rules, .. } = self;
-        let docket = Docket {
-            settings: &config.eviction,
-            protect: &config.protect,
-            history: &recorder.history,
-            leaving: &report.victims,
-            refused: &report.refused,
-            budget: self.evictions.budget.left(&config.eviction, interval.now()),
-            snapshot: interval.after,
-        };
+        let circumstances = self.circumstances(interval.now());
+        let Self { config, store, report, tally, rules, .. } = self;
+        let docket = circumstances.docket(config, interval.after);
         let mut evictions = self.drain.step(&config.taints.need_to_stop, &docket, store);
-        evictions.extend(stall::step(
-            &mut self.stall,
-            &config.memory,
-            &config.protect,
-            &self.snapshot,
-        ));
-        if let Some(node) = report.node() {
-            let crowded = report.pools.iter().find_map(|status| status.crowded.clone());
-            let memory = cache::Memory { total: node.total_bytes, free: report.free, crowded };
-            let measured = (interval, &docket, memory);
-            evictions.extend(rules.step(config, measured, store, &mut recorder.totals));
+        let mut ruling = rules.step(config, (interval, &self.snapshot), &circumstances);
+        let mut decisions = Decision::of_ruling(&ruling);
+        for (notice, mode) in &ruling.notices {
+            store.audit(tally.note_notice(notice, *mode));
         }
+        evictions.append(&mut ruling.evictions);
         let mut request = |evictions| {
-            let to = (&*self.reflex.link, &*store, &mut recorder.totals);
+            let to = (&*self.reflex.link, &*store, &mut tally.totals);
             self.evictions.request(&config.eviction, evictions, to)
         };
         request(evictions);
@@ -97,8 +88,12 @@ impl Control {
         if retries_scratch && self.disks.scans.is_empty() {
             self.disks.scans = self.scanner.returned().to_vec();
         }
+        let mut scans = Vec::new();
         for scan in self.disks.scans.drain(..) {
-            if request(scratch::step(&self.scratch, &config.scratch, &scan, &docket)) {
+            let evictions = scratch::step(&self.scratch, &config.scratch, &scan, &docket);
+            decisions.extend(evictions.iter().map(Decision::of_eviction));
+            scans.push((self.scratch.clone(), scan.clone()));
+            if request(evictions) {
                 self.scratch.evicted(scan);
             }
         }
@@ -116,5 +111,21 @@ impl Control {
             disk: &rules.disk.outcome,
         };
         self.taints.step(config, &findings, store);
+        self.flight.add_tick(interval, Judged { circumstances, scans, decisions });
+        self.flight.rotate(&self.rules, &self.snapshot);
+    }
+
+    fn circumstances(&self, now: Moment) -> Circumstances {
+        let (report, settings) = (&self.report, &self.config.eviction);
+        let crowded = report.pools.iter().find_map(|status| status.crowded.clone());
+        let memory =
+            |node: &Pool| cache::Memory { total: node.total_bytes, free: report.free, crowded };
+        Circumstances {
+            history: self.tally.history.clone(),
+            leaving: report.victims.clone(),
+            refused: report.refused.clone(),
+            spent: settings.budget - self.evictions.budget.left(settings, now),
+            memory: report.node().map(memory),
+        }
     }
 }

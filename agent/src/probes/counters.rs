@@ -2,19 +2,24 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use aya::maps::{Array, HashMap, MapData};
-use levee_common::{Counters, DiskCounters, DiskKey, Loss, UNPLACED};
+use aya::maps::{Array, HashMap, MapData, PerCpuArray};
+use levee_common::{Cost, Counters, DiskCounters, DiskKey, Loss, Signal, TIME_EVERY, UNPLACED};
 use levee_policies::snapshot::{Disk, Transfers};
 use levee_policies::units::{Bytes, CgroupId};
+use serde::{Deserialize, Serialize};
 
+use super::Probe;
 use crate::roster::Roster;
+use crate::sys;
 
 pub struct CounterMaps {
     counters: HashMap<MapData, u64, Counters>,
     disks: HashMap<MapData, DiskKey, DiskCounters>,
     losses: Array<MapData, u64>,
+    costs: PerCpuArray<MapData, Cost>,
     /// Not on the roster at the last reading: gone, or born since it was made.
     strangers: HashSet<u64>,
+    refused: Option<u64>,
 }
 
 /// One reading. A workload that is absent has done nothing yet.
@@ -22,6 +27,17 @@ pub struct CounterMaps {
 pub struct Totals {
     pub counters: BTreeMap<CgroupId, Counters>,
     pub disks: BTreeMap<CgroupId, Vec<Disk>>,
+    /// Unless this is set: a full map has turned some away since the last reading.
+    pub is_incomplete: bool,
+}
+
+/// What a probe has cost since it was loaded.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ProbeCost {
+    pub probe: Probe,
+    pub runs: u64,
+    /// Estimated from a sample of the runs.
+    pub seconds: f64,
 }
 
 impl CounterMaps {
@@ -29,12 +45,15 @@ impl CounterMaps {
         counters: HashMap<MapData, u64, Counters>,
         disks: HashMap<MapData, DiskKey, DiskCounters>,
         losses: Array<MapData, u64>,
+        costs: PerCpuArray<MapData, Cost>,
     ) -> Self {
-        Self { counters, disks, losses, strangers: HashSet::new() }
+        Self { counters, disks, losses, costs, strangers: HashSet::new(), refused: None }
     }
 
     /// Reads everything, and removes what has been off the roster for two readings.
     pub fn read(&mut self, roster: &Roster) -> Totals {
+        let refused = self.lost(Loss::Counter);
+        let is_incomplete = std::mem::replace(&mut self.refused, refused) != refused;
         let listed: HashSet<_> = roster.members.iter().map(|member| member.workload.id.0).collect();
         let old_strangers = std::mem::take(&mut self.strangers);
         let mut is_stale = |id: u64| {
@@ -45,14 +64,14 @@ impl CounterMaps {
             stranger && old_strangers.contains(&id)
         };
 
-        let mut totals = Totals::default();
-        for (id, counters) in self.counters.iter().flatten().collect::<Vec<_>>() {
+        let mut totals = Totals { is_incomplete, ..Totals::default() };
+        for (id, counters) in sys::entries(&self.counters) {
             if is_stale(id) {
                 let _ = self.counters.remove(&id);
             }
             totals.counters.insert(CgroupId(id), counters);
         }
-        for (key, counters) in self.disks.iter().flatten().collect::<Vec<_>>() {
+        for (key, counters) in sys::entries(&self.disks) {
             if is_stale(key.workload) {
                 let _ = self.disks.remove(&key);
             }
@@ -63,6 +82,20 @@ impl CounterMaps {
             });
         }
         totals
+    }
+
+    pub fn cost(&self, probe: Probe) -> Option<ProbeCost> {
+        let signal = match probe {
+            Probe::Memory => Signal::Memory,
+            Probe::Stall => Signal::Stall,
+            Probe::Load => Signal::Load,
+            Probe::Disk => Signal::Disk,
+            Probe::Oom => Signal::Oom,
+        };
+        let cpus = self.costs.get(&(signal as u32), 0).ok()?;
+        let timed: u64 = cpus.iter().map(|it| it.timed_for).sum();
+        let seconds = (timed * TIME_EVERY) as f64 / 1e9;
+        Some(ProbeCost { probe, runs: cpus.iter().map(|it| it.runs).sum(), seconds })
     }
 
     pub fn lost(&self, loss: Loss) -> Option<u64> {

@@ -21,7 +21,7 @@ use crate::config::{ProbeChoice, ProbeSettings};
 use crate::sys::MappedLines;
 
 pub use attach::{Mechanism, Probe};
-pub use counters::{CounterMaps, Totals};
+pub use counters::{CounterMaps, ProbeCost, Totals};
 pub use marks::{Marks, Permits};
 
 static OBJECT: &[u8] = include_bytes_aligned!(concat!(env!("OUT_DIR"), "/probes.o"));
@@ -150,10 +150,17 @@ impl Probes {
                 counters.try_into()?,
                 take(&mut ebpf, "DISKS")?.try_into()?,
                 losses,
+                take(&mut ebpf, "COSTS")?.try_into()?,
             ),
             _programs: ebpf,
         });
         Ok(probes)
+    }
+
+    /// Of those that run.
+    pub fn costs(&self) -> Vec<ProbeCost> {
+        let running = Probe::ALL.into_iter().filter(|probe| self.runs(*probe));
+        running.filter_map(|probe| self.loaded.as_ref()?.counters.cost(probe)).collect()
     }
 
     pub fn runs(&self, probe: Probe) -> bool {

@@ -9,6 +9,7 @@ use crossbeam_queue::ArrayQueue;
 use levee_common::Alarm;
 use levee_policies::decision::{Case, Eviction};
 use levee_policies::drop_off::Outlook;
+use levee_policies::memory::Outcome;
 use levee_policies::snapshot::Pool;
 use levee_policies::units::{Bytes, CgroupId, Name};
 use nix::sys::eventfd::{EfdFlags, EventFd};
@@ -17,6 +18,7 @@ use serde::{Deserialize, Serialize};
 use super::Weights;
 use super::pool::NODE;
 use crate::config::Config;
+use crate::flight::Pass;
 use crate::roster::Roster;
 
 pub enum Request {
@@ -105,6 +107,11 @@ pub struct Report {
     pub wakeups_total: u64,
     #[serde(default)]
     pub worst: Worst,
+    #[serde(default)]
+    pub passes_total: u64,
+    /// As [`Worst::latency_seconds`], added up over the passes.
+    #[serde(default)]
+    pub latency_seconds_total: f64,
     #[serde(skip)]
     pub free: Bytes,
     /// All that have yet to go, and those of them that have been killed.
@@ -131,6 +138,8 @@ pub struct Link {
     pub(super) stop: AtomicBool,
     pub(super) to_reflex: EventFd,
     events: ArrayQueue<Event>,
+    /// For the flight recorder. The oldest make way.
+    passes: ArrayQueue<Box<(Pass, Outcome)>>,
     dropped_events: AtomicU64,
     /// Readable while there may be events.
     pub to_control: EventFd,
@@ -147,6 +156,7 @@ impl Link {
             stop: AtomicBool::new(false),
             to_reflex: bell()?,
             events: ArrayQueue::new(4096),
+            passes: ArrayQueue::new(1024),
             dropped_events: AtomicU64::new(0),
             to_control: bell()?,
         })
@@ -168,6 +178,14 @@ impl Link {
 
     pub fn next_event(&self) -> Option<Event> {
         self.events.pop()
+    }
+
+    pub fn next_pass(&self) -> Option<(Pass, Outcome)> {
+        self.passes.pop().map(|it| *it)
+    }
+
+    pub(super) fn record(&self, pass: Pass, outcome: &Outcome) {
+        self.passes.force_push(Box::new((pass, outcome.clone())));
     }
 
     /// `None` if the reflex has made no pass since the last call.

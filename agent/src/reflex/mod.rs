@@ -84,7 +84,14 @@ impl Reflex {
         let (started, has_started) = mpsc::sync_channel(1);
         let run = move || {
             let priority = sys::raise_thread_priority();
-            let mut thread = Thread { guard, alarms, wakeups: 0, worst: Worst::default() };
+            let mut thread = Thread {
+                guard,
+                alarms,
+                wakeups: 0,
+                passes: 0,
+                latency: 0.0,
+                worst: Worst::default(),
+            };
             thread.turn(sys::now());
             let _ = started.send(priority);
             thread.run()
@@ -118,6 +125,9 @@ struct Thread {
     guard: Guard,
     alarms: Option<RingBuf<MapData>>,
     wakeups: u64,
+    passes: u64,
+    /// In seconds, added up.
+    latency: f64,
     worst: Worst,
 }
 
@@ -148,7 +158,15 @@ impl Thread {
         let Worst { latency_seconds, pass_seconds } = &mut self.worst;
         *latency_seconds = latency_seconds.max(done.since(called).as_secs_f64());
         *pass_seconds = pass_seconds.max(done.since(began).as_secs_f64());
-        link.report.force_push(Report { wakeups_total: self.wakeups, worst: self.worst, ..report });
+        self.passes += 1;
+        self.latency += done.since(called).as_secs_f64();
+        link.report.force_push(Report {
+            wakeups_total: self.wakeups,
+            passes_total: self.passes,
+            latency_seconds_total: self.latency,
+            worst: self.worst,
+            ..report
+        });
         if link.has_events() {
             link::ring(&link.to_control);
         }

@@ -19,6 +19,7 @@ use super::holds::Holds;
 use super::link::{Event, Link, PoolStatus, Report};
 use super::pool::Guarded;
 use super::weights::{Blindness, Weights};
+use crate::flight::Pass;
 use crate::roster::{Member, Roster};
 use crate::sense::node::{NodeMemory, NodeSensor};
 use crate::sys::{self, MappedLines};
@@ -161,41 +162,19 @@ impl Guard {
         let unholdable = if is_threshold { Some(Percent(0.0)) } else { unholdable };
         let (path, line) = (guarded.path().to_owned(), guarded.line());
         let overrun = self.holds.overrunning(line).any(|id| !self.evictor.ledger.was_killed(id));
-        let input = memory::Input {
-            settings: &self.settings,
-            protect: &self.protect,
-            pool: &pool,
+        let pass = Pass {
+            at: round.now,
+            kind: guarded.kind(),
+            pool: pool.clone(),
             pending: self.evictor.pending_within(&path),
             brake: unholdable.map_or(Brake::None, |unholdable| Brake::Hold { unholdable }),
             overrun_limit: overrun.then_some(Bytes(OVERRUN_DEFICIT)),
             stranded: round.stranding.iter().any(|member| member.cgroup.path().starts_with(&path)),
+            state: guarded.memory.clone(),
+            candidates: None,
+            decisions: Vec::new(),
         };
-        let (mut members, mut recalled) = (Vec::new(), Vec::<Member>::new());
-        let outcome = loop {
-            let candidates = || {
-                members = self.roster.offline_now();
-                members.retain(|member| {
-                    member.cgroup.path().starts_with(&path)
-                        && !self.evictor.ledger.excludes(member.workload.id, self.settings.mode)
-                });
-                let weigh = |member| self.candidate(member, line, round.now, &mut recalled);
-                members.iter().filter_map(weigh).collect()
-            };
-            let outcome = memory::step(&mut guarded.memory, &input, candidates, round.now);
-            let has_shrunk = |Eviction { victim, .. }: &Eviction| {
-                let member = recalled.iter().find(|it| it.workload.id == victim.workload.id);
-                let size = |usage: Option<Usage>| usage.map(|it| it.total());
-                member.is_some_and(|it| {
-                    !it.is_populated()
-                        || size(it.cgroup.usage()).map(|now| now + SHRINKAGE) < size(victim.usage)
-                })
-            };
-            if !outcome.evictions.iter().any(has_shrunk) {
-                break outcome;
-            }
-            self.weights.forget_latest();
-            recalled.clear();
-        };
+        let (outcome, members) = self.weigh(guarded, pass);
         for eviction in outcome.evictions {
             let member = members.iter().find(|it| it.workload.id == eviction.victim.workload.id);
             self.evictor.evict(eviction, member, round.alarm, &self.link);
@@ -223,6 +202,39 @@ impl Guard {
             self.link.emit(Event::DropOff(Box::new(status.clone())));
         }
         Some(status)
+    }
+
+    /// Runs the memory rule, and returns the workloads that it looked at too.
+    fn weigh(&mut self, guarded: &mut Guarded, pass: Pass) -> (memory::Outcome, Vec<Member>) {
+        let (path, line) = (guarded.path().to_owned(), guarded.line());
+        loop {
+            let (mut members, mut recalled, mut seen) = (Vec::new(), Vec::<Member>::new(), None);
+            let candidates = || {
+                members = self.roster.offline_now();
+                members.retain(|member| {
+                    member.cgroup.path().starts_with(&path)
+                        && !self.evictor.ledger.excludes(member.workload.id, self.settings.mode)
+                });
+                let weigh = |member| self.candidate(member, line, pass.at, &mut recalled);
+                seen.insert(Vec::from_iter(members.iter().filter_map(weigh))).clone()
+            };
+            let input = pass.input(&self.settings, &self.protect);
+            let outcome = memory::step(&mut guarded.memory, &input, candidates, pass.at);
+            let has_shrunk = |Eviction { victim, .. }: &Eviction| {
+                let member = recalled.iter().find(|it| it.workload.id == victim.workload.id);
+                let size = |usage: Option<Usage>| usage.map(|it| it.total());
+                member.is_some_and(|it| {
+                    !it.is_populated()
+                        || size(it.cgroup.usage()).map(|now| now + SHRINKAGE) < size(victim.usage)
+                })
+            };
+            if !outcome.evictions.iter().any(has_shrunk) {
+                self.link.record(Pass { candidates: seen, ..pass }, &outcome);
+                return (outcome, members);
+            }
+            self.weights.forget_latest();
+            guarded.memory = pass.state.clone();
+        }
     }
 
     /// `None` if it has no processes. One that was not read afresh is added to `recalled`.

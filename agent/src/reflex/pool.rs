@@ -9,6 +9,7 @@ use levee_policies::units::{Headroom, Name};
 use levee_policies::{drop_off, memory};
 
 use super::credit::SpendingHistory;
+use crate::flight::PoolKind;
 use crate::roster::SharedLimit;
 use crate::sense::node::NodeMemory;
 
@@ -49,6 +50,14 @@ impl Guarded {
     /// It stands for a platform's own threshold, and so counts page cache that is in use.
     pub fn is_threshold(&self) -> bool {
         self.limit.as_ref().is_some_and(|limit| limit.threshold.is_some())
+    }
+
+    pub fn kind(&self) -> PoolKind {
+        match self.limit {
+            None => PoolKind::Node,
+            Some(_) if self.is_threshold() => PoolKind::Threshold,
+            Some(_) => PoolKind::Limit,
+        }
     }
 
     /// Every cgroup that draws on the pool lies below this path.

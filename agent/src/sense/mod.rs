@@ -6,3 +6,4 @@ pub mod oom;
 pub mod scope;
 pub mod scratch;
 pub mod snapshot;
+pub mod speed;

@@ -1,8 +1,14 @@
 //! Taking a snapshot: each signal from its probe if that runs, and otherwise from cgroup files.
+//!
+//! Reading cgroup files is most of what the agent costs, so the probes say which need reading. A
+//! workload that has had no turn on a CPU is as it was. So is the memory of one that has charged
+//! nothing, if its total is the same.
 
-use levee_common::Counters;
+use std::collections::HashMap;
+
+use levee_common::{Counters, UNPLACED};
 use levee_policies::snapshot::{Cpu, Sample, Signals, Snapshot};
-use levee_policies::units::Bytes;
+use levee_policies::units::{Bytes, CgroupId, Moment};
 
 use super::machine;
 use super::scope::Scope;
@@ -11,41 +17,138 @@ use crate::probes::{Probe, Probes, Totals};
 use crate::roster::{Member, Roster};
 use crate::sys;
 
-pub fn take(roster: &Roster, probes: &mut Probes, vmstat: &str) -> Snapshot {
-    let read = probes.loaded.as_mut().map(|loaded| loaded.counters.read(roster));
-    let mut totals = read.unwrap_or_default();
-    let scanned = |by| keyed(vmstat, by);
-    let in_scope = roster.scope.as_ref().map_or(0, Scope::reclaims);
-    let quotas: Vec<_> = roster
-        .parents()
-        .map(|parent| (parent.path(), parent.throttled_periods()))
-        .filter(|(_, periods)| *periods > 0)
-        .collect();
-    let above = |member: &Member| {
-        let ancestors = quotas.iter().filter(|(path, _)| member.cgroup.path().starts_with(path));
-        ancestors.map(|(_, periods)| periods).sum()
-    };
-    Snapshot {
-        at: sys::now(),
-        node_reclaim: scanned("pgscan_kswapd")
-            .zip(scanned("pgscan_direct"))
-            .map(|(a, b)| a + b + in_scope),
-        cpu: machine::cpu(roster),
-        devices: machine::devices(),
-        workloads: roster
-            .members
-            .iter()
-            .map(|it| sample(it, probes, &mut totals, above(it)))
-            .collect(),
+/// Reclaim and other people change a cgroup too, so each is read whole once in this many ticks.
+const REFRESH_EVERY: u64 = 30;
+
+#[derive(Default)]
+pub struct Sampler {
+    ticks: u64,
+    traces: HashMap<CgroupId, Trace>,
+}
+
+/// What tells whether a workload's last sample still holds.
+struct Trace {
+    /// Its place in the last snapshot.
+    index: usize,
+    ran_at: u64,
+    throttled_above: u64,
+    /// It did not run between its last two readings, so it cannot without a new turn.
+    resting: bool,
+    charged_total: Option<Bytes>,
+    populated_at: Moment,
+}
+
+impl Sampler {
+    /// `previous` is the last result.
+    pub fn take(
+        &mut self,
+        roster: &Roster,
+        probes: &mut Probes,
+        vmstat: &str,
+        previous: &Snapshot,
+    ) -> Snapshot {
+        let read = probes.loaded.as_mut().map(|loaded| loaded.counters.read(roster));
+        let (mut totals, at) = (read.unwrap_or_default(), sys::now());
+        let quotas: Vec<_> = roster
+            .parents()
+            .map(|parent| (parent.path(), parent.throttled_periods()))
+            .filter(|(_, periods)| *periods > 0)
+            .collect();
+        self.ticks += 1;
+        let earlier =
+            std::mem::replace(&mut self.traces, HashMap::with_capacity(roster.members.len()));
+        let sample = |(index, member): (usize, &Member)| {
+            let id = member.workload.id;
+            let ancestors =
+                quotas.iter().filter(|(path, _)| member.cgroup.path().starts_with(path));
+            let counters = totals.counters.get(&id).copied();
+            let last =
+                earlier.get(&id).and_then(|it| Some((it, previous.workloads.get(it.index)?)));
+            // Ids lie evenly apart, so the place in the roster spreads the readings better.
+            let is_due = (self.ticks + index as u64).is_multiple_of(REFRESH_EVERY)
+                || (counters.is_none() && totals.is_incomplete);
+            let mut trace = Trace {
+                index,
+                ran_at: counters.map_or(0, |it| it.ran_at),
+                throttled_above: ancestors.map(|(_, periods)| periods).sum(),
+                resting: false,
+                charged_total: None,
+                populated_at: last.map_or(at, |(trace, _)| trace.populated_at),
+            };
+            let signals = signals(member, probes, counters.unwrap_or_default(), &mut totals);
+            let sample = measure(member, signals, &mut trace, last.filter(|_| !is_due));
+            let was_idle = last.is_some_and(|(old, then)| {
+                old.ran_at == trace.ran_at && then.cpu.is_some() && then.cpu == sample.cpu
+            });
+            trace.resting = was_idle && probes.runs(Probe::Load);
+            if sample.populated {
+                trace.populated_at = at;
+            }
+            self.traces.insert(id, trace);
+            sample
+        };
+        let workloads = roster.members.iter().enumerate().map(sample).collect();
+        let (scanned, in_scope) =
+            (|by| keyed(vmstat, by), roster.scope.as_ref().map_or(0, Scope::reclaims));
+        let node_reclaim = scanned("pgscan_kswapd").zip(scanned("pgscan_direct"));
+        Snapshot {
+            at,
+            node_reclaim: node_reclaim.map(|(a, b)| a + b + in_scope),
+            cpu: machine::cpu(roster),
+            devices: machine::devices(),
+            workloads,
+        }
+    }
+
+    /// When it last had processes, or was first seen.
+    pub fn populated_at(&self, id: CgroupId) -> Option<Moment> {
+        self.traces.get(&id).map(|trace| trace.populated_at)
     }
 }
 
-fn sample(member: &Member, probes: &Probes, totals: &mut Totals, throttled_above: u64) -> Sample {
+fn measure(
+    member: &Member,
+    signals: Signals,
+    trace: &mut Trace,
+    last: Option<(&Trace, &Sample)>,
+) -> Sample {
     let Member { workload, cgroup, .. } = member;
-    let counters: Counters = totals.counters.remove(&workload.id).unwrap_or_default();
+    let workload = workload.clone();
+    if let Some((old, sample)) = last
+        && old.resting
+        && (old.ran_at, old.throttled_above) == (trace.ran_at, trace.throttled_above)
+    {
+        trace.charged_total = old.charged_total;
+        return Sample { workload, signals, ..sample.clone() };
+    }
+
+    trace.charged_total = cgroup.charged();
+    let is_steady = |(old, sample): &(&Trace, &Sample)| {
+        let now = signals.charged_bytes.zip(trace.charged_total);
+        now.is_some() && now == sample.signals.charged_bytes.zip(old.charged_total)
+    };
+    let steady = last.filter(is_steady).map(|(_, sample)| sample);
+    let dedicated = || {
+        steady
+            .and_then(|it| it.cpu)
+            .map_or_else(|| cgroup.dedicated(), |it| it.dedicated_millicores)
+    };
+    let cpu = (cgroup.cpu(trace.throttled_above))
+        .map(|cpu| Cpu { dedicated_millicores: member.dedicated.unwrap_or_else(dedicated), ..cpu });
+    let populated = member.is_populated();
+    if let Some(sample) = steady {
+        return Sample { workload, populated, cpu, signals, ..sample.clone() };
+    }
+    let (memory, cache) = cgroup.memory();
+    let (swap_bytes, limit_hits) = (cgroup.swap(), cgroup.limit_hits());
+    Sample { workload, populated, memory, cache, cpu, swap_bytes, limit_hits, signals }
+}
+
+fn signals(member: &Member, probes: &Probes, counters: Counters, totals: &mut Totals) -> Signals {
+    let Member { workload, cgroup, .. } = member;
     let offline = workload.offline.is_some();
     let seconds = |probe, nanoseconds: u64| probes.runs(probe).then_some(nanoseconds as f64 / 1e9);
-    let signals = Signals {
+    Signals {
         charged_bytes: probes.runs(Probe::Memory).then_some(Bytes(counters.charged)),
         stalled_seconds: seconds(Probe::Stall, counters.stalled)
             .or_else(|| cgroup.pressure("memory.pressure")),
@@ -54,25 +157,12 @@ fn sample(member: &Member, probes: &Probes, totals: &mut Totals, throttled_above
         waited_behind_offline_seconds: seconds(Probe::Load, counters.waited_behind_offline)
             .filter(|_| !offline),
         wait_caused_seconds: seconds(Probe::Load, counters.wait_caused).filter(|_| offline),
+        blocker: (counters.blocker != UNPLACED).then_some(CgroupId(counters.blocker)),
         oom_kills: (probes.runs(Probe::Oom).then_some(counters.oom_kills))
             .or_else(|| cgroup.counter("memory.events", "oom_kill")),
         disks: (probes
             .runs(Probe::Disk)
             .then(|| totals.disks.remove(&workload.id).unwrap_or_default()))
         .or_else(|| cgroup.disks()),
-    };
-    let (memory, cache) = cgroup.memory();
-    Sample {
-        workload: workload.clone(),
-        populated: member.is_populated(),
-        memory,
-        cache,
-        cpu: cgroup.cpu(throttled_above).map(|cpu| Cpu {
-            dedicated_millicores: member.dedicated.unwrap_or(cpu.dedicated_millicores),
-            ..cpu
-        }),
-        swap_bytes: cgroup.swap(),
-        limit_hits: cgroup.limit_hits(),
-        signals,
     }
 }

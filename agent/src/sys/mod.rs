@@ -8,8 +8,11 @@ use std::num::NonZeroUsize;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::ptr::{self, NonNull};
 
+use aya::Pod;
+use aya::maps::{HashMap, IterableMap, MapData};
 use levee_common::{Alarm, Line, MAX_LINES};
 use levee_policies::units::Moment;
+use libbpf_rs::libbpf_sys::bpf_map_lookup_batch;
 use nix::errno::Errno;
 use nix::libc;
 use nix::sys::mman::{MapFlags, ProtFlags, mmap, munmap};
@@ -67,6 +70,29 @@ pub fn watch(source: impl AsFd) -> io::Result<AsyncFd<OwnedFd>> {
     let copy = source.as_fd().try_clone_to_owned()?;
     // SAFETY: an `OwnedFd` keeps one descriptor open for as long as it lives.
     Ok(unsafe { AsyncFd::register_with_interest(copy, Interest::READABLE) }?)
+}
+
+/// All of a hash map, in one call for each 256 entries where iterating takes two for each.
+pub fn entries<K: Pod + Default, V: Pod + Default>(map: &HashMap<MapData, K, V>) -> Vec<(K, V)> {
+    const BATCH: usize = 256;
+    let (mut keys, mut values) = ([K::default(); BATCH], [V::default(); BATCH]);
+    let (fd, mut bucket, mut all) = (map.map().fd().as_fd().as_raw_fd(), 0_u32, Vec::new());
+    loop {
+        let (mut count, place) = (BATCH as u32, (&raw mut bucket).cast());
+        let (keys_at, values_at) = (keys.as_mut_ptr().cast(), values.as_mut_ptr().cast());
+        // SAFETY: aya has checked the sizes of `K` and `V` against the map's, each array has room
+        // for `count` of them, and a hash map's position is the number of a bucket.
+        let outcome = unsafe {
+            bpf_map_lookup_batch(fd, place, place, keys_at, values_at, &mut count, ptr::null())
+        };
+        // The last batch comes with `ENOENT`.
+        if outcome == 0 || outcome == -libc::ENOENT {
+            all.extend(keys.into_iter().zip(values).take(count as usize));
+        }
+        if outcome != 0 {
+            return all;
+        }
+    }
 }
 
 /// Reads a record of the probes' ring buffer.

@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 use super::Settings;
 use super::traffic::{Stream, StreamId, Traffic};
 use crate::units::{Moment, Name};
@@ -14,11 +16,11 @@ const RISE: f64 = 0.1;
 /// A stream that has been silent for this long is forgotten.
 const MEMORY: Duration = Duration::from_secs(3600);
 
-#[derive(Debug, Default)]
-pub struct Baselines(BTreeMap<StreamId, (f64, Moment)>);
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Baselines(#[serde(with = "super::as_pairs")] BTreeMap<StreamId, (f64, Moment)>);
 
 /// An online stream that is too slow, or may be. Times are seconds.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Slow {
     pub id: StreamId,
     pub name: Name,

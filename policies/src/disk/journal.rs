@@ -4,13 +4,15 @@
 //! request's latency: each looks quick, but there are few. So the measure is online writes a second,
 //! on a quiet disk, under the flood, and under the cap.
 
+use serde::{Deserialize, Serialize};
+
 /// The weight of each new interval in the usual rate.
 const LEARNING: f64 = 0.2;
 /// A cap is judged once it has been in force for this many seconds, and as many writes were due.
 const ENOUGH: f64 = 6.0;
 
 /// Online writes, counted since some moment.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Tally {
     writes: f64,
     seconds: f64,
@@ -26,7 +28,7 @@ impl Tally {
     }
 }
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Watch {
     usual: Option<f64>,
     /// Before the cap and since, and whether it was for the sake of writes.

@@ -5,6 +5,7 @@
 //! the offline streams that load the disk are capped, and a search finds how much they may have.
 //! Without a baseline, a short trial throttle shows whether offline work is the cause.
 
+mod as_pairs;
 mod baseline;
 mod journal;
 mod search;
@@ -13,7 +14,7 @@ mod traffic;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use self::baseline::{Baselines, Slow};
 use self::journal::{Tally, Watch};
@@ -94,7 +95,7 @@ impl Settings {
     }
 }
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct State(BTreeMap<String, Disk>);
 
 pub fn step(
@@ -131,14 +132,14 @@ struct Scene<'a> {
 }
 
 /// Slowness that has yet to last.
-#[derive(Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 struct Suspicion {
     slow: Slow,
     lasted: f64,
     writes: Tally,
 }
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 struct Disk {
     baselines: Baselines,
     search: Search,

@@ -8,6 +8,8 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 use super::Settings;
 use super::traffic::{Flow, Stream, StreamId, Traffic};
 use crate::snapshot::Workload;
@@ -27,7 +29,7 @@ const LEAST_RATE: f64 = 64.0 * 1024.0;
 const DRAIN: f64 = 4.0;
 const LONGEST_DRAIN: Duration = Duration::from_secs(10);
 
-#[derive(Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Cap {
     workload: Workload,
     harmful: f64,
@@ -36,8 +38,9 @@ pub struct Cap {
     pub binding_at: Moment,
 }
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Search {
+    #[serde(with = "super::as_pairs")]
     pub caps: BTreeMap<StreamId, Cap>,
     level: f64,
     cut_at: Moment,

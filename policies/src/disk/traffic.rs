@@ -2,12 +2,14 @@
 
 use std::collections::BTreeMap;
 
+use serde::{Deserialize, Serialize};
+
 use crate::interval::Interval;
 use crate::snapshot::{Direction, Sample, Transfers};
 use crate::units::{CgroupId, Percent};
 
 /// In each second.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Flow {
     pub bytes: f64,
     pub operations: f64,

@@ -53,13 +53,14 @@ fn compare<const N: usize>(
 
 fn main() -> Result<()> {
     let mut card = Scorecard::default();
-    match std::env::args().nth(1).as_deref() {
+    let name = std::env::args().nth(1);
+    match name.as_deref() {
         Some("disk") => disk(&mut card),
         Some("cpu") => cpu(&mut card),
         Some("cache") => cache(&mut card),
         _ => bail!("usage: bench-interference disk|cpu|cache"),
     }?;
-    card.finish()
+    card.finish(&name.unwrap_or_default())
 }
 
 fn disk(card: &mut Scorecard) -> Result<()> {

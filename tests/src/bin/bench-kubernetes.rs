@@ -55,5 +55,5 @@ fn main() -> Result<()> {
     card.at_most(&format!("API writes in {IDLE_TICKS} idle seconds"), writes.len() as f64, 0.0, "");
     // The guest is thrown away, which is quicker than deleting the pods.
     std::mem::forget(cluster);
-    card.finish()
+    card.finish("kubernetes")
 }

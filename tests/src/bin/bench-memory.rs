@@ -63,7 +63,7 @@ fn main() -> Result<()> {
         "",
     );
     card.at_most("Kernel OOM kills", node.kernel_oom_kills()? as f64, 0.0, "");
-    card.finish()
+    card.finish("memory")
 }
 
 /// The allocator's peak, against the headroom that there was before it began.

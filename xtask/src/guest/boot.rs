@@ -8,12 +8,24 @@ pub struct Boot<'a> {
     pub kernel: Kernel<'a>,
     /// For the kernel. Those that begin with `levee.` are for the guest's init.
     pub arguments: &'a str,
-    /// Two NUMA nodes of four CPUs each, and not two CPUs.
-    pub numa: bool,
+    pub cpus: Cpus,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Cpus {
+    Two,
+    /// Two NUMA nodes of four each.
+    Numa,
+    /// Two, and empty sockets up to the most that QEMU's machine has. The kernel sizes per-CPU
+    /// memory for them all.
+    ManySockets,
 }
 
 impl<'a> Boot<'a> {
-    pub const BARE: Self = Self { name: "bare", kernel: Kernel::Own, arguments: "", numa: false };
+    pub const BARE: Self =
+        Self { name: "bare", kernel: Kernel::Own, arguments: "", cpus: Cpus::Two };
+    pub const MANY_SOCKETS: Self =
+        Self { name: "255 sockets", cpus: Cpus::ManySockets, ..Self::BARE };
     pub const PSI_OFF: Self = Self::with("psi=0", "psi=0");
     pub const SYSTEMD: Self =
         Self::with("systemd", "init=/usr/lib/systemd/systemd systemd.unit=jobs.service");

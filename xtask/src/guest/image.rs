@@ -17,9 +17,10 @@ const PROGRAMS: &str = "opt/levee";
 const FILES: &[(&str, &str)] = &[
     (
         "etc/passwd",
-        "root:x:0:0::/root:/bin/sh\nmessagebus:x:100:100::/:/bin/false\nnobody:x:65534:65534::/:/bin/false\n",
+        "root:x:0:0::/root:/bin/sh\nmessagebus:x:100:100::/:/bin/false\n\
+         systemd-oom:x:101:101::/:/bin/false\nnobody:x:65534:65534::/:/bin/false\n",
     ),
-    ("etc/group", "root:x:0:\nmessagebus:x:100:\nnogroup:x:65534:\n"),
+    ("etc/group", "root:x:0:\nmessagebus:x:100:\nsystemd-oom:x:101:\nnogroup:x:65534:\n"),
     ("etc/machine-id", "0123456789abcdef0123456789abcdef\n"),
     (
         "etc/systemd/system/jobs.service",
@@ -59,6 +60,8 @@ impl System {
         disk_size: 2 << 30,
         ..Self::HOST
     };
+    pub const PEERS: Self =
+        Self { name: "peers", packages: "earlyoom,oomd,systemd-oomd", ..Self::HOST };
     pub const ARM: Self = Self { name: "arm", arch: Arch::Arm64, packages: "zlib1g", ..Self::HOST };
 }
 

@@ -22,7 +22,7 @@ use crate::build::Programs;
 use crate::debian::Arch;
 use crate::shell::{make_empty, step, target_dir};
 
-pub use boot::Boot;
+pub use boot::{Boot, Cpus};
 pub use image::System;
 pub use kernel::Kernel;
 pub use qemu::Qemu;
@@ -63,7 +63,7 @@ impl Job {
         Self {
             name: command.into(),
             command: command.split(' ').map(Into::into).collect(),
-            deadline: Duration::from_secs(1800),
+            deadline: Duration::from_secs(3600),
             unguarded: false,
         }
     }
@@ -135,12 +135,11 @@ impl Guest {
         Self::logs().join(format!("{}.log", scenario.replace("::", ".")))
     }
 
-    /// Runs one job with its output on the terminal.
-    pub fn show(&self, job: &Job) -> Result<()> {
-        self.announce(Boot::BARE);
-        let (qemu, console) = self.boot(Boot::BARE, std::slice::from_ref(job))?;
-        let verdict =
-            verdict::await_for(job.deadline, |by| qemu.next_line(by), |line| println!("{line}"));
+    /// Runs one job, and passes on each line of its output.
+    pub fn show(&self, boot: Boot<'_>, job: &Job, output: impl FnMut(&str)) -> Result<()> {
+        self.announce(boot);
+        let (qemu, console) = self.boot(boot, std::slice::from_ref(job))?;
+        let verdict = verdict::await_for(job.deadline, |by| qemu.next_line(by), output);
         match verdict.with_console(&fs::read(&console)?) {
             Verdict::Passed => Ok(()),
             verdict => bail!("{} {verdict}; the console log is {}", job.name, console.display()),

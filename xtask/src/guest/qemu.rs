@@ -9,7 +9,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result};
 
-use super::Boot;
+use super::{Boot, Cpus};
 use crate::debian::{self, Arch};
 
 /// QEMU emulates `rep movsb` a byte at a time, so the guest must not be told that it is fast.
@@ -86,17 +86,22 @@ impl Machine<'_> {
              init=/opt/levee/guest-init levee.guest {} mitigations=off tsc=reliable",
             self.boot.arguments
         );
+        let cpus = match self.boot.cpus {
+            Cpus::Two => "2",
+            Cpus::Numa => "8,sockets=2",
+            Cpus::ManySockets => "2,sockets=255,maxcpus=255",
+        };
         let mut qemu = self.emulator.command();
         qemu.args(["-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"])
             .args(["-accel", accelerator[0], "-cpu", accelerator[1]])
-            .args(["-smp", if self.boot.numa { "8,sockets=2" } else { "2" }])
+            .args(["-smp", cpus])
             // Memory that the host has yet to provide is several times slower to touch.
             .args(["-m", &format!("{}G", self.memory_gib), "-mem-prealloc"])
             .args(["-chardev", &format!("file,id=console,path={}", option(self.console_log))])
             .args(["-serial", "chardev:console", "-serial", "stdio"])
             .args(["-append", &arguments, "-kernel"])
             .arg(&self.kernel);
-        for node in (0..2).filter(|_| self.boot.numa) {
+        for node in (0..2).filter(|_| self.boot.cpus == Cpus::Numa) {
             let (size, cpus) = (self.memory_gib * 512, format!("{}-{}", node * 4, node * 4 + 3));
             qemu.args(["-object", &format!("memory-backend-ram,id=ram{node},size={size}M")]);
             qemu.args(["-numa", &format!("node,memdev=ram{node},cpus={cpus}")]);

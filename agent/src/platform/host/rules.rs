@@ -43,6 +43,12 @@ impl Rules {
         self.is_default
     }
 
+    /// Whether the workload at `path` is declared offline.
+    pub fn covers(&self, path: &Path) -> bool {
+        let covers = |it: &Target| it.names(path) || path.parent().is_some_and(|up| it.is_root(up));
+        self.declared.iter().any(covers)
+    }
+
     /// The traits of the offline workload at `path`: those of the first entry that names it, or
     /// else of the first that names its parent.
     pub fn describe(&self, path: &Path) -> Arc<Traits> {

@@ -1,7 +1,9 @@
 //! The metrics, rendered from the latest status. A figure that is unknown has no series.
 
 mod page;
+mod settings;
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
@@ -11,16 +13,22 @@ use levee_policies::decision::Rule;
 use levee_policies::snapshot::{Sample, Transfers};
 use levee_policies::taints::Taint;
 use levee_policies::throttle::Limit;
+use procfs::process::Process;
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, text};
 use prometheus_client::metrics::MetricType::{Counter, Gauge};
 use prometheus_client::registry::Registry;
 
 use self::page::{Labels, Page, Value, bytes, whole};
-use crate::probes::Mechanism;
+use crate::probes::{Mechanism, ProbeCost};
 use crate::reflex::{PoolStatus, Worst};
 use crate::sense::machine::Attributes;
 use crate::status::Status;
+
+pub use settings::Settings;
+
+/// Of one workload: those to which it has transferred most.
+const MAX_DISKS: usize = 8;
 
 pub fn render(status: Arc<Status>) -> Result<String, fmt::Error> {
     let mut registry = Registry::with_prefix("levee");
@@ -36,13 +44,16 @@ impl Collector for Metrics {
     fn encode(&self, encoder: DescriptorEncoder<'_>) -> fmt::Result {
         let mut page = Page(encoder);
         agent(&mut page, &self.0)?;
+        cost(&mut page, &self.0)?;
         actions(&mut page, &self.0)?;
         throttles(&mut page, &self.0)?;
         node(&mut page, &self.0)?;
         capacity(&mut page, &self.0)?;
         pools(&mut page, &self.0.memory.pools)?;
-        workloads(&mut page, &self.0.workloads)?;
-        disks(&mut page, &self.0.workloads)
+        census(&mut page, &self.0)?;
+        let exported: Vec<_> = self.0.exported.iter().map(|it| &self.0.workloads[*it]).collect();
+        workloads(&mut page, &exported)?;
+        disks(&mut page, &exported)
     }
 }
 
@@ -61,7 +72,21 @@ fn agent(page: &mut Page<'_>, status: &Status) -> fmt::Result {
     });
     page.family(Gauge, "probe_up", "1 if the probe runs, 0 if files stand in for it.", probes)?;
     let lost = status.totals.lost.iter().map(|(kind, count)| (vec![("kind", kind.clone())], whole(*count)));
-    page.family(Counter, "lost", "Alarms, counts, holds, events and records that were dropped, and charges too deep to place.", lost)?;
+    page.family(Counter, "lost", "Alarms, counts, holds, events, records and recordings that were dropped, and charges too deep to place.", lost)
+}
+
+#[rustfmt::skip]
+fn cost(page: &mut Page<'_>, status: &Status) -> fmt::Result {
+    let by_probe = |value: fn(&ProbeCost) -> Value| status.probe_costs.iter().map(move |it| (vec![("probe", it.probe.to_string())], value(it)));
+    page.family(Counter, "probe_runs", "Times that the probe ran.", by_probe(|it| whole(it.runs)))?;
+    page.family(Counter, "probe_run_seconds", "Time spent in the probe, estimated from one run in 61.", by_probe(|it| Value::Real(it.seconds)))?;
+    if let Ok(stat) = Process::myself().and_then(|me| me.stat()) {
+        let seconds = (stat.utime + stat.stime) as f64 / procfs::ticks_per_second() as f64;
+        page.single(Counter, "agent_cpu_seconds", "CPU time that the agent has used.", Value::Real(seconds))?;
+        page.single(Gauge, "agent_resident_bytes", "The agent's resident memory.", whole(stat.rss * procfs::page_size()))?;
+    }
+    page.single(Counter, "reflex_passes", "Passes of the reflex, for an alarm or the timer.", whole(status.memory.passes_total))?;
+    page.single(Counter, "reflex_latency_seconds", "Time from an alarm or the timer to the end of a pass, added up.", Value::Real(status.memory.latency_seconds_total))?;
     page.single(Counter, "ticks", "Rounds of the control loop.", whole(status.totals.ticks))?;
     let Worst { latency_seconds, pass_seconds } = status.memory.worst;
     page.single(Gauge, "reflex_worst_latency_seconds", "The longest time from an alarm or the timer to the end of a pass.", Value::Real(latency_seconds))?;
@@ -111,6 +136,9 @@ fn node(page: &mut Page<'_>, status: &Status) -> fmt::Result {
     let mut labels = vec![("cpuarch", cpuarch.clone()), ("disktype", disktype.clone().unwrap_or_default())];
     labels.extend(names.map(|(key, name)| (key, name.as_ref().map(ToString::to_string).unwrap_or_default())));
     page.family(Gauge, "node_info", "The node's attributes.", [(labels, whole(1))])?;
+    if let Some(seconds) = status.reference_seconds {
+        page.single(Gauge, "cpu_reference_seconds", "The CPU time that a fixed piece of arithmetic takes here.", Value::Real(seconds))?;
+    }
     page.single(Gauge, "load_per_core", "Average load, without what limits hold back.", Value::Real(status.load_per_core))?;
     let used = status.scratch.iter().map(|it| (vec![("dir", it.name.to_string())], Value::Real(it.used().0 / 100.0)));
     page.family(Gauge, "scratch_used_ratio", "How full each scratch disk is.", used)?;
@@ -151,13 +179,21 @@ fn pools(page: &mut Page<'_>, pools: &[PoolStatus]) -> fmt::Result {
     gauge("memory_unrelieved", "1 while no eviction can restore the reserve.", |it| Some(whole(it.unrelieved)))
 }
 
+#[rustfmt::skip]
+fn census(page: &mut Page<'_>, Status { workloads, exported, .. }: &Status) -> fmt::Result {
+    let count = |offline| whole(workloads.iter().filter(|it| it.populated && it.workload.offline.is_some() == offline).count());
+    let counts = [("offline", true), ("online", false)].map(|(class, offline)| (vec![("class", class.into())], count(offline)));
+    page.family(Gauge, "workloads", "Workloads that have processes.", counts)?;
+    page.single(Gauge, "unexported_workloads", "Workloads that have no series, for the cap or since theirs expired.", whole(workloads.len() - exported.len()))
+}
+
 fn identity(Sample { workload, .. }: &Sample) -> Labels {
     let class = if workload.offline.is_some() { "offline" } else { "online" };
     vec![("workload", workload.name.to_string()), ("class", class.into())]
 }
 
 #[rustfmt::skip]
-fn workloads(page: &mut Page<'_>, samples: &[Sample]) -> fmt::Result {
+fn workloads(page: &mut Page<'_>, samples: &[&Sample]) -> fmt::Result {
     let mut family = |kind, name, help, value: fn(&Sample) -> Option<Value>| {
         page.family(kind, name, help, samples.iter().filter_map(|it| Some((identity(it), value(it)?))))
     };
@@ -173,10 +209,12 @@ fn workloads(page: &mut Page<'_>, samples: &[Sample]) -> fmt::Result {
 }
 
 #[rustfmt::skip]
-fn disks(page: &mut Page<'_>, samples: &[Sample]) -> fmt::Result {
+fn disks(page: &mut Page<'_>, samples: &[&Sample]) -> fmt::Result {
     let mut rows = Vec::new();
     for sample in samples {
-        for disk in sample.signals.disks.iter().flatten() {
+        let mut disks: Vec<_> = sample.signals.disks.iter().flatten().collect();
+        disks.sort_by_key(|disk| Reverse(disk.read.bytes + disk.write.bytes));
+        for disk in disks.into_iter().take(MAX_DISKS) {
             for (direction, transfers) in [("read", disk.read), ("write", disk.write)] {
                 let mut labels = identity(sample);
                 labels.extend([("device", disk.device.clone()), ("direction", direction.into())]);

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use std::{process, thread};
 
 use anyhow::{Result, ensure};
-use levee_tests::Task;
+use levee_tests::{Pages, Task};
 use memmap2::MmapMut;
 
 const BLOCK: u64 = 4096;
@@ -74,6 +74,9 @@ fn prepare(task: &Task, mut seed: u64) -> Result<Box<dyn FnMut() -> Result<()>>>
             std::hint::black_box((0..1_000_000).map(|_| random()).max());
             Ok(())
         }),
+        &Task::Fault(bytes) => {
+            Box::new(move || crate::allocate(bytes, bytes, Pages::Small).map(drop))
+        }
         Task::Seek(path) => {
             let mut file =
                 File::options().read(true).custom_flags(nix::libc::O_DIRECT).open(path)?;

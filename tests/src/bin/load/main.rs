@@ -75,6 +75,14 @@ fn perform(load: Load, memory: &mut Vec<MmapMut>, background: &mut Background) -
             memory.push(allocate(rate / 10, rate / 10, Pages::Small)?);
             thread::sleep(Duration::from_millis(100));
         },
+        Load::Pace(rate) => {
+            let (began, step) =
+                (Instant::now(), Duration::from_secs_f64(mib(1) as f64 / rate as f64));
+            for count in 1.. {
+                memory.push(allocate(mib(1), mib(1), Pages::Small)?);
+                thread::sleep((began + step * count).saturating_duration_since(Instant::now()));
+            }
+        }
         Load::Read(file, passes) => {
             let mut sink = File::create("/dev/null")?;
             for _ in 0..passes {

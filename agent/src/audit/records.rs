@@ -42,10 +42,11 @@ impl Record {
         }
     }
 
-    pub fn of_no_relief(case: &Case) -> Self {
+    pub fn of_no_relief(case: &Case, mode: Mode) -> Self {
         let summary =
             format!("{}, and no eviction would help; held work goes on", standing(&case.figures));
         Self {
+            dry_run: mode != Mode::Enforce,
             rule: Some(Rule::Reserve.to_string()),
             ..Self::new(Action::NoRelief, summary).on(case)
         }

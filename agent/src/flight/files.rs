@@ -1,0 +1,117 @@
+//! Finding and reading recordings. Each is JSON lines, named after the record that began it.
+
+use std::fs::{self, File};
+use std::io::{self, BufRead, BufReader, ErrorKind, Read};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use levee_policies::snapshot::Snapshot;
+use levee_policies::units::{Bytes, Moment};
+
+use super::entry::{Entry, Header, Pass, Start, Tick};
+use crate::audit::Record;
+use crate::state_dir::Versioned;
+
+pub const FORMAT: u32 = 1;
+/// Of one file.
+pub const MAX_SIZE: Bytes = Bytes::mib(64);
+const EXTENSION: &str = "jsonl";
+
+pub fn path(dir: &Path, id: &str) -> PathBuf {
+    dir.join(id).with_extension(EXTENSION)
+}
+
+/// An id is a time, in hexadecimal.
+fn number(file: &Path) -> Option<u64> {
+    let stem = file.file_stem().filter(|_| file.extension().is_some_and(|it| it == EXTENSION))?;
+    u64::from_str_radix(stem.to_str()?, 16).ok()
+}
+
+/// Oldest first.
+pub fn list(dir: &Path) -> Result<Vec<PathBuf>> {
+    let entries = match fs::read_dir(dir) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
+        entries => entries.with_context(|| format!("reading {}", dir.display()))?,
+    };
+    let mut files: Vec<_> =
+        entries.flatten().map(|it| it.path()).filter(|it| number(it).is_some()).collect();
+    files.sort_by_key(|file| number(file));
+    Ok(files)
+}
+
+/// The recording that holds an audit record: the last to begin by then, or else the next.
+pub fn find(dir: &Path, id: &str) -> Result<Option<PathBuf>> {
+    let (files, wanted) = (list(dir)?, u64::from_str_radix(id, 16).ok());
+    let next = files.partition_point(|file| number(file) <= wanted);
+    let holds = |file: &PathBuf| {
+        Recording::read(file).is_ok_and(|it| it.records().any(|(_, it)| it.id == id))
+    };
+    Ok(files.into_iter().take(next + 1).skip(next.saturating_sub(1)).find(holds))
+}
+
+pub struct Recording {
+    pub header: Header,
+    pub(super) start: Start,
+    entries: Vec<Entry>,
+}
+
+impl Recording {
+    /// A last line that is not whole is left out: it may still be being written.
+    pub fn read(file: &Path) -> Result<Self> {
+        let failed = || format!("cannot read {} as a recording", file.display());
+        let opened = File::open(file).with_context(failed)?;
+        ensure!(
+            opened.metadata()?.len() <= MAX_SIZE.0,
+            "{}: it is larger than {MAX_SIZE}",
+            failed()
+        );
+        let lines = BufReader::new(opened.take(MAX_SIZE.0)).split(b'\n');
+        Self::parse(&lines.collect::<io::Result<Vec<_>>>().with_context(failed)?)
+            .with_context(failed)
+    }
+
+    fn parse(lines: &[Vec<u8>]) -> Result<Self> {
+        let header =
+            Versioned::parse(lines.first().context("it is empty")?, FORMAT).context("line 1")?;
+        let start =
+            serde_json::from_slice(lines.get(1).context("it has one line")?).context("line 2")?;
+        let mut entries = Vec::new();
+        for (line, number) in lines.iter().zip(1..).skip(2) {
+            match serde_json::from_slice(line) {
+                Err(error) if error.is_eof() && number == lines.len() => {}
+                entry => entries.push(entry.with_context(|| format!("line {number}"))?),
+            }
+        }
+        Ok(Self { header, start, entries })
+    }
+
+    /// From the incident's first record.
+    pub fn seconds(&self, at: Moment) -> f64 {
+        (at.0 as f64 - self.header.at.0 as f64) / 1e9
+    }
+
+    pub fn records(&self) -> impl Iterator<Item = (Moment, &Record)> {
+        self.entries.iter().filter_map(|entry| match entry {
+            Entry::Record(at, record) => Some((*at, record)),
+            _ => None,
+        })
+    }
+
+    pub(super) fn passes(&self) -> impl Iterator<Item = &Pass> {
+        self.entries.iter().filter_map(|entry| match entry {
+            Entry::Pass(pass) => Some(pass),
+            _ => None,
+        })
+    }
+
+    /// Each with the snapshots before it and after it.
+    pub(super) fn ticks(&self) -> impl Iterator<Item = (Arc<Snapshot>, Arc<Snapshot>, &Tick)> {
+        let mut latest = self.start.snapshot.clone();
+        self.entries.iter().filter_map(move |entry| {
+            let Entry::Tick(tick) = entry else { return None };
+            let after = Arc::new(tick.snapshot(&latest));
+            Some((std::mem::replace(&mut latest, after.clone()), after, tick))
+        })
+    }
+}

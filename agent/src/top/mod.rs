@@ -1,0 +1,119 @@
+//! The live view: what it remembers of the agent's statuses, and what the keys do.
+
+mod draw;
+mod rates;
+
+use std::collections::VecDeque;
+use std::ops::ControlFlow;
+
+use anyhow::Result;
+use clap::ValueEnum;
+use levee_policies::interval::Interval;
+use levee_policies::snapshot::Snapshot;
+use ratatui::crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
+
+use crate::status::Status;
+
+pub use rates::{Rates, Signal};
+
+/// Ticks. More than a wide terminal's graph shows.
+const HISTORY: usize = 200;
+const PAGE: usize = 10;
+
+/// One tick's point on each graph.
+struct Point {
+    headroom: Option<f64>,
+    /// The worst online workload's shares.
+    stall: Option<f64>,
+    blame: Option<f64>,
+}
+
+pub struct View {
+    status: Status,
+    /// Why that is not the latest.
+    failure: Option<String>,
+    snapshot: Snapshot,
+    /// In the order shown.
+    pub rows: Vec<Rates>,
+    history: VecDeque<Point>,
+    sort: Signal,
+    scroll: usize,
+}
+
+impl View {
+    pub fn new(status: Status, sort: Signal) -> Self {
+        let (failure, snapshot, rows, history, scroll) = Default::default();
+        let mut view = Self { status, failure, snapshot, rows, history, sort, scroll };
+        view.take_samples();
+        view
+    }
+
+    pub fn has_rates(&self) -> bool {
+        self.history.len() > 1
+    }
+
+    pub fn update(&mut self, status: Result<Status>) {
+        self.failure = status.as_ref().err().map(|error| format!("{error:#}"));
+        let Ok(status) = status else { return };
+        // A new agent's totals begin again.
+        if status.pid != self.status.pid {
+            self.snapshot = Snapshot::default();
+        }
+        self.status = status;
+        self.take_samples();
+    }
+
+    fn take_samples(&mut self) {
+        let (at, workloads) = (self.status.sampled_at, std::mem::take(&mut self.status.workloads));
+        let snapshot = Snapshot { at, workloads, ..Snapshot::default() };
+        let Some(interval) = Interval::between(&self.snapshot, &snapshot) else { return };
+        self.rows = Rates::all(&interval);
+        self.snapshot = snapshot;
+        let worst = |signal| {
+            self.rows
+                .iter()
+                .filter(|it| !it.offline)
+                .filter_map(|it| it.get(signal))
+                .reduce(f64::max)
+        };
+        let headroom = self.status.memory.pools.iter().map(|it| it.pool.headroom().surplus()).min();
+        let headroom = headroom.map(|it| it.0 as f64);
+        self.history.push_back(Point {
+            headroom,
+            stall: worst(Signal::Stall),
+            blame: worst(Signal::Blame),
+        });
+        self.history.drain(..self.history.len().saturating_sub(HISTORY));
+        self.sort_rows();
+    }
+
+    fn sort_rows(&mut self) {
+        let key = |it: &Rates| it.get(self.sort).unwrap_or(-1.0);
+        self.rows.sort_by(|a, b| key(b).total_cmp(&key(a)).then(a.name.cmp(&b.name)));
+    }
+
+    pub fn press(&mut self, key: KeyEvent) -> ControlFlow<()> {
+        let all = Signal::value_variants();
+        let beside = |step: usize| all[(self.sort as usize + step) % all.len()];
+        match key.code {
+            KeyCode::Char('q') | KeyCode::Esc => return ControlFlow::Break(()),
+            KeyCode::Char('c') if key.modifiers == KeyModifiers::CONTROL => {
+                return ControlFlow::Break(());
+            }
+            KeyCode::Right | KeyCode::Tab | KeyCode::Char('>') => {
+                (self.sort, self.scroll) = (beside(1), 0)
+            }
+            KeyCode::Left | KeyCode::BackTab | KeyCode::Char('<') => {
+                (self.sort, self.scroll) = (beside(all.len() - 1), 0)
+            }
+            KeyCode::Down => self.scroll += 1,
+            KeyCode::PageDown => self.scroll += PAGE,
+            KeyCode::Up => self.scroll = self.scroll.saturating_sub(1),
+            KeyCode::PageUp => self.scroll = self.scroll.saturating_sub(PAGE),
+            _ => {}
+        }
+        self.scroll = self.scroll.min(self.rows.len().saturating_sub(1));
+        self.sort_rows();
+        ControlFlow::Continue(())
+    }
+}

@@ -1,0 +1,130 @@
+//! Each workload's signals over one interval, as the live view and an incident's page show them.
+
+use clap::ValueEnum;
+use levee_policies::interval::{Interval, Pair};
+use levee_policies::snapshot::{Sample, Transfers};
+use levee_policies::units::{Bytes, Name};
+use serde::Serialize;
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+pub enum Signal {
+    Memory,
+    Growth,
+    Cpu,
+    Stall,
+    Wait,
+    Blame,
+    Disk,
+    Latency,
+    Oom,
+}
+
+impl Signal {
+    /// Its column's title, and what it means.
+    pub fn words(self) -> (&'static str, &'static str) {
+        match self {
+            Self::Memory => ("MEM", "memory that cannot be reclaimed"),
+            Self::Growth => ("GROW", "memory charged each second"),
+            Self::Cpu => ("CPU", "cores in use"),
+            Self::Stall => ("STALL", "time stalled on memory"),
+            Self::Wait => ("WAIT", "time waiting for a CPU"),
+            Self::Blame => ("BLAME", "wait behind offline work, suffered or caused"),
+            Self::Disk => ("DISK", "bytes transferred each second"),
+            Self::Latency => ("LAT", "time for each disk request"),
+            Self::Oom => ("OOM", "kills by the kernel"),
+        }
+    }
+
+    /// In at most five characters, for any likely value.
+    pub fn show(self, value: f64) -> String {
+        let short = |it: f64| if it < 9.95 { format!("{it:.1}") } else { format!("{it:.0}") };
+        match self {
+            _ if value == 0.0 => "0".into(),
+            Self::Memory | Self::Growth | Self::Disk => {
+                let (mut value, mut units) = (value / 1024.0, "KMGT".chars().peekable());
+                while value >= 999.5 && units.next_if(|unit| *unit != 'T').is_some() {
+                    value /= 1024.0;
+                }
+                short(value) + &String::from_iter(units.next())
+            }
+            Self::Cpu => short(value),
+            Self::Stall | Self::Wait | Self::Blame => short(value * 100.0) + "%",
+            Self::Latency if value < 1.0 => short(value * 1e3) + "ms",
+            Self::Latency => short(value) + "s",
+            Self::Oom => value.to_string(),
+        }
+    }
+}
+
+/// A share is thread time in each second. What is unknown is `None`.
+#[derive(Clone, Debug, Serialize)]
+pub struct Rates {
+    pub name: Name,
+    pub offline: bool,
+    pub memory_bytes: Option<Bytes>,
+    pub charged_bytes_per_second: Option<f64>,
+    pub cores: Option<f64>,
+    pub stalled_share: Option<f64>,
+    pub waited_share: Option<f64>,
+    /// The wait behind offline work that an online workload suffered, or an offline one caused.
+    pub blame_share: Option<f64>,
+    /// Whom it mostly waited behind, if it did.
+    pub blocker: Option<Name>,
+    pub disk_bytes_per_second: Option<f64>,
+    pub disk_latency_seconds: Option<f64>,
+    pub oom_kills: Option<u64>,
+}
+
+impl Rates {
+    /// Of those that have processes. One that is new has no rates yet.
+    pub fn all(interval: &Interval<'_>) -> Vec<Self> {
+        let mut pairs = interval.pairs.iter().peekable();
+        let rates = |sample: &Sample| {
+            let pair = pairs.next_if(|pair| pair.after.workload.id == sample.workload.id);
+            sample.populated.then(|| Self::of(sample, pair, interval))
+        };
+        interval.after.workloads.iter().filter_map(rates).collect()
+    }
+
+    fn of(sample: &Sample, pair: Option<&Pair<'_>>, interval: &Interval<'_>) -> Self {
+        let rate = |total: fn(&Sample) -> Option<f64>| pair?.rate(total);
+        let blame_share =
+            rate(|it| it.signals.waited_behind_offline_seconds.or(it.signals.wait_caused_seconds));
+        let blocker = (sample.signals.blocker.filter(|_| blame_share > Some(0.0)))
+            .and_then(|id| interval.after.workloads.iter().find(|it| it.workload.id == id));
+        let requests = rate(|it| on_all_disks(it, |it| Some(it.operations as f64)));
+        let waiting = rate(|it| on_all_disks(it, |it| it.latency_seconds));
+        Self {
+            name: sample.workload.name.clone(),
+            offline: sample.workload.offline.is_some(),
+            memory_bytes: sample.memory.map(|usage| usage.total()),
+            charged_bytes_per_second: rate(|it| Some(it.signals.charged_bytes?.0 as f64)),
+            cores: pair.and_then(Pair::cores_used),
+            stalled_share: rate(|it| it.signals.stalled_seconds),
+            waited_share: rate(|it| it.signals.waited_seconds),
+            blame_share,
+            blocker: blocker.map(|it| it.workload.name.clone()),
+            disk_bytes_per_second: rate(|it| on_all_disks(it, |it| Some(it.bytes.0 as f64))),
+            disk_latency_seconds: waiting.zip(requests.filter(|it| *it > 0.0)).map(|(a, b)| a / b),
+            oom_kills: sample.signals.oom_kills,
+        }
+    }
+
+    pub fn get(&self, signal: Signal) -> Option<f64> {
+        match signal {
+            Signal::Memory => self.memory_bytes.map(|it| it.0 as f64),
+            Signal::Growth => self.charged_bytes_per_second,
+            Signal::Cpu => self.cores,
+            Signal::Stall => self.stalled_share,
+            Signal::Wait => self.waited_share,
+            Signal::Blame => self.blame_share,
+            Signal::Disk => self.disk_bytes_per_second,
+            Signal::Latency => self.disk_latency_seconds,
+            Signal::Oom => self.oom_kills.map(|it| it as f64),
+        }
+    }
+}
+
+fn on_all_disks(sample: &Sample, figure: fn(Transfers) -> Option<f64>) -> Option<f64> {
+    sample.signals.disks.as_ref()?.iter().flat_map(|disk| [disk.read, disk.write]).map(figure).sum()
+}
