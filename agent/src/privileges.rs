@@ -1,19 +1,22 @@
 //! What the process is allowed to do, and making it proof against the shortage that it guards.
 
+use std::ffi::OsStr;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 
 use anyhow::{Result, ensure};
+use nix::libc::{MCL_CURRENT, MCL_FUTURE, MCL_ONFAULT};
 use nix::sys::mman::{MlockAllFlags, mlockall, munlockall};
 use nix::sys::prctl::set_thp_disable;
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit, setrlimit};
-use procfs::process::Process;
+use procfs::process::{MMPermissions, MMapPath, Process};
 
 const CAP_KILL: u32 = 5;
 pub const CAP_IPC_LOCK: u32 = 14;
 pub const CAP_SYS_NICE: u32 = 23;
 pub const CAP_SYS_RESOURCE: u32 = 24;
-const ON_FAULT: MlockAllFlags = MlockAllFlags::from_bits_retain(nix::libc::MCL_ONFAULT);
+const ALL_ON_FAULT: MlockAllFlags =
+    MlockAllFlags::from_bits_retain(MCL_CURRENT | MCL_FUTURE | MCL_ONFAULT);
 /// The kernel gives the first PID namespace this fixed inode number.
 const HOST_PID_NAMESPACE: u64 = 0xEFFF_FFFC;
 
@@ -36,15 +39,13 @@ pub fn in_host_pid_namespace() -> bool {
 }
 
 /// Locks memory, opts out of the OOM killer and lifts limits. Returns a warning for each failure.
-///
-/// Call it before any thread starts, or the thread's whole stack is locked.
 pub fn harden() -> Vec<String> {
     // Before Linux 5.11, maps count as locked memory.
     let unlimited = setrlimit(Resource::RLIMIT_MEMLOCK, RLIM_INFINITY, RLIM_INFINITY).is_ok();
     // Under a limit, locking future memory would make allocations fail.
     let locked = (unlimited || has_capability(CAP_IPC_LOCK))
-        && mlockall(MlockAllFlags::MCL_CURRENT).is_ok()
-        && mlockall(MlockAllFlags::MCL_FUTURE | ON_FAULT).is_ok();
+        && load_code().is_ok()
+        && mlockall(ALL_ON_FAULT).is_ok();
     // One huge page would hold, locked, far more than the agent uses of it.
     let _ = set_thp_disable(true);
     let exempt = fs::write("/proc/self/oom_score_adj", "-1000").is_ok();
@@ -62,6 +63,23 @@ pub fn harden() -> Vec<String> {
     .collect()
 }
 
+/// Reads in all of the agent and the C library, so that the reflex never waits for a disk. It
+/// needs nothing of the other libraries.
+fn load_code() -> Result<()> {
+    let (me, is_libc) =
+        (Process::myself()?, |name: &OsStr| name.as_encoded_bytes().starts_with(b"libc."));
+    let program = me.exe()?;
+    for map in me.maps()? {
+        if let MMapPath::Path(file) = &map.pathname
+            && (*file == program || file.file_name().is_some_and(is_libc))
+            && map.perms.contains(MMPermissions::READ)
+        {
+            crate::sys::lock_memory(map.address.0..map.address.1)?;
+        }
+    }
+    Ok(())
+}
+
 /// Hands freed heap back to the kernel, which takes none that is locked. Reading BTF leaves many
 /// megabytes of it. Call it before the reflex starts.
 pub fn shed_heap() -> Result<()> {
@@ -70,7 +88,7 @@ pub fn shed_heap() -> Result<()> {
     crate::sys::trim_heap();
     if was_locked {
         // What is resident is locked at once, and the code still is resident.
-        mlockall(MlockAllFlags::MCL_CURRENT | MlockAllFlags::MCL_FUTURE | ON_FAULT)?;
+        mlockall(ALL_ON_FAULT)?;
     }
     Ok(())
 }

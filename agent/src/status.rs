@@ -115,6 +115,12 @@ pub struct Totals {
     pub ticks: u64,
     pub drop_offs: u64,
     pub kernel_oom_kills: u64,
+    /// Those of them for which the node, or a shared limit, had run out.
+    #[serde(default)]
+    pub node_oom_kills: u64,
+    /// Times that a rule found that evicting does not help.
+    #[serde(default)]
+    pub no_reliefs: u64,
     /// What the probes or the agent had to drop, by kind.
     pub lost: BTreeMap<String, u64>,
 }

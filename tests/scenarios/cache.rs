@@ -41,7 +41,7 @@ fn m15_caps_a_reader_that_pushes_hot_files_out() -> Result<()> {
     reader.run(Load::Rest)?;
     wait_until("the cap to be lifted", || Ok(reader.get("memory.high")? == "max"))?;
     assert!(agent.victims()?.is_empty());
-    Ok(())
+    node.agent()?.ensure_replays("throttle")
 }
 
 #[test]

@@ -86,7 +86,7 @@ fn a3_squeezes_the_cause_of_a_wait_and_keeps_to_whatever_limit_others_set() -> R
     wait_until("the operator's quota", || Ok(job.get("cpu.max")? == "190000 100000"))?;
     assert_eq!(node.agent()?.throttled()?, ["jobs/spinner"]);
     assert!(node.agent()?.victims()?.is_empty() && sleeper.is_running());
-    Ok(())
+    node.agent()?.ensure_replays("throttle")
 }
 
 #[test]
@@ -126,7 +126,7 @@ fn evicts_gracefully_after_repeated_breaches_and_within_the_budget() -> Result<(
     assert_eq!(agent.wait_for_record("kill")?["workload"], "jobs/stubborn");
     assert_eq!(agent.metric("levee_eviction_ratio", &[])?, 2.0 / 3.0);
     assert!(third.is_running());
-    Ok(())
+    node.agent()?.ensure_replays("evict")
 }
 
 #[test]

@@ -38,7 +38,7 @@ fn c3_throttles_only_the_flood_through_device_mapper_and_a_partition() -> Result
     wait_until("the cap to be lifted", || Ok(flood.get("io.max")?.is_empty()))?;
     assert_eq!(agent.throttled()?, ["batch/flood"]);
     assert!(agent.victims()?.is_empty() && spinner.is_running());
-    Ok(())
+    node.agent()?.ensure_replays("throttle")
 }
 
 #[test]

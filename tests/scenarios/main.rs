@@ -1,6 +1,6 @@
 //! Scenarios that run the real binary on a real kernel. Run them with `cargo xtask test guest`.
 //!
-//! The guest has 2 GiB and two CPUs. Those in `systemd` boot with systemd, those in `psi_off`
+//! The guest has 2 GiB and two CPUs. Those in `systemd` and `operate` boot with systemd, those in `psi_off`
 //! with `psi=0`, and the rest with no service manager.
 
 mod cache;
@@ -9,9 +9,11 @@ mod control;
 mod cpu;
 mod disk;
 mod faults;
+mod incidents;
 mod lifecycle;
 mod line;
 mod matrix;
+mod operate;
 mod operating;
 mod pressure;
 mod psi_off;

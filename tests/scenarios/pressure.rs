@@ -87,6 +87,7 @@ fn m11_evicts_a_grower_that_pushes_a_service_into_swap() -> Result<()> {
         (&"stall".into(), &"service".into())
     );
     assert!(service.is_running() && bystander.is_running());
+    node.agent()?.ensure_replays("evict")?;
     acted_with_swap_left(&node)
 }
 

@@ -49,7 +49,7 @@ fn evicts_the_job_that_fills_a_disk_and_no_other_unless_it_grows() -> Result<()>
     middling.run(Load::Write(a.join("middling/more"), mib(5)))?;
     middling.wait_until_asked_to_leave()?;
     assert!(vip.is_running() && elsewhere.is_running() && a.join("hog/deep/data").exists());
-    Ok(())
+    node.agent()?.ensure_replays("evict")
 }
 
 #[test]

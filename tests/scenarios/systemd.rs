@@ -7,7 +7,7 @@ use levee_tests::{Node, PROGRAMS, kernel, levee, mib, run, wait_until};
 use nix::sys::signal::Signal;
 
 /// Starts a unit that takes `size` and keeps it.
-fn start(unit: &str, slice: &str, size: &str) -> Result<()> {
+pub fn start(unit: &str, slice: &str, size: &str) -> Result<()> {
     let stress = format!(
         "stress-ng --no-oom-adjust --vm 1 --vm-bytes {size} --vm-populate --vm-hang 0 --vm-keep --vm-method zero-one"
     );
@@ -21,14 +21,14 @@ pub fn property(unit: &str, name: &str) -> Result<String> {
     Ok(run(&format!("systemctl show --value --property={name} {unit}"))?.trim().into())
 }
 
-fn start_and_fill(unit: &str, slice: &str, mebibytes: i64) -> Result<()> {
+pub fn start_and_fill(unit: &str, slice: &str, mebibytes: i64) -> Result<()> {
     start(unit, slice, &format!("{mebibytes}m"))?;
     wait_until("the unit to fill", || {
         Ok(property(unit, "MemoryCurrent")?.parse().is_ok_and(|size: i64| size >= mib(mebibytes)))
     })
 }
 
-fn was_killed(unit: &str) -> Result<()> {
+pub fn was_killed(unit: &str) -> Result<()> {
     wait_until("the unit to end", || Ok(property(unit, "ActiveState")? == "failed"))?;
     assert_eq!(property(unit, "Result")?, "signal");
     Ok(())

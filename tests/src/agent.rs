@@ -226,6 +226,22 @@ impl Agent {
         })
     }
 
+    /// Fails unless there are recordings, and replaying each gives just the decisions that it holds,
+    /// of which one has this action.
+    pub fn ensure_replays(&self, action: &str) -> Result<()> {
+        wait_until(&format!("a recording with a decision to {action}"), || {
+            let mut found = false;
+            for line in levee("replay --list --json")?.lines() {
+                let id = serde_json::from_str::<Value>(line)?["id"].to_string().replace('"', "");
+                let report: Value = serde_json::from_str(&levee(&format!("replay {id} --json"))?)?;
+                ensure!(report["differing"] == 0, "the replay differs: {report}");
+                let mut decisions = report["decisions"].as_array().into_iter().flatten();
+                found |= decisions.any(|it| it["action"] == action);
+            }
+            Ok(found)
+        })
+    }
+
     /// Fails if anything has been held, throttled or evicted.
     pub fn ensure_no_action(&self) -> Result<()> {
         let (victims, holds) = (self.victims()?, self.metric("levee_holds_total", &[])?);

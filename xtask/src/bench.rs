@@ -64,21 +64,21 @@ fn one(benchmark: Benchmark) -> Result<()> {
         }
         Benchmark::Kubernetes => kubernetes::bench(),
         Benchmark::Day => shell::cargo("bench")
-            .args(["--locked", "--package", "levee-policies", "--bench", "day"])
+            .args([build::QUICK, "--locked", "--package", "levee-policies", "--bench", "day"])
             .run(),
     }
 }
 
 /// Runs one of the `tests` package's programs in a guest, with its output on the terminal.
-pub fn show(system: System, boot: Boot<'_>, command: &str) -> Result<()> {
+fn show(system: System, boot: Boot<'_>, command: &str) -> Result<()> {
     setup::ensure(&[Need::Build, Need::Guests])?;
-    let programs = build::everything()?;
+    let programs = build::for_benchmarks()?;
     Guest::prepare(system)?.with(&programs)?.show(boot, &Job::program(command), relay)
 }
 
 fn native() -> Result<()> {
     setup::ensure(&[Need::Build, Need::Guests])?;
-    let (programs, guest) = (build::everything()?, Guest::prepare(System::HOST)?);
+    let (programs, guest) = (build::for_benchmarks()?, Guest::prepare(System::HOST)?);
     let mut bench = shell::as_root(&programs["bench-native"]);
     bench.arg(&programs["levee"]).arg(guest.tree()).each_line(relay)
 }

@@ -22,8 +22,9 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::Parser;
 
-use crate::guest::{Boot, Guest, System};
+use crate::guest::{Boot, Guest, Job, System};
 use crate::setup::Need;
+use crate::shell::Run;
 
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
@@ -40,8 +41,14 @@ enum Task {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         arguments: Vec<String>,
     },
-    /// Write the agent's container image under target/, without Docker
-    Package,
+    /// Write Debian packages, tarballs and the container image under target/
+    Package {
+        /// Only these packages and tarballs
+        #[arg(long, value_enum, default_values = ["amd64", "arm64"])]
+        arch: Vec<debian::Arch>,
+    },
+    /// Write the generated parts of the configuration and metrics references again
+    Docs,
     /// Build target/levee-yarn.jar, the plug-in for YARN's NodeManager
     BuildPlugin,
     /// Write deploy/kubernetes again, from the Helm chart
@@ -87,16 +94,22 @@ fn perform(task: Task) -> Result<()> {
             setup::ensure(&[Need::Build])?;
             Err(shell::as_root(build::agent()?).arg("run").args(arguments).exec().into())
         }
-        Task::Package => {
+        Task::Package { arch } => package::all(&arch),
+        Task::Docs => {
             setup::ensure(&[Need::Build])?;
-            println!("{}", package::image(&build::agent()?)?.display());
-            Ok(())
+            let tests =
+                [build::QUICK, "--locked", "--workspace", "--test", "agent", "references::"];
+            shell::cargo("test").args(tests).env("LEVEE_WRITE_DOCS", "1").run()
         }
         Task::BuildPlugin => yarn::plugin().map(|jar| println!("{}", jar.display())),
-        Task::Manifests => package::write_manifests(),
+        Task::Manifests => kubernetes::manifests::write(),
         Task::WithKubernetes(plan) => kubernetes::carry_out(&plan),
         Task::WithHadoop(plan) => yarn::carry_out(&plan),
-        Task::Demo => bench::show(System::HOST, Boot::BARE, "demo"),
+        Task::Demo => {
+            setup::ensure(&[Need::Build, Need::Guests])?;
+            let guest = Guest::prepare(System::HOST)?.with(&build::everything()?)?;
+            guest.show(Boot::BARE, &Job::program("demo"), |line| println!("{line}"))
+        }
         Task::Test(arguments) => tiers::run(&arguments),
         Task::Bench { benchmarks } => bench::run(&benchmarks),
     }

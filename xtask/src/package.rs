@@ -1,23 +1,120 @@
-//! What is shipped: the container image, and the plain manifests that the chart gives.
+//! What is shipped: Debian packages, tarballs and the container image.
 
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result};
 
-use crate::kubernetes::Tools;
+use crate::build::{self, Programs};
+use crate::debian::Arch;
+use crate::guest::{Guest, System};
 use crate::oci::{self, Image};
-use crate::shell::{Run, step, target_dir, workspace};
+use crate::setup::{self, Need};
+use crate::shell::{Run, command, make_empty, step, target_dir, workspace};
 
-const VERSION: &str = env!("CARGO_PKG_VERSION");
-const GENERATED: &str =
-    "# Made from deploy/helm/levee by `cargo xtask manifests`. Do not edit it.\n";
-/// Each file, and the flags of `helm template` that give it.
-const MANIFESTS: [(&str, &str); 2] = [
-    ("deploy/kubernetes/levee.yaml", "--no-hooks"),
-    ("deploy/kubernetes/cleanup.yaml", "--show-only=templates/cleanup.yaml"),
+pub const VERSION: &str = env!("CARGO_PKG_VERSION");
+const CONFIGURATION: &str = "etc/levee/levee.toml";
+/// Each with its place. The manual keeps its layout, so that its links work.
+const FILES: [(&str, &str); 11] = [
+    ("deploy/levee.toml", CONFIGURATION),
+    ("deploy/systemd/levee.service", "usr/lib/systemd/system/levee.service"),
+    ("deploy/systemd/offline.slice", "usr/lib/systemd/system/offline.slice"),
+    ("LICENSE-MIT", "usr/share/doc/levee/copyright"),
+    ("LICENSE-APACHE", "usr/share/doc/levee/LICENSE-APACHE"),
+    ("README.md", "usr/share/doc/levee/README.md"),
+    ("docs", "usr/share/doc/levee/docs"),
+    ("deploy/levee.toml", "usr/share/doc/levee/deploy/levee.toml"),
+    ("deploy/grafana", "usr/share/doc/levee/deploy/grafana"),
+    ("deploy/prometheus", "usr/share/doc/levee/deploy/prometheus"),
+    ("policies/presets", "usr/share/doc/levee/policies/presets"),
 ];
+
+pub fn all(architectures: &[Arch]) -> Result<()> {
+    setup::ensure(&[Need::Build, Need::Packages])?;
+    let programs = build::for_packages()?;
+    println!("{}", image(&programs["levee"])?.display());
+    for arch in architectures {
+        let agent = match arch {
+            _ if arch.to_string() == oci::architecture() => programs["levee"].clone(),
+            Arch::Arm64 => {
+                setup::ensure(&[Need::Guests])?;
+                build::agent_for_arm64(Guest::prepare(System::ARM)?.tree())?
+            }
+            Arch::Amd64 => anyhow::bail!("the amd64 package is built on amd64: use --arch arm64"),
+        };
+        let tree = Tree::lay_out(&programs, &agent, *arch)?;
+        println!("{}\n{}", tree.tarball()?.display(), tree.deb(VERSION, &target_dir())?.display());
+    }
+    Ok(())
+}
+
+/// The files of a package, as they are installed.
+pub struct Tree {
+    root: PathBuf,
+    arch: Arch,
+}
+
+impl Tree {
+    /// `programs` are this machine's, and `agent` is for `arch`.
+    pub fn lay_out(programs: &Programs, agent: &Path, arch: Arch) -> Result<Self> {
+        step(&format!("Packaging for {arch}"));
+        let root = target_dir().join(format!("package/levee_{VERSION}_{arch}"));
+        make_empty(&root)?;
+        let place = |path: &str| {
+            let path = root.join(path);
+            path.parent().map_or(Ok(()), fs::create_dir_all).map(|()| path)
+        };
+        for (source, path) in FILES {
+            command("cp").arg("-R").arg(workspace().join(source)).arg(place(path)?).run()?;
+        }
+        let is_native = arch.to_string() == oci::architecture();
+        let mut strip = command(if is_native { "strip" } else { "aarch64-linux-gnu-strip" });
+        strip.arg(agent).arg("-o").arg(place("usr/bin/levee")?).run()?;
+        Command::new(&programs["manual"]).arg(root.join("usr/share")).run()?;
+        command("gzip").args(["-9", "-n", "-r"]).arg(root.join("usr/share/man")).run()?;
+        command("chmod").args(["-R", "u=rwX,go=rX"]).arg(&root).run()?;
+        Ok(Self { root, arch })
+    }
+
+    /// Of one directory, with `etc` and `usr` in it.
+    pub fn tarball(&self) -> Result<PathBuf> {
+        let name = format!("levee_{VERSION}_{}", self.arch);
+        let file = target_dir().join(format!("{name}.tar.gz"));
+        let mut tar = command("tar");
+        tar.args(["--owner=0", "--group=0", "--sort=name", "--exclude=DEBIAN", "-czf"]).arg(&file);
+        tar.arg("-C").arg(self.root.join("..")).arg(name).run().map(|()| file)
+    }
+
+    pub fn deb(&self, version: &str, dir: &Path) -> Result<PathBuf> {
+        let (control, source) = (self.root.join("DEBIAN"), workspace().join("deploy/debian"));
+        make_empty(&control)?;
+        let size = command("du").args(["-sk", "--apparent-size"]).arg(&self.root).read()?;
+        let fields = fs::read_to_string(source.join("control"))?
+            .replace("@VERSION@", version)
+            .replace("@ARCH@", &self.arch.to_string())
+            .replace("@KIB@", size.split_whitespace().next().context("du said nothing")?)
+            .replace("@GLIBC@", &self.newest_glibc()?);
+        fs::write(control.join("control"), fields)?;
+        fs::write(control.join("conffiles"), format!("/{CONFIGURATION}\n"))?;
+        let scripts = ["postinst", "prerm", "postrm"].map(|name| source.join(name));
+        command("install").arg("--mode=755").args(scripts).arg(&control).run()?;
+        command("chmod").arg("755").arg(&control).run()?;
+        let file = dir.join(format!("levee_{version}_{}.deb", self.arch));
+        let mut build = command("dpkg-deb");
+        build.args(["--root-owner-group", "-Zgzip", "--build"]).arg(&self.root).arg(&file);
+        build.read().map(|_| file)
+    }
+
+    /// The newest version of the C library that the agent's symbols name.
+    fn newest_glibc(&self) -> Result<String> {
+        let symbols =
+            command("readelf").arg("--version-info").arg(self.root.join("usr/bin/levee")).read()?;
+        let minor = |word: &str| word.strip_prefix("GLIBC_2.")?.parse::<u32>().ok();
+        let newest = symbols.split_whitespace().filter_map(minor).max();
+        newest.map(|minor| format!("2.{minor}")).context("the agent names no C library")
+    }
+}
 
 pub fn image(agent: &Path) -> Result<PathBuf> {
     step("Writing the image");
@@ -33,35 +130,4 @@ pub fn image(agent: &Path) -> Result<PathBuf> {
         ],
     };
     image.write(&file).map(|()| file)
-}
-
-pub fn write_manifests() -> Result<()> {
-    let tools = Tools::find()?;
-    MANIFESTS
-        .iter()
-        .try_for_each(|(file, flag)| Ok(fs::write(workspace().join(file), render(&tools, flag)?)?))
-}
-
-/// Also lints the chart.
-pub fn check_manifests(tools: &Tools) -> Result<()> {
-    helm(tools).args(["lint", "--quiet", "--strict", "deploy/helm/levee"]).run()?;
-    for (file, flag) in MANIFESTS {
-        let is_current = fs::read_to_string(workspace().join(file))? == render(tools, flag)?;
-        ensure!(is_current, "{file} differs from the chart: run `cargo xtask manifests`");
-    }
-    Ok(())
-}
-
-fn helm(tools: &Tools) -> Command {
-    let mut helm = tools.command("helm");
-    helm.current_dir(workspace());
-    helm
-}
-
-/// Without blank lines, in which Helm's versions differ.
-fn render(tools: &Tools, flag: &str) -> Result<String> {
-    let words = ["template", "levee", "deploy/helm/levee", "--namespace=kube-system", flag];
-    let text = helm(tools).args(words).read()?;
-    let lines = text.lines().filter(|line| !line.trim().is_empty());
-    Ok([GENERATED].into_iter().chain(lines.flat_map(|line| [line, "\n"])).collect())
 }

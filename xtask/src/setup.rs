@@ -20,6 +20,7 @@ pub enum Need {
     Cluster,
     Java,
     Arm64,
+    Packages,
 }
 
 /// Something from the distribution.
@@ -73,6 +74,7 @@ fn missing_packages(needs: &[Need], llvm: &str) -> Vec<Package> {
         (!guests || program("mmdebstrap"), "mmdebstrap", "mmdebstrap, with apt and dpkg"),
         (!guests || keyring.exists(), "debian-archive-keyring", "Debian's archive keyring"),
         (!guests || program("mke2fs"), "e2fsprogs", "e2fsprogs"),
+        (!needs.contains(&Need::Packages) || program("dpkg-deb"), "dpkg", "dpkg-deb"),
         (!cluster || program("ip"), "iproute2", "iproute2"),
         (!cluster || program("openssl"), "openssl", "OpenSSL's command"),
         (!cluster || program("curl"), "curl", "curl"),
@@ -141,7 +143,7 @@ fn install_rust_src(release: &str) -> Result<()> {
 }
 
 fn install_linker(llvm: &str) -> Result<()> {
-    step("Building bpf-linker, which takes about a minute");
+    step("Building bpf-linker");
     let bin = llvm_bin(llvm).with_context(|| format!("cannot find llvm-config for LLVM {llvm}"))?;
     let path = env::var_os("PATH").unwrap_or_default();
     cargo("install")
@@ -153,6 +155,9 @@ fn install_linker(llvm: &str) -> Result<()> {
             "--features",
             &format!("llvm-{llvm}"),
         ])
+        // LLVM does all of its work.
+        .env("CARGO_PROFILE_RELEASE_OPT_LEVEL", "0")
+        .env("CARGO_PROFILE_RELEASE_DEBUG", "false")
         .env("PATH", env::join_paths([bin].into_iter().chain(env::split_paths(&path)))?)
         .run()?;
     if !compile::has_linker() {

@@ -7,13 +7,15 @@ use anyhow::{Context, Result, ensure};
 use clap::Args;
 
 use crate::build::{self, Programs};
+use crate::debian::Arch;
 use crate::guest::{Boot, Guest, Job, System};
+use crate::package::{Tree, VERSION};
 use crate::setup::{self, Need};
-use crate::shell::{Run, cargo, step};
+use crate::shell::{Run, cargo, step, target_dir};
 use crate::{kubernetes, matrix, yarn};
 
-const TIERS: [&str; 8] =
-    ["unit", "guest", "policy", "faults", "matrix", "kubernetes", "yarn", "soak"];
+const TIERS: [&str; 9] =
+    ["unit", "guest", "policy", "faults", "operate", "matrix", "kubernetes", "yarn", "soak"];
 /// They test refusals, a dry run and packaging, which need no rule to act.
 const NEED_NO_GUARD: &[&str] = &[
     "refusals::",
@@ -21,9 +23,12 @@ const NEED_NO_GUARD: &[&str] = &[
     "lifecycle::the_plain_manifests",
     "eviction::only_root",
     "faults::strangers::a_user",
+    "operate::alerts::promtool",
 ];
 /// What `--brief` leaves out, and the cells of the matrix that it keeps.
 const SLOWEST: &[&str] = &[
+    // It builds the agent again.
+    CARGO_INSTALL,
     // Of Kubernetes.
     "cgroupfs::",
     "classes::k9",
@@ -37,6 +42,7 @@ const SLOWEST: &[&str] = &[
     "legacy::",
     "unprepared::",
 ];
+const CARGO_INSTALL: &str = "operate::install::cargo_install";
 const BRIEF_CELLS: [&str; 3] = ["hybrid cgroups on 5.10", "7.x", "BPF denied"];
 
 fn tier_of(program: &'static str, scenario: &str) -> &'static str {
@@ -50,7 +56,7 @@ fn tier_of(program: &'static str, scenario: &str) -> &'static str {
 
 #[derive(Args)]
 pub struct Arguments {
-    /// `unit` (with lints), `guest`, `policy`, `faults`, `matrix`, `kubernetes`, `yarn`, `all` of
+    /// `unit` (with lints), `guest`, `policy`, `faults`, `operate`, `matrix`, `kubernetes`, `yarn`, `all` of
     /// those, or `soak`. Any other word picks the scenarios whose names contain it
     /// [default: unit guest]
     #[arg(value_name = "TIER|SCENARIO")]
@@ -98,8 +104,7 @@ fn unit() -> Result<()> {
     step("Linting the probes");
     build::cargo_for_probes("clippy").args(["--", "--deny", "warnings"]).run()?;
     step("Linting everything else");
-    // In release mode, as is all that follows, so that build scripts and macros compile once.
-    let all = ["--release", "--locked", "--workspace"];
+    let all = [build::QUICK, "--locked", "--workspace"];
     // `--all-targets` leaves out the tests that do not run by default.
     for targets in
         [&["--all-targets"][..], &["--test", "scenarios", "--test", "kubernetes", "--test", "yarn"]]
@@ -156,15 +161,41 @@ fn scenarios(words: &[String], arguments: &Arguments) -> Result<()> {
             "matrix" => plan.test(&programs, &set, *unguarded),
             "kubernetes" => kubernetes::test(&programs, &set, *unguarded),
             "yarn" => yarn::test(&programs, &set, *unguarded),
-            _ => on_a_host(tier, &programs, &set, *unguarded),
+            "operate" => on_a_host(
+                (tier, System::OPERATED),
+                &with_packages(&programs, &set)?,
+                &set,
+                *unguarded,
+            ),
+            _ => on_a_host((tier, System::HOST), &programs, &set, *unguarded),
         }
     };
     // A failure in one does not keep the others from running.
     TIERS.map(run).into_iter().collect()
 }
 
-fn on_a_host(tier: &str, programs: &Programs, scenarios: &[String], unguarded: bool) -> Result<()> {
-    let guest = Guest::prepare(System::HOST)?.with(programs)?;
+/// Adds what a user would install: the package, a later version of it, and the tarball.
+fn with_packages(programs: &Programs, scenarios: &[String]) -> Result<Programs> {
+    setup::ensure(&[Need::Packages])?;
+    let (tree, dir) =
+        (Tree::lay_out(programs, &programs["levee"], Arch::Amd64)?, target_dir().join("package"));
+    let mut all = programs.clone();
+    all.insert("levee.tar.gz".into(), tree.tarball()?);
+    all.insert("levee.deb".into(), tree.deb(VERSION, &dir)?);
+    all.insert("later.deb".into(), tree.deb(&format!("{VERSION}+1"), &dir)?);
+    if scenarios.iter().any(|name| name.starts_with(CARGO_INSTALL)) {
+        all.insert("installed".into(), build::installed()?);
+    }
+    Ok(all)
+}
+
+fn on_a_host(
+    (tier, system): (&str, System),
+    programs: &Programs,
+    scenarios: &[String],
+    unguarded: bool,
+) -> Result<()> {
+    let guest = Guest::prepare(system)?.with(programs)?;
     let (mut wrong, slowness) = (Vec::new(), if tier == "soak" { 10 } else { 1 });
     for boot in [Boot::BARE, Boot::PSI_OFF, Boot::SYSTEMD] {
         let wanted = scenarios.iter().filter(|scenario| Boot::of(scenario) == boot);

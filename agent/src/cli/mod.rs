@@ -23,11 +23,14 @@ use clap::{Args, Parser, Subcommand};
 use crate::config::{Config, DEFAULT_FILE};
 use crate::state_dir::StateDir;
 
+const FILES: &str = "The configuration is /etc/levee/levee.toml, the audit log and recordings are in \
+                     /var/lib/levee, and a package's manual is in /usr/share/doc/levee.";
+
 /// Guards online services against the batch work that shares their host.
 ///
 /// With no command it runs the agent, which guards `offline.slice` whenever that exists.
 #[derive(Parser)]
-#[command(name = "levee", version)]
+#[command(name = "levee", version, after_long_help = FILES)]
 pub struct Cli {
     #[command(subcommand)]
     command: Option<Command>,

@@ -3,11 +3,12 @@
 use std::collections::{BTreeSet, HashMap};
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use levee_policies::capacity::Resources;
 use levee_policies::settings::{self, Mode};
-use levee_policies::units::CgroupId;
+use levee_policies::units::{CgroupId, Moment};
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify, WatchDescriptor};
 use tracing::warn;
 
@@ -17,6 +18,12 @@ use crate::platform::Platforms;
 use crate::probes::{Marks, Permits};
 use crate::roster::Roster;
 use crate::sense::scope::{Allowance, Scope};
+use crate::sys;
+
+/// A plain host's cgroups change without an event only as processes come and go.
+const RESCAN: Duration = Duration::from_secs(10);
+const CHANGES: AddWatchFlags =
+    AddWatchFlags::IN_CREATE.union(AddWatchFlags::IN_DELETE).union(AddWatchFlags::IN_MODIFY);
 
 /// Whether, and how far, the probe may act.
 pub struct Arming {
@@ -30,8 +37,10 @@ pub struct Discovery {
     pub roster: Arc<Roster>,
     /// Those that still hold. Each is logged when it first appears.
     pub warnings: BTreeSet<String>,
-    /// Readable when a cgroup has appeared where workloads do.
-    pub births: Arc<Inotify>,
+    /// Readable when something has changed where workloads are.
+    pub changes: Arc<Inotify>,
+    /// `None` while the next tick must scan.
+    scanned_at: Option<Moment>,
     watches: HashMap<CgroupId, WatchDescriptor>,
     pub entrances: Vec<String>,
     pub allocated: Option<Resources>,
@@ -44,15 +53,16 @@ pub struct Discovery {
 
 impl Discovery {
     pub fn new(root: Arc<Cgroup>, platforms: Platforms, arming: Arming) -> Result<Self> {
-        let births = Inotify::init(InitFlags::IN_CLOEXEC | InitFlags::IN_NONBLOCK)
+        let changes = Inotify::init(InitFlags::IN_CLOEXEC | InitFlags::IN_NONBLOCK)
             .context("cannot watch for new cgroups: raise fs.inotify.max_user_instances")?;
-        let (births, (roster, warnings, watches, entrances, allocated, not_ready)) =
-            (Arc::new(births), Default::default());
+        let (changes, (roster, warnings, watches, entrances, allocated, not_ready)) =
+            (Arc::new(changes), Default::default());
         Ok(Self {
             root,
             roster,
             warnings,
-            births,
+            changes,
+            scanned_at: None,
             watches,
             entrances,
             allocated,
@@ -64,7 +74,22 @@ impl Discovery {
         })
     }
 
+    /// Takes the news of changes, and returns whether a cgroup may have been born. Any other change
+    /// can wait for the next tick.
+    pub fn has_births(&mut self) -> bool {
+        let birth = AddWatchFlags::IN_CREATE | AddWatchFlags::IN_Q_OVERFLOW;
+        let events = std::iter::from_fn(|| self.changes.read_events().ok()).flatten();
+        let births = events.filter(|event| event.mask.intersects(birth)).count();
+        self.scanned_at = None;
+        births > 0
+    }
+
+    pub fn is_due(&self) -> bool {
+        self.scanned_at.is_none_or(|at| sys::now().since(at) >= RESCAN)
+    }
+
     pub fn scan(&mut self, allowance: Allowance, marks: Option<&mut Marks>) {
+        self.scanned_at = self.platforms.is_host_alone().then(sys::now);
         let mut survey = self.platforms.survey(&self.root);
         // What was born below a branch before it was watched raised no event.
         if self.watch(survey.branches.iter().chain(survey.roots.iter().map(|root| &root.cgroup))) {
@@ -81,6 +106,8 @@ impl Discovery {
         if let Some(marks) = marks {
             warnings.extend(self.arm(&roster, marks).into_iter().map(|error| format!("{error:#}")));
         }
+        // Whatever is wrong may mend without an event.
+        self.scanned_at.take_if(|_| !warnings.is_empty());
         for warning in warnings.difference(&self.warnings) {
             warn!("{warning}");
         }
@@ -111,15 +138,15 @@ impl Discovery {
         let mut any_new = false;
         for cgroup in cgroups {
             let watch = stale.remove(&cgroup.id()).or_else(|| {
-                let watch =
-                    self.births.add_watch(&cgroup.handle_path(), AddWatchFlags::IN_CREATE).ok();
+                let watch = self.changes.add_watch(&cgroup.handle_path(), CHANGES).ok();
+                self.scanned_at.take_if(|_| watch.is_none());
                 any_new |= watch.is_some();
                 watch
             });
             self.watches.extend(watch.map(|watch| (cgroup.id(), watch)));
         }
         for watch in stale.into_values() {
-            let _ = self.births.rm_watch(watch);
+            let _ = self.changes.rm_watch(watch);
         }
         any_new
     }

@@ -84,7 +84,10 @@ impl Tally {
                 );
                 (Record { workload: Some(name), ..Record::new(Action::Stuck, summary) }, None)
             }
-            Event::NoRelief(case) => (Record::of_no_relief(&case, mode), Some(Cause::NoRelief)),
+            Event::NoRelief(case) => {
+                self.totals.no_reliefs += 1;
+                (Record::of_no_relief(&case, mode), Some(Cause::NoRelief))
+            }
             Event::DropOff(status) => {
                 self.totals.drop_offs += u64::from(status.outlook.drop_off.is_some());
                 (Record { dry_run, ..Record::of_drop_off(&status) }, None)
@@ -120,6 +123,7 @@ impl Tally {
                     }
                     _ => ("a cpuset, a memory policy or SysRq called for it".into(), false),
                 };
+                self.totals.node_oom_kills += u64::from(shared);
                 let workload = name_of(alarm.workload);
                 let home = workload.as_ref().map_or("no listed workload", Name::as_str);
                 let summary = format!("the kernel killed process {} of {home}: {why}", alarm.pid);
@@ -133,12 +137,14 @@ impl Tally {
         if let (Notice::Throttled(throttle, _), Mode::Enforce) = (notice, mode) {
             *self.totals.throttles.entry(throttle.limit.kind().into()).or_default() += 1;
         }
+        self.totals.no_reliefs += u64::from(matches!(notice, Notice::NoRelief(..)));
         Record::of_notice(notice, mode)
     }
 
     /// For kills that were seen without the probe.
     pub fn note_kills(&mut self, Kills { count, shared }: Kills) -> Noted {
         self.totals.kernel_oom_kills += count;
+        self.totals.node_oom_kills += if shared { count } else { 0 };
         let what = if shared { "the node or a shared limit" } else { "a limit that is not shared" };
         let summary = format!("the kernel killed {count} process(es): {what} ran out");
         (Record::new(Action::KernelOom, summary), shared.then_some(Cause::KernelOom))

@@ -120,7 +120,7 @@ impl Control {
         mut hangup: Signal,
     ) -> Result<()> {
         let events = sys::watch(&self.reflex.link.to_control)?;
-        let births = sys::watch(&*self.discovery.births)?;
+        let cgroups = sys::watch(&*self.discovery.changes)?;
         if let Some(log) = self.probes.log.take() {
             tokio::spawn(relay_kernel_log(sys::watch(&log)?, log));
         }
@@ -145,10 +145,11 @@ impl Control {
                     let _ = self.reflex.link.to_control.read();
                     self.take_events();
                 }
-                ready = async { sleep_until(next_scan).await; births.readable().await } => {
+                ready = async { sleep_until(next_scan).await; cgroups.readable().await } => {
                     ready?.clear_ready();
-                    while self.discovery.births.read_events().is_ok() {}
-                    next_scan = self.timed_scan();
+                    if self.discovery.has_births() {
+                        next_scan = self.timed_scan();
+                    }
                     continue;
                 }
                 _ = async { sleep_until(next_scan).await; changed.notified().await } => {

@@ -30,7 +30,9 @@ impl Control {
             bail!("the reflex has stopped working, so the node is not protected");
         }
         supervisor::tell(NotifyState::Watchdog);
-        self.scan();
+        if self.discovery.is_due() {
+            self.scan();
+        }
 
         let vmstat = std::fs::read_to_string("/proc/vmstat").unwrap_or_default();
         let Discovery { root, roster, .. } = &self.discovery;

@@ -70,6 +70,11 @@ impl Platforms {
         self.0.iter_mut().for_each(|platform| platform.publish(status, records));
     }
 
+    /// Other platforms' workloads change with time and with news from afar.
+    pub fn is_host_alone(&self) -> bool {
+        self.0.len() == 1
+    }
+
     pub fn is_paused(&self) -> bool {
         self.0.iter().any(|platform| platform.is_paused())
     }

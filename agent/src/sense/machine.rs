@@ -9,16 +9,17 @@ use procfs::{CpuInfo, Current, CurrentSI, DiskStat, KernelStats};
 use serde::{Deserialize, Serialize};
 
 use crate::config::NodeSettings;
-use crate::roster::Roster;
+use crate::roster::{Member, Roster};
 
 const SECTOR: u64 = 512;
 
-pub fn cpu(roster: &Roster) -> Option<NodeCpu> {
+/// `doing_io` are the workloads whose threads a limit on IO may be holding back.
+pub fn cpu<'a>(roster: &Roster, doing_io: impl Iterator<Item = &'a Member>) -> Option<NodeCpu> {
     let KernelStats { total, cpu_time, procs_blocked, .. } = KernelStats::current().ok()?;
     let interrupts = total.irq.unwrap_or(0) + total.softirq.unwrap_or(0);
     let busy = total.user + total.nice + total.system + interrupts;
     let blocked = procs_blocked.filter(|count| *count > 0).map_or(0, |count| {
-        let held_back: usize = roster.members.iter().map(|it| it.cgroup.blocked_by_limit()).sum();
+        let held_back: usize = doing_io.map(|it| it.cgroup.blocked_by_limit()).sum();
         count.saturating_sub(held_back as u32)
     });
     let busy_seconds = busy as f64 / procfs::ticks_per_second() as f64;

@@ -5,6 +5,7 @@
 //! nothing, if its total is the same.
 
 use std::collections::HashMap;
+use std::time::Duration;
 
 use levee_common::{Counters, UNPLACED};
 use levee_policies::snapshot::{Cpu, Sample, Signals, Snapshot};
@@ -19,6 +20,8 @@ use crate::sys;
 
 /// Reclaim and other people change a cgroup too, so each is read whole once in this many ticks.
 const REFRESH_EVERY: u64 = 30;
+/// Work that a limit holds back still finishes some IO within this time.
+const IO_PAUSE: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
 pub struct Sampler {
@@ -36,6 +39,8 @@ struct Trace {
     resting: bool,
     charged_total: Option<Bytes>,
     populated_at: Moment,
+    /// When it last finished any IO, or may have.
+    io_at: Moment,
 }
 
 impl Sampler {
@@ -74,6 +79,7 @@ impl Sampler {
                 resting: false,
                 charged_total: None,
                 populated_at: last.map_or(at, |(trace, _)| trace.populated_at),
+                io_at: at,
             };
             let signals = signals(member, probes, counters.unwrap_or_default(), &mut totals);
             let sample = measure(member, signals, &mut trace, last.filter(|_| !is_due));
@@ -81,6 +87,12 @@ impl Sampler {
                 old.ran_at == trace.ran_at && then.cpu.is_some() && then.cpu == sample.cpu
             });
             trace.resting = was_idle && probes.runs(Probe::Load);
+            if let Some((old, then)) = last
+                && sample.signals.disks.is_some()
+                && sample.signals.disks == then.signals.disks
+            {
+                trace.io_at = old.io_at;
+            }
             if sample.populated {
                 trace.populated_at = at;
             }
@@ -91,10 +103,13 @@ impl Sampler {
         let (scanned, in_scope) =
             (|by| keyed(vmstat, by), roster.scope.as_ref().map_or(0, Scope::reclaims));
         let node_reclaim = scanned("pgscan_kswapd").zip(scanned("pgscan_direct"));
+        let does_io = |it: &&Member| {
+            self.traces.get(&it.workload.id).is_some_and(|it| at.since(it.io_at) < IO_PAUSE)
+        };
         Snapshot {
             at,
             node_reclaim: node_reclaim.map(|(a, b)| a + b + in_scope),
-            cpu: machine::cpu(roster),
+            cpu: machine::cpu(roster, roster.members.iter().filter(does_io)),
             devices: machine::devices(),
             workloads,
         }
@@ -135,11 +150,13 @@ fn measure(
     };
     let cpu = (cgroup.cpu(trace.throttled_above))
         .map(|cpu| Cpu { dedicated_millicores: member.dedicated.unwrap_or_else(dedicated), ..cpu });
-    let populated = member.is_populated();
     if let Some(sample) = steady {
+        // If that turn was its last, the next tick finds out.
+        let has_run = last.is_some_and(|(old, _)| old.ran_at != trace.ran_at);
+        let populated = (sample.populated && has_run) || member.is_populated();
         return Sample { workload, populated, cpu, signals, ..sample.clone() };
     }
-    let (memory, cache) = cgroup.memory();
+    let (populated, (memory, cache)) = (member.is_populated(), cgroup.memory());
     let (swap_bytes, limit_hits) = (cgroup.swap(), cgroup.limit_hits());
     Sample { workload, populated, memory, cache, cpu, swap_bytes, limit_hits, signals }
 }

@@ -5,6 +5,7 @@ pub mod gssapi;
 
 use std::io;
 use std::num::NonZeroUsize;
+use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::ptr::{self, NonNull};
 
@@ -55,6 +56,12 @@ pub fn raise_thread_priority() -> Result<(), Errno> {
         // SAFETY: the call takes no pointers.
         .or_else(|_| Errno::result(unsafe { libc::setpriority(libc::PRIO_PROCESS, 0, -20) }))
         .map(drop)
+}
+
+pub fn lock_memory(addresses: Range<u64>) -> Result<(), Errno> {
+    let (start, length) = (addresses.start as *const _, (addresses.end - addresses.start) as usize);
+    // SAFETY: the call changes no memory, and refuses addresses that are not mapped.
+    Errno::result(unsafe { libc::mlock(start, length) }).map(drop)
 }
 
 pub fn trim_heap() {

@@ -3,7 +3,7 @@ use levee_policies::capacity::Model;
 use levee_policies::settings::Mode;
 use levee_policies::units::Span;
 
-use crate::read_config;
+use crate::{read_config, repository};
 
 const CLEAN: &str = "[memory]\nmode = \"observe\"\nreserve = \"512 MiB\"\nmax_hold = \"3s\"\n\n\
                      [[host.offline]]\nchildren_of = \"batch.slice\"\nnever_hold = true\n";
@@ -64,10 +64,9 @@ fn a_file_that_is_too_large_or_not_text_is_refused() {
 
 #[test]
 fn every_example_in_the_manual_loads() {
-    let root = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
-    let pages = root.join("docs").read_dir().unwrap().map(|entry| entry.unwrap().path());
+    let pages = repository("docs").read_dir().unwrap().map(|entry| entry.unwrap().path());
     let mut examples = 0;
-    for page in pages.chain([root.join("README.md")]) {
+    for page in pages.chain([repository("README.md")]) {
         for block in std::fs::read_to_string(&page).unwrap().split("```toml\n").skip(1) {
             read_config(block.split("```").next().unwrap()).unwrap();
             examples += 1;

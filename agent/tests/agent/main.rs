@@ -8,6 +8,8 @@ mod host;
 mod kubernetes;
 mod node;
 mod parsers;
+#[cfg(test)]
+mod references;
 mod scratch;
 mod stored;
 #[cfg(test)]
@@ -20,6 +22,16 @@ use levee::config::Config;
 
 fn sample(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/samples").join(name)
+}
+
+fn repository(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(path)
+}
+
+/// A running agent's, with something in every field.
+#[cfg(test)]
+fn status() -> levee::status::Status {
+    serde_json::from_slice(&std::fs::read(sample("status.json")).unwrap()).unwrap()
 }
 
 fn read_config(contents: impl AsRef<[u8]>) -> Result<Config> {

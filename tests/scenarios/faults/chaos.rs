@@ -84,6 +84,7 @@ pub fn soak(length: Duration) -> Result<()> {
         assert!(stopped.values().all(|since| since.elapsed() < LONGEST_STOP));
     }
     report_latency(&node, "in the end")?;
+    node.agent()?.ensure_replays("evict")?;
 
     assert!(node.agent()?.end(Signal::SIGTERM)?.success());
     for job in &jobs {

@@ -42,6 +42,7 @@ impl<'a> Boot<'a> {
     /// A scenario's module chooses.
     pub fn of(scenario: &str) -> Self {
         match scenario.rsplit("::").nth(1) {
+            _ if scenario.starts_with("operate::") => Self::SYSTEMD,
             Some("psi_off") => Self::PSI_OFF,
             Some("systemd") => Self::SYSTEMD,
             Some("legacy") => Self::LEGACY,

@@ -62,6 +62,12 @@ impl System {
     };
     pub const PEERS: Self =
         Self { name: "peers", packages: "earlyoom,oomd,systemd-oomd", ..Self::HOST };
+    pub const OPERATED: Self = Self {
+        name: "operated",
+        packages: "bash,coreutils,dash,diffutils,dpkg,init-system-helpers,libc-bin,mount,ncurses-base,\
+                   perl-base,procps,prometheus,promtool,stress-ng,tar,tmux",
+        ..Self::HOST
+    };
     pub const ARM: Self = Self { name: "arm", arch: Arch::Arm64, packages: "zlib1g", ..Self::HOST };
 }
 

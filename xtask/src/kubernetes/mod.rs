@@ -3,6 +3,7 @@
 //! The scenarios run beside the control plane, so that kubectl and Helm are not emulated.
 
 mod control_plane;
+pub mod manifests;
 mod tools;
 
 use std::fs;
@@ -45,14 +46,14 @@ pub fn test(programs: &Programs, scenarios: &[String], unguarded: bool) -> Resul
 
 pub fn bench() -> Result<()> {
     setup::ensure(&[Need::Build, Need::Guests])?;
-    enter(&build::everything()?, "bench-kubernetes", &[], false)
+    enter(&build::for_benchmarks()?, "bench-kubernetes", &[], false)
 }
 
 /// Does first whatever needs the network.
 fn enter(programs: &Programs, program: &str, scenarios: &[String], unguarded: bool) -> Result<()> {
     setup::ensure(&[Need::Guests, Need::Cluster])?;
     let built = |name: &str| programs.get(name).with_context(|| format!("{name} was not built"));
-    package::check_manifests(&Tools::find()?)?;
+    manifests::check(&Tools::find()?)?;
     Guest::prepare(System::KUBERNETES)?
         .with(&Programs::from([("guest-init".into(), built("guest-init")?.clone())]))?;
     let load = Image {

@@ -113,6 +113,8 @@ fn actions(page: &mut Page<'_>, Status { totals, memory, taints, eviction_budget
     page.single(Gauge, "stuck_victims", "Victims that have outlived their deadline.", whole(memory.stuck_victims))?;
     page.single(Counter, "drop_offs", "DropOffs that began.", whole(totals.drop_offs))?;
     page.single(Counter, "kernel_oom_kills", "Processes that the kernel's OOM killer ended.", whole(totals.kernel_oom_kills))?;
+    page.single(Counter, "node_oom_kills", "Those of them for which the node, or a shared limit, had run out.", whole(totals.node_oom_kills))?;
+    page.single(Counter, "no_reliefs", "Times that a rule found that evicting does not help.", whole(totals.no_reliefs))?;
     let taints = Taint::ALL.map(|taint| {
         (vec![("taint", taint.to_string())], whole(taints.iter().any(|active| active.taint == taint)))
     });

@@ -15,8 +15,8 @@ use nix::sys::resource::{Resource, setrlimit};
 use crate::guard::{self, BATCH, Guard};
 
 const ROUNDS: usize = 3;
-const WARM_UP: Duration = Duration::from_secs(4);
-const WINDOW: Duration = Duration::from_secs(10);
+const WARM_UP: Duration = Duration::from_secs(3);
+const WINDOW: Duration = Duration::from_secs(6);
 const PAIRS: usize = 20;
 
 /// Jobs of one small process each, which sleeps until it is written to.
@@ -68,8 +68,9 @@ struct Costs {
 impl Costs {
     fn add(&mut self, guard: Guard, crowd: &Crowd) -> Result<()> {
         let running = guard.start(RESERVE)?;
-        self.asleep.add(crowd.cpu_of(running.pid, false)?);
-        self.awake.add(crowd.cpu_of(running.pid, true)?);
+        let (asleep, awake) = (crowd.cpu_of(running.pid, false)?, crowd.cpu_of(running.pid, true)?);
+        self.asleep.add(asleep);
+        self.awake.add(awake);
         if let Some(agent) = &running.agent {
             for _ in 0..3 {
                 // The page is made once for each tick.
@@ -79,7 +80,9 @@ impl Costs {
                 self.scrape_ms.add(began.elapsed().as_secs_f64() * 1e3);
             }
         }
-        self.resident_mib.add(as_mib(kernel::resident(running.pid)?));
+        let resident = as_mib(kernel::resident(running.pid)?);
+        self.resident_mib.add(resident);
+        println!("  {guard}: {asleep:.2} s a minute asleep, {awake:.2} awake, {resident:.1} MiB");
         Ok(())
     }
 }

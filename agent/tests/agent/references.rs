@@ -1,0 +1,200 @@
+//! The generated parts of the manual, and the default configuration that one of them comes from.
+//!
+//! `cargo xtask docs` runs these with `WRITE` set, and they then rewrite what has drifted.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::sync::Arc;
+
+use levee::config::Config;
+use levee::serve::metrics;
+
+use crate::{read_config, repository, status};
+
+const WRITE: &str = "LEVEE_WRITE_DOCS";
+const END: &str = "<!-- end -->\n";
+
+#[derive(Default)]
+struct Setting {
+    table: String,
+    /// In an array of tables.
+    is_entry: bool,
+    key: String,
+    value: String,
+    /// Where `value` is only an example.
+    default: Option<String>,
+    meaning: String,
+}
+
+impl Setting {
+    fn header(&self) -> String {
+        match self.table.as_str() {
+            "" => String::new(),
+            table if self.is_entry => format!("[[{table}]]"),
+            table => format!("[{table}]"),
+        }
+    }
+}
+
+fn settings() -> Vec<Setting> {
+    let (mut all, mut next) = (Vec::new(), Setting::default());
+    for line in fs::read_to_string(repository("deploy/levee.toml")).unwrap().lines() {
+        if let Some(text) = line.strip_prefix("##") {
+            next.meaning += text;
+        } else if line.starts_with('[') || line.starts_with("#[[") {
+            (next.table, next.is_entry) =
+                (line.trim_matches(['#', '[', ']']).into(), line.starts_with('#'));
+        } else if let Some((key, rest)) = line.strip_prefix('#').and_then(|it| it.split_once(" = "))
+        {
+            let (value, default) =
+                rest.split_once("  # default: ").map_or((rest, None), |(a, b)| (a, Some(b.into())));
+            let (table, meaning) = (next.table.clone(), std::mem::take(&mut next.meaning));
+            all.push(Setting {
+                table,
+                is_entry: next.is_entry,
+                key: key.into(),
+                value: value.into(),
+                default,
+                meaning,
+            });
+        }
+    }
+    all
+}
+
+/// Checks each block of a page against what `generate` makes of its opening comment.
+fn check_blocks(page: &str, mut generate: impl FnMut(&str) -> String) {
+    let old = fs::read_to_string(repository(page)).unwrap();
+    let mut new = String::new();
+    for part in old.split_inclusive(END) {
+        match part.split_once(" -->\n").filter(|_| part.ends_with(END)) {
+            Some((start, _)) => {
+                let table = generate(start.rsplit("<!-- ").next().unwrap());
+                new += &format!("{start} -->\n\n{table}\n{END}");
+            }
+            None => new += part,
+        }
+    }
+    if std::env::var_os(WRITE).is_some() {
+        fs::write(repository(page), new).unwrap();
+    } else {
+        assert!(new == old, "{page} has drifted: run `cargo xtask docs`");
+    }
+}
+
+#[test]
+fn the_default_file_changes_nothing_and_states_the_true_defaults() {
+    assert_eq!(Config::read(&repository("deploy/levee.toml")).unwrap(), Config::default());
+    for it in settings().iter().filter(|it| !it.is_entry) {
+        let text = format!("{}\n{} = {}", it.header(), it.key, it.value);
+        let is_default = read_config(&text).unwrap() == Config::default();
+        assert_eq!(is_default, it.default.is_none(), "{text}");
+    }
+}
+
+#[test]
+fn the_default_file_has_every_key_and_no_other() {
+    let all = settings();
+    let mut listed = BTreeMap::<String, BTreeSet<&str>>::new();
+    for it in &all {
+        listed.entry(it.header()).or_default().insert(&it.key);
+        let parts: Vec<_> = it.table.split_terminator('.').collect();
+        for depth in 0..parts.len() {
+            let parent = Setting { table: parts[..depth].join("."), ..Setting::default() };
+            listed.entry(parent.header()).or_default().insert(parts[depth]);
+        }
+    }
+    // It is described with `offline`, whose keys it shares.
+    listed.entry("[kubernetes]".into()).or_default().insert("treat");
+    for (header, keys) in listed {
+        // The error for an unknown key names those that are known.
+        let error = read_config(format!("{header}\nunknown = 1")).unwrap_err().to_string();
+        let known: BTreeSet<_> = error.split('`').skip(3).step_by(2).collect();
+        assert_eq!(keys, known, "in {header:?}");
+    }
+}
+
+#[test]
+fn the_configuration_reference_is_current() {
+    let (all, mut shown) = (settings(), 0);
+    check_blocks("docs/configuration.md", |comment| {
+        let tops: Vec<_> = comment.split(' ').skip(1).map(|it| it.trim_matches('.')).collect();
+        let mut table =
+            "| Key | Default | Meaning, and the reason for the default |\n|---|---|---|\n"
+                .to_owned();
+        for it in all.iter().filter(|it| tops.contains(&it.table.split('.').next().unwrap())) {
+            let key = match it.is_entry {
+                true => format!("{} {}", it.header(), it.key),
+                false => format!("{}.{}", it.table, it.key).trim_start_matches('.').into(),
+            };
+            let default = it.default.clone().unwrap_or(format!("`{}`", it.value));
+            table += &format!("| `{key}` | {default} |{} |\n", it.meaning.trim_end_matches('.'));
+            shown += 1;
+        }
+        table
+    });
+    assert_eq!(shown, all.len(), "each key belongs in one table");
+}
+
+fn metrics_page() -> String {
+    let mut status = status();
+    status.exported = (0..status.workloads.len()).collect();
+    metrics::render(Arc::new(status)).unwrap()
+}
+
+#[test]
+fn the_metrics_reference_is_current() {
+    let mut table = "| Metric | Type | Labels | Says |\n|---|---|---|---|\n".to_owned();
+    for family in metrics_page().split("# HELP ").skip(1) {
+        let [help, kind, series, ..] = family.lines().chain(["#"]).collect::<Vec<_>>()[..] else {
+            panic!("{family}")
+        };
+        assert!(!series.starts_with('#'), "give samples/status.json a series for {help}");
+        let (name, labels) = series.split_once(['{', ' ']).unwrap();
+        let labels = labels
+            .split('"')
+            .step_by(2)
+            .filter_map(|it| it.trim_start_matches(',').strip_suffix('='));
+        let labels = Vec::from_iter(labels.map(|it| format!("`{it}`"))).join(", ");
+        let (kind, help) = (kind.rsplit(' ').next().unwrap(), help.split_once(' ').unwrap().1);
+        table += &format!("| `{name}` | {kind} | {labels} | {} |\n", help.trim_end_matches('.'));
+    }
+    check_blocks("docs/metrics.md", |_| table.clone());
+}
+
+#[test]
+fn the_alerts_the_dashboard_and_the_manual_name_only_real_metrics() {
+    let page = metrics_page();
+    let docs = fs::read_dir(repository("docs")).unwrap().map(|it| it.unwrap().path());
+    let others = ["deploy/prometheus/levee.rules.yml", "deploy/grafana/levee.json"].map(repository);
+    for file in docs.filter(|it| it.extension().is_some_and(|it| it == "md")).chain(others) {
+        let text = fs::read_to_string(&file).unwrap();
+        let words = text.split(|it: char| !it.is_ascii_alphanumeric() && !"_:".contains(it));
+        for name in words.filter(|it| it.starts_with("levee_") && !it.contains(char::is_uppercase))
+        {
+            let is_served = page.lines().any(|line| line.split(['{', ' ']).next() == Some(name));
+            assert!(is_served, "{} names {name}", file.display());
+        }
+    }
+}
+
+#[test]
+fn each_alert_has_a_test_and_a_runbook_that_it_links_to() {
+    let [rules, tests, runbooks] = [
+        "deploy/prometheus/levee.rules.yml",
+        "deploy/prometheus/levee.test.yml",
+        "docs/runbooks.md",
+    ]
+    .map(|file| fs::read_to_string(repository(file)).unwrap());
+    let alerts: Vec<_> = rules.split("- alert: ").skip(1).collect();
+    assert_eq!(alerts.len(), runbooks.matches("\n## Levee").count());
+    for alert in alerts {
+        let name = alert.lines().next().unwrap();
+        assert!(alert.contains(&format!("runbooks.md#{}\n", name.to_lowercase())), "{name}");
+        assert!(
+            runbooks.contains(&format!("\n## {name}\n"))
+                && tests.contains(&format!("alertname: {name}\n")),
+            "{name}"
+        );
+    }
+}
