@@ -44,6 +44,7 @@ facts! {
     TaskLeader = Offset("task_struct", "group_leader"),
     TaskStarted = Offset("task_struct", "start_boottime"),
 
+    TypedTaskHelper = Value("bpf_func_id", "BPF_FUNC_get_current_task_btf"),
     CssSetSubsystems = Offset("css_set", "subsys"),
     MemorySubsystem = Value("cgroup_subsys_id", "memory_cgrp_id"),
     MemcgCss = Offset("mem_cgroup", "css"),

@@ -66,6 +66,9 @@ pub struct Line {
     /// The node's pinned memory (anonymous, unevictable, unreclaimable slab) at which headroom
     /// is gone. Below it the probe renews the credit by itself.
     pub pinned_ceiling: AtomicU64,
+    /// Until this time, and below this much pinned memory, spending alone wakes nobody.
+    pub quiet_until: AtomicU64,
+    pub quiet_below: AtomicU64,
     /// Non-zero once the reflex has been told that this grant is used up.
     pub exhausted: AtomicU64,
     /// Charges that no workload's counters show, since they were too deep or a map was full.

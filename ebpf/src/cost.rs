@@ -20,7 +20,7 @@ pub fn counted(signal: Signal, run: impl FnOnce()) {
     // SAFETY: the value is this CPU's, and stays valid while the program runs. `began` goes
     // through the map so that the verifier follows one path through `run`, and not two.
     unsafe {
-        if (*cost).runs >= (*cost).timed_runs * TIME_EVERY {
+        if (*cost).runs >= ((*cost).timed_runs + 1) * TIME_EVERY {
             (&raw mut (*cost).began).write_volatile(now());
         }
         (*cost).runs += 1;

@@ -1,11 +1,13 @@
 //! Memory growth: every batch of pages that a task charges to its own cgroup.
 
 use aya_ebpf::Global;
-use levee_common::{Fact, Loss, MAX_DEPTH, Mark};
+use aya_ebpf::helpers::bpf_get_current_task_btf;
+use aya_ebpf::macros::{fentry, kprobe};
+use aya_ebpf::programs::{FEntryContext, ProbeContext};
+use levee_common::{Fact, Loss, MAX_DEPTH, Mark, Signal};
 
-use crate::kernel::{
-    Probed, Reader, cgroup_of, current_task, fact, function_entry, memory_css, now,
-};
+use crate::cost::counted;
+use crate::kernel::{Direct, Probed, Reader, cgroup_of, current_task, fact, has, memory_css, now};
 use crate::line;
 use crate::maps::{add, counters, lose};
 use crate::place::place;
@@ -13,18 +15,35 @@ use crate::place::place;
 #[unsafe(no_mangle)]
 pub static PAGE_SIZE: Global<u64> = Global::new(4096);
 
-function_entry!(Memory, charge_fentry, charge_kprobe, charge(0, 1));
+/// This probe runs most often, and plain loads cost far less than helper calls. They need a task
+/// whose type the verifier knows, which Linux 5.10 cannot give.
+#[fentry]
+pub fn charge_fentry(context: FEntryContext) -> i32 {
+    let (counter, pages) = (context.arg(0), context.arg(1));
+    counted(Signal::Memory, || match has(Fact::TypedTaskHelper) {
+        // SAFETY: the helper has no preconditions.
+        true => charge::<Direct>(unsafe { bpf_get_current_task_btf() } as u64, counter, pages),
+        false => charge::<Probed>(current_task(), counter, pages),
+    });
+    0
+}
+
+#[kprobe]
+pub fn charge_kprobe(context: ProbeContext) -> u32 {
+    let (counter, pages) = (context.arg(0).unwrap_or(0), context.arg(1).unwrap_or(0));
+    counted(Signal::Memory, || charge::<Probed>(current_task(), counter, pages));
+    0
+}
 
 /// `page_counter_try_charge(counter, nr_pages, fail)`
 #[inline(always)]
-fn charge(counter: u64, pages: u64) {
-    let task = current_task();
+fn charge<R: Reader>(task: u64, counter: u64, pages: u64) {
     // The function also serves swap and huge-page counters, and charges for other cgroups.
-    if counter != own_memory_counter(task) || will_fail(counter, pages) {
+    if counter != own_memory_counter::<R>(task) || will_fail::<R>(counter, pages) {
         return;
     }
     let bytes = pages * PAGE_SIZE.load();
-    let place = place::<Probed>(cgroup_of::<Probed>(task));
+    let place = place::<R>(cgroup_of::<R>(task));
     if place.is(Mark::TOO_DEEP) {
         lose(Loss::Depth);
         line::note_uncounted();
@@ -38,20 +57,20 @@ fn charge(counter: u64, pages: u64) {
 }
 
 #[inline(always)]
-fn own_memory_counter(task: u64) -> u64 {
-    memory_css::<Probed>(task) - fact(Fact::MemcgCss) + fact(Fact::MemcgCounter)
+fn own_memory_counter<R: Reader>(task: u64) -> u64 {
+    memory_css::<R>(task) - fact(Fact::MemcgCss) + fact(Fact::MemcgCounter)
 }
 
 /// At a limit the kernel tries a whole batch before each single page. Counting those attempts
 /// would inflate the total 65 times.
 #[inline(always)]
-fn will_fail(mut counter: u64, pages: u64) -> bool {
+fn will_fail<R: Reader>(mut counter: u64, pages: u64) -> bool {
     for _ in 0..MAX_DEPTH {
-        let usage: u64 = Probed::field(counter, Fact::CounterUsage);
-        if usage + pages > Probed::field(counter, Fact::CounterMax) {
+        let usage: u64 = R::field(counter, Fact::CounterUsage);
+        if usage + pages > R::field(counter, Fact::CounterMax) {
             return true;
         }
-        counter = Probed::follow(counter, Fact::CounterParent);
+        counter = R::follow(counter, Fact::CounterParent);
         if counter == 0 {
             break;
         }

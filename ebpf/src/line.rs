@@ -81,10 +81,21 @@ fn spend_on(index: u32, bytes: u64, holdable: bool) -> bool {
         set(&line.exhausted, 1);
     }
     if just_ran_out || spent >= get(&line.wake_at) {
-        set(&line.wake_at, spent + WAKE_GAP);
-        raise(&Alarm { kind: Alarm::WAKE, time: now(), ..Alarm::default() });
+        let time = now();
+        if has_credit && index == NODE_LINE && is_only_churn(line, time) {
+            set(&line.wake_at, spent + WAKE_GAP / 4);
+        } else {
+            set(&line.wake_at, spent + WAKE_GAP);
+            raise(&Alarm { kind: Alarm::WAKE, time, ..Alarm::default() });
+        }
     }
     has_credit
+}
+
+/// The reflex has only just measured, and what was charged since has been freed or is cache.
+#[inline(always)]
+fn is_only_churn(line: &Line, time: u64) -> bool {
+    time < get(&line.quiet_until) && pinned().is_some_and(|it| it < get(&line.quiet_below))
 }
 
 /// How far this charge takes the node past its line, by the kernel's own counters.
@@ -93,6 +104,11 @@ fn spend_on(index: u32, bytes: u64, holdable: bool) -> bool {
 /// per-CPU free lists, which a probe cannot add up, do not matter.
 #[inline(always)]
 fn past_the_line(line: &Line, bytes: u64) -> Option<i64> {
+    Some((pinned()? + bytes - get(&line.pinned_ceiling)) as i64)
+}
+
+#[inline(always)]
+fn pinned() -> Option<u64> {
     let stats = NODE_STATS.load();
     if stats == 0 {
         return None;
@@ -102,7 +118,7 @@ fn past_the_line(line: &Line, bytes: u64) -> Option<i64> {
         + stat(Fact::StatInactiveAnon)
         + stat(Fact::StatUnevictable)
         + stat(Fact::StatSlab);
-    Some((pages * PAGE_SIZE.load() + bytes - get(&line.pinned_ceiling)) as i64)
+    Some(pages * PAGE_SIZE.load())
 }
 
 /// Marks the current process as held, then stops it. No mark, no signal.

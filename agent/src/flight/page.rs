@@ -4,7 +4,7 @@ use anyhow::Result;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 use plotters::style::RGBColor;
 
-use super::plot::{self, COLOURS, Plot};
+use super::plot::{self, Plot};
 use super::{Change, Comparison, Recording};
 use crate::audit::{Account, Record};
 
@@ -66,7 +66,7 @@ fn figure(plot: &Plot, svg: String) -> Markup {
             figcaption { (plot.title) }
             (PreEscaped(svg))
             ul.legend {
-                @for ((name, _), RGBColor(red, green, blue)) in plot.lines.iter().zip(COLOURS) {
+                @for (name, RGBColor(red, green, blue), _) in &plot.lines {
                     li { i style={ "background: rgb(" (red) "," (green) "," (blue) ")" } {} (name) }
                 }
             }

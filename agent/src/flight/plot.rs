@@ -12,7 +12,7 @@ use super::Recording;
 use crate::top::{Rates, Signal};
 
 /// They stay apart for readers who are colour-blind. A chart has at most as many lines.
-pub const COLOURS: [RGBColor; 6] = [
+const COLOURS: [RGBColor; 6] = [
     RGBColor(0, 114, 178),
     RGBColor(230, 159, 0),
     RGBColor(0, 158, 115),
@@ -35,7 +35,7 @@ type Points = Vec<(f64, f64)>;
 
 pub struct Plot {
     pub title: &'static str,
-    pub lines: Vec<(Name, Points)>,
+    pub lines: Vec<(Name, RGBColor, Points)>,
 }
 
 /// Those that have anything to show.
@@ -60,6 +60,7 @@ pub fn plots(recording: &Recording) -> Vec<Plot> {
         }
     }
     let named: Vec<_> = recording.records().filter_map(|(_, it)| it.workload.as_ref()).collect();
+    let mut colours = BTreeMap::new();
     let plot = |(title, lines): (_, BTreeMap<Name, Points>)| {
         let peak = |points: &Points| points.iter().map(|it| it.1.abs()).fold(0.0, f64::max);
         let mut lines: Vec<_> =
@@ -70,7 +71,7 @@ pub fn plots(recording: &Recording) -> Vec<Plot> {
         });
         lines.truncate(COLOURS.len());
         lines.iter_mut().for_each(|(_, points)| points.sort_by(|a, b| a.0.total_cmp(&b.0)));
-        (!lines.is_empty()).then_some(Plot { title, lines })
+        (!lines.is_empty()).then(|| Plot { title, lines: paint(lines, &mut colours) })
     };
     let others = SIGNALS.map(|(_, title, _)| title).into_iter().zip(signals);
     [("Headroom: available memory less the reserve, MiB", headroom)]
@@ -80,9 +81,25 @@ pub fn plots(recording: &Recording) -> Vec<Plot> {
         .collect()
 }
 
+/// A workload keeps the colour that it had in an `earlier` chart, unless that is taken in this one.
+fn paint(
+    mut lines: Vec<(Name, Points)>,
+    earlier: &mut BTreeMap<Name, RGBColor>,
+) -> Vec<(Name, RGBColor, Points)> {
+    lines.sort_by_key(|(name, _)| !earlier.contains_key(name));
+    let mut free = COLOURS.to_vec();
+    let colour = |(name, points): (Name, Points)| {
+        let own = free.iter().position(|it| earlier.get(&name) == Some(it));
+        let colour = free.remove(own.unwrap_or(0));
+        earlier.entry(name.clone()).or_insert(colour);
+        (name, colour, points)
+    };
+    lines.into_iter().map(colour).collect()
+}
+
 impl Plot {
     fn points(&self) -> impl Iterator<Item = &(f64, f64)> {
-        self.lines.iter().flat_map(|(_, points)| points)
+        self.lines.iter().flat_map(|(.., points)| points)
     }
 
     /// The seconds that any of them covers.
@@ -111,7 +128,7 @@ impl Plot {
             PathElement::new([(*at, bottom), (*at, top)], RGBColor(213, 40, 0).stroke_width(2))
         };
         chart.draw_series(marks.iter().map(rule))?;
-        for ((_, points), colour) in self.lines.iter().zip(COLOURS) {
+        for (_, colour, points) in &self.lines {
             let line = LineSeries::new(points.iter().copied(), colour.filled().stroke_width(2));
             chart.draw_series(line.point_size(if points.len() < 8 { 4 } else { 0 }))?;
         }

@@ -9,6 +9,9 @@ use levee_policies::units::{Bytes, Headroom, Moment, Percent};
 /// How long the share of charges that cannot be held is averaged over, at the least.
 const SHARE_WINDOW: Duration = Duration::from_millis(100);
 
+/// Work that only churns wakes the reflex no sooner than this after a grant.
+const QUIET: Duration = Duration::from_millis(50);
+
 /// A line's totals. Taken before measuring, so that charges made meanwhile count against the grant.
 #[derive(Clone, Copy, Default)]
 pub struct Spent {
@@ -43,7 +46,10 @@ pub fn grant(line: &Line, spent: Spent, credit: Headroom, pinned: Bytes) {
     let amount = credit.surplus().0;
     line.pinned_ceiling.store(pinned.0.saturating_add_signed(credit.0), Relaxed);
     line.hold_at.store(spent.all + amount, Relaxed);
-    line.wake_at.store(spent.all + (amount / 2).max(WAKE_GAP), Relaxed);
+    let half = (amount / 2).max(WAKE_GAP);
+    line.wake_at.store(spent.all + half, Relaxed);
+    line.quiet_until.store(spent.at.0 + QUIET.as_nanos() as u64, Relaxed);
+    line.quiet_below.store(pinned.0 + half, Relaxed);
     line.exhausted.store((amount == 0).into(), Relaxed);
     line.active.store(1, Release);
 }

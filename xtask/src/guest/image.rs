@@ -64,7 +64,7 @@ impl System {
         Self { name: "peers", packages: "earlyoom,oomd,systemd-oomd", ..Self::HOST };
     pub const OPERATED: Self = Self {
         name: "operated",
-        packages: "bash,coreutils,dash,diffutils,dpkg,init-system-helpers,libc-bin,mount,ncurses-base,\
+        packages: "bash,coreutils,dash,diffutils,dpkg,gzip,init-system-helpers,libc-bin,mount,ncurses-base,\
                    perl-base,procps,prometheus,promtool,stress-ng,tar,tmux",
         ..Self::HOST
     };
