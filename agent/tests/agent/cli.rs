@@ -7,7 +7,7 @@ use levee_policies::taints::Taint;
 use crate::sample;
 
 /// Whether it succeeded, and all that it printed.
-fn levee(arguments: &[&str]) -> Result<(bool, String)> {
+pub fn levee(arguments: &[&str]) -> Result<(bool, String)> {
     let done = Command::new(env!("CARGO_BIN_EXE_levee")).args(arguments).output()?;
     Ok((done.status.success(), String::from_utf8([done.stdout, done.stderr].concat())?))
 }

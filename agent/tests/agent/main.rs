@@ -5,6 +5,8 @@ mod cli;
 mod config;
 mod host;
 #[cfg(test)]
+mod incidents;
+#[cfg(test)]
 mod kubernetes;
 mod node;
 mod parsers;
@@ -12,6 +14,8 @@ mod parsers;
 mod references;
 mod scratch;
 mod stored;
+#[cfg(test)]
+mod top;
 #[cfg(test)]
 mod yarn;
 

@@ -5,6 +5,8 @@ use std::fs;
 use anyhow::Result;
 use levee::audit::{self, Action, AuditLog, Record};
 use levee::checkpoint::Checkpoint;
+use levee::journal::{self, Undone};
+use levee::state_dir::StateDir;
 use levee_policies::taints::Taint;
 use levee_policies::units::Bytes;
 use serde_json::Value;
@@ -13,7 +15,7 @@ use crate::sample;
 
 #[test]
 fn an_audit_log_of_format_1_opens_whole() {
-    let files = ["format-1/audit.jsonl", "format-1/policy/audit.jsonl"].map(sample);
+    let files = ["", "policy/", "incident/"].map(|dir| sample(&format!("format-1/{dir}audit.jsonl")));
     let text: String = files.iter().map(|file| fs::read_to_string(file).unwrap()).collect();
     let records: Vec<_> = files.iter().flat_map(|file| audit::read(file).unwrap()).collect();
     assert_eq!(records.len(), text.lines().count());
@@ -37,6 +39,19 @@ fn a_checkpoint_of_format_1_opens_and_a_newer_one_is_refused() {
     let newer = tempfile::NamedTempFile::new().unwrap();
     fs::write(&newer, r#"{"format": 99}"#).unwrap();
     assert!(format!("{:#}", Checkpoint::load(newer.path()).unwrap_err()).contains("newer Levee"));
+}
+
+/// They are from another boot, so reading them undoes nothing.
+#[test]
+fn the_journals_of_format_1_open() -> Result<()> {
+    let dir = tempfile::tempdir()?;
+    let state = StateDir::new(Some(dir.path()));
+    fs::copy(sample("format-1/journal.json"), state.journal())?;
+    fs::copy(sample("format-1/throttles.json"), state.throttle_journal())?;
+
+    assert!(journal::undo(&state)? == Undone::default());
+    assert_eq!(dir.path().read_dir()?.count(), 0);
+    Ok(())
 }
 
 #[test]
