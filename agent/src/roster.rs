@@ -77,6 +77,8 @@ pub struct Roster {
     pub roots: Vec<OfflineRoot>,
     /// The cgroups above the workloads, other than the roots.
     branches: Vec<Arc<Cgroup>>,
+    /// The offline workloads that are below no root.
+    lone: Vec<Arc<Cgroup>>,
     pub limits: Vec<SharedLimit>,
     pub scope: Option<Scope>,
 }
@@ -86,8 +88,10 @@ impl Roster {
     pub fn new(survey: &mut Survey, scope: Option<Scope>, previous: &Self) -> Self {
         let (members, roots) =
             (std::mem::take(&mut survey.members), std::mem::take(&mut survey.roots));
-        let mut roster =
-            Self { members, roots, branches: survey.branches.clone(), limits: Vec::new(), scope };
+        let branches = survey.branches.clone();
+        let mut roster = Self { members, roots, branches, scope, ..Self::default() };
+        let lone = roster.offline().filter(|member| roster.root_of(member).is_none());
+        roster.lone = lone.map(|member| member.cgroup.clone()).collect();
         let shared =
             survey.branches.iter().filter(|it| roster.is_shared(it) && it.limit().is_some());
         let thresholds = survey.thresholds.iter().map(|(cgroup, it)| (cgroup, Some(it.clone())));
@@ -145,8 +149,7 @@ impl Roster {
 
     /// The offline roots, and the offline workloads that are below none.
     pub fn offline_tops(&self) -> impl Iterator<Item = &Arc<Cgroup>> {
-        let lone = self.offline().filter(|member| self.root_of(member).is_none());
-        self.roots.iter().map(|root| &root.cgroup).chain(lone.map(|member| &member.cgroup))
+        self.roots.iter().map(|root| &root.cgroup).chain(&self.lone)
     }
 
     /// The offline workloads, with those born below a root since the roster was made. The reflex

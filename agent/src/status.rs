@@ -7,9 +7,9 @@ use levee_policies::capacity::{Capacity, Resources};
 use levee_policies::decision::Rule;
 use levee_policies::scratch::Volume;
 use levee_policies::settings::Mode;
-use levee_policies::snapshot::Sample;
+use levee_policies::snapshot::Snapshot;
 use levee_policies::taints::Taint;
-use levee_policies::units::{Moment, Name};
+use levee_policies::units::Name;
 use serde::{Deserialize, Serialize};
 
 use crate::audit::Record;
@@ -60,11 +60,9 @@ pub struct Status {
     /// The latest audit records, oldest first and without their candidates.
     #[serde(default)]
     pub recent: Vec<Arc<Record>>,
-    /// When the workloads were read.
-    #[serde(default)]
-    pub sampled_at: Moment,
-    pub workloads: Vec<Sample>,
-    /// The places among them of those that have series in the metrics.
+    #[serde(flatten)]
+    pub snapshot: Arc<Snapshot>,
+    /// The places in it of the workloads that have series in the metrics.
     #[serde(skip)]
     pub exported: Vec<usize>,
 }

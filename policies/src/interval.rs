@@ -1,6 +1,6 @@
 //! Two snapshots side by side, from which the slower rules take their rates.
 
-use std::collections::HashMap;
+use rustc_hash::FxHashMap;
 
 use crate::snapshot::{Device, Sample, Snapshot, Transfers};
 use crate::units::{Moment, Percent};
@@ -24,7 +24,7 @@ impl<'a> Interval<'a> {
     /// `None` if no time has passed.
     pub fn between(before: &'a Snapshot, after: &'a Snapshot) -> Option<Self> {
         let seconds = after.at.since(before.at).as_secs_f64();
-        let earlier: HashMap<_, _> =
+        let earlier: FxHashMap<_, _> =
             before.workloads.iter().map(|sample| (sample.workload.id, sample)).collect();
         let pair = |after: &'a Sample| {
             Some(Pair { before: earlier.get(&after.workload.id)?, after, seconds })

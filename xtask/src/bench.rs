@@ -23,7 +23,7 @@ pub enum Benchmark {
     Cost,
     /// What work that allocates and frees pays, and what it costs the agent
     Churn,
-    /// Kernel memory in maps, on a guest that could have 255 CPUs
+    /// Kernel memory in maps, on a guest with 255 CPUs
     Maps,
     /// The probes' cost and the start's length on this machine itself, in a dry run as root
     Native,
@@ -56,7 +56,7 @@ fn one(benchmark: Benchmark) -> Result<()> {
             show(System::PEERS, Boot::SYSTEMD, &format!("bench-peers {name}"))
         }
         Benchmark::Churn => show(System::HOST, Boot::BARE, "bench-peers churn"),
-        Benchmark::Maps => show(System::HOST, Boot::MANY_SOCKETS, "bench-peers maps"),
+        Benchmark::Maps => show(System::HOST, Boot::MANY_CPUS, "bench-peers maps"),
         Benchmark::Native => native(),
         Benchmark::Memory => show(System::HOST, Boot::BARE, "bench-memory"),
         Benchmark::Disk | Benchmark::Cpu | Benchmark::Cache => {

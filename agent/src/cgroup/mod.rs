@@ -26,7 +26,7 @@ use nix::sys::stat::{Mode, fstat};
 
 use self::tree::Tree;
 
-pub use stats::keyed;
+pub use stats::{keyed, lines, number};
 
 const DIRECTORY: OFlag = OFlag::O_DIRECTORY.union(OFlag::O_CLOEXEC);
 

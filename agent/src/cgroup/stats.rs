@@ -7,7 +7,16 @@ use super::Cgroup;
 
 /// The number on the line that starts with `key`, in a file of `key number` lines.
 pub fn keyed(text: &str, key: &str) -> Option<u64> {
-    text.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(' ')?.parse().ok())
+    lines(text).find_map(|line| number(line.strip_prefix(key.as_bytes())?.strip_prefix(b" ")?))
+}
+
+/// The kernel's files are ASCII, and searching them as characters was a tenth of the agent's time.
+pub fn lines(text: &str) -> impl Iterator<Item = &[u8]> {
+    text.as_bytes().split(|byte| *byte == b'\n')
+}
+
+pub fn number(digits: &[u8]) -> Option<u64> {
+    str::from_utf8(digits).ok()?.parse().ok()
 }
 
 /// The number of `key=number` in a line of such pairs.

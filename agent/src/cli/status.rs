@@ -84,7 +84,7 @@ fn write(status: Status, out: &mut impl Write) -> io::Result<()> {
         memory.held_processes
     )?;
     status.warnings.iter().try_for_each(|warning| writeln!(out, "Warning: {warning}"))?;
-    writeln!(out, "\n{}", workloads(status.workloads))
+    writeln!(out, "\n{}", workloads(status.snapshot.workloads.clone()))
 }
 
 fn describe(PoolStatus { pool, outlook, unrelieved, .. }: &PoolStatus) -> String {

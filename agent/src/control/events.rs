@@ -1,6 +1,5 @@
 //! Turning the reflex's events into audit records, counts and causes for a taint.
 
-use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
 use levee_common::Alarm;
@@ -10,6 +9,7 @@ use levee_policies::snapshot::Snapshot;
 use levee_policies::taints::Cause;
 use levee_policies::throttle::Notice;
 use levee_policies::units::{CgroupId, Moment, Name};
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::audit::{Action, Record};
 use crate::reflex::Event;
@@ -25,9 +25,9 @@ const HOLD_RECORD_GAP: Duration = Duration::from_secs(10);
 pub struct Tally {
     pub totals: Totals,
     pub history: History,
-    holds_recorded: HashMap<CgroupId, Moment>,
+    holds_recorded: FxHashMap<CgroupId, Moment>,
     /// The offline workloads that were running at the last tick, or have been evicted since.
-    counted: HashSet<CgroupId>,
+    counted: FxHashSet<CgroupId>,
 }
 
 /// A record, and whether it calls for the OOM taint.
@@ -36,7 +36,7 @@ pub type Noted = (Record, Option<Cause>);
 impl Tally {
     /// Counts the offline workloads that have begun, which the eviction rate is a share of.
     pub fn count_arrivals(&mut self, snapshot: &Snapshot) {
-        let running: HashSet<_> = snapshot.running_offline().map(|it| it.workload.id).collect();
+        let running: FxHashSet<_> = snapshot.running_offline().map(|it| it.workload.id).collect();
         self.totals.offline_workloads += running.difference(&self.counted).count() as u64;
         self.counted = running;
     }

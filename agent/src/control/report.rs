@@ -76,8 +76,7 @@ impl Control {
                 .config
                 .metrics
                 .choose(&self.snapshot, |id| self.sampler.populated_at(id)),
-            sampled_at: self.snapshot.at,
-            workloads: self.snapshot.workloads.clone(),
+            snapshot: self.snapshot.clone(),
         })
     }
 }

@@ -35,8 +35,8 @@ pub use page::page;
 pub use replay::{Change, Comparison, replay};
 
 /// A segment ends early at this weight, or at twice the number of workloads if that is more. On a
-/// node with 200 busy ones, the two segments then take about a megabyte.
-const SEGMENT_WEIGHT: usize = 1500;
+/// node with 200 busy ones, the two segments then take about half a megabyte.
+const SEGMENT_WEIGHT: usize = 800;
 /// A recording ends at either of these, and an incident that goes on begins another.
 const RECORDING_WEIGHT: usize = 15_000;
 const LONGEST_RECORDING: Duration = Duration::from_secs(300);

@@ -1,11 +1,10 @@
 //! Reading the probes' counters, and clearing out those of workloads that have gone.
 
-use std::collections::{BTreeMap, HashSet};
-
 use aya::maps::{Array, HashMap, MapData, PerCpuArray};
 use levee_common::{Cost, Counters, DiskCounters, DiskKey, Loss, Signal, TIME_EVERY, UNPLACED};
 use levee_policies::snapshot::{Disk, Transfers};
 use levee_policies::units::{Bytes, CgroupId};
+use rustc_hash::{FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};
 
 use super::Probe;
@@ -18,15 +17,15 @@ pub struct CounterMaps {
     losses: Array<MapData, u64>,
     costs: PerCpuArray<MapData, Cost>,
     /// Not on the roster at the last reading: gone, or born since it was made.
-    strangers: HashSet<u64>,
+    strangers: FxHashSet<u64>,
     refused: Option<u64>,
 }
 
 /// One reading. A workload that is absent has done nothing yet.
 #[derive(Default)]
 pub struct Totals {
-    pub counters: BTreeMap<CgroupId, Counters>,
-    pub disks: BTreeMap<CgroupId, Vec<Disk>>,
+    pub counters: FxHashMap<CgroupId, Counters>,
+    pub disks: FxHashMap<CgroupId, Vec<Disk>>,
     /// Unless this is set: a full map has turned some away since the last reading.
     pub is_incomplete: bool,
 }
@@ -47,14 +46,15 @@ impl CounterMaps {
         losses: Array<MapData, u64>,
         costs: PerCpuArray<MapData, Cost>,
     ) -> Self {
-        Self { counters, disks, losses, costs, strangers: HashSet::new(), refused: None }
+        Self { counters, disks, losses, costs, strangers: FxHashSet::default(), refused: None }
     }
 
     /// Reads everything, and removes what has been off the roster for two readings.
     pub fn read(&mut self, roster: &Roster) -> Totals {
         let refused = self.lost(Loss::Counter);
         let is_incomplete = std::mem::replace(&mut self.refused, refused) != refused;
-        let listed: HashSet<_> = roster.members.iter().map(|member| member.workload.id.0).collect();
+        let listed: FxHashSet<_> =
+            roster.members.iter().map(|member| member.workload.id.0).collect();
         let old_strangers = std::mem::take(&mut self.strangers);
         let mut is_stale = |id: u64| {
             let stranger = id != UNPLACED && !listed.contains(&id);

@@ -26,6 +26,8 @@ pub use marks::{Marks, Permits};
 
 static OBJECT: &[u8] = include_bytes_aligned!(concat!(env!("OUT_DIR"), "/probes.o"));
 
+const LOG_BYTES: u32 = 16 << 10;
+
 pub const SYMBOLS_LOSS: &str = "file readers may be held briefly, and the probe has no last resort";
 pub const SYMBOLS_FIX: &str =
     "give Levee CAP_SYSLOG, with kernel.kptr_restrict below 2 and CONFIG_KALLSYMS_ALL";
@@ -108,6 +110,8 @@ impl Probes {
             .override_global("ARMED", &u32::from(armed), true)
             .override_global("AGENT_PID", &std::process::id(), true)
             .map_max_entries("IO_TWINS", if root.is_legacy() { MAX_WORKLOADS } else { 1 })
+            // Diagnostics are rare, and the ring is resident twice over.
+            .map_max_entries("AYA_LOGS", LOG_BYTES)
             .load(OBJECT)?;
 
         let mut probes = Self::default();

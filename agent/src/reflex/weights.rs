@@ -4,11 +4,11 @@
 //! nothing since it was measured can only have shrunk, so the old figure serves to rank it. A
 //! victim is always read again.
 
-use std::collections::HashMap;
 use std::time::Duration;
 
 use levee_policies::snapshot::{Sample, Snapshot, Usage};
 use levee_policies::units::{Bytes, CgroupId, Moment};
+use rustc_hash::FxHashMap;
 
 /// More than the ordinary churn of a steady workload in two ticks.
 const SURGE: Bytes = Bytes::mib(8);
@@ -38,9 +38,9 @@ impl Blindness {
 
 #[derive(Default)]
 pub struct Weights {
-    latest: HashMap<CgroupId, (Bytes, Option<Usage>)>,
+    latest: FxHashMap<CgroupId, (Bytes, Option<Usage>)>,
     /// A tick before that.
-    earlier: HashMap<CgroupId, Bytes>,
+    earlier: FxHashMap<CgroupId, Bytes>,
 }
 
 impl Weights {

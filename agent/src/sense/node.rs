@@ -16,6 +16,7 @@ use levee_policies::units::Bytes;
 use nix::sys::sysinfo::sysinfo;
 
 use super::scope::Scope;
+use crate::cgroup::{lines, number};
 
 const ZONEINFO: &str = "/proc/zoneinfo";
 
@@ -71,27 +72,30 @@ struct Zone {
 pub fn parse(zoneinfo: &str, page_size: u64) -> Option<NodeMemory> {
     let [mut total, mut free, mut kept, mut low, mut cache, mut slab, mut pinned] = [0_u64; 7];
     let (mut zone, mut in_use, mut inactive) = (Zone::default(), 0, 0);
-    for line in zoneinfo.lines() {
-        let (key, rest) = line.trim_ascii_start().split_once(' ').unwrap_or_default();
-        let number = || rest.rsplit(' ').next()?.parse::<u64>().ok();
+    for line in lines(zoneinfo) {
+        let mut words = line.trim_ascii_start().split(|byte| *byte == b' ');
+        let key = words.next().unwrap_or_default();
+        let mut last = || number(words.next_back()?);
         match key {
-            "nr_active_file" => cache += number()?,
-            "nr_inactive_file" => inactive += number()?,
-            "nr_anon_pages" | "nr_file_pages" => in_use += number()?,
-            "nr_slab_reclaimable" | "nr_kernel_misc_reclaimable" => slab += number()?,
-            "nr_active_anon" | "nr_inactive_anon" | "nr_unevictable" | "nr_slab_unreclaimable" => {
-                pinned += number()?;
+            b"nr_active_file" => cache += last()?,
+            b"nr_inactive_file" => inactive += last()?,
+            b"nr_anon_pages" | b"nr_file_pages" => in_use += last()?,
+            b"nr_slab_reclaimable" | b"nr_kernel_misc_reclaimable" => slab += last()?,
+            b"nr_active_anon"
+            | b"nr_inactive_anon"
+            | b"nr_unevictable"
+            | b"nr_slab_unreclaimable" => {
+                pinned += last()?;
             }
-            "count:" => free += number()?,
-            "pages" => zone = Zone { free: number()?, ..Zone::default() },
-            "boost" => zone.boost = number()?,
-            "low" => zone.low = number()?,
-            "high" => zone.high = number()?,
-            "managed" => zone.managed = number()?,
+            b"count:" => free += last()?,
+            b"pages" => zone = Zone { free: last()?, ..Zone::default() },
+            b"boost" => zone.boost = last()?,
+            b"low" => zone.low = last()?,
+            b"high" => zone.high = last()?,
+            b"managed" => zone.managed = last()?,
             // The last line that every zone has.
-            "protection:" if zone.managed > 0 => {
-                let protection =
-                    rest.split([',', ' ', '(', ')']).filter_map(|it| it.parse::<u64>().ok());
+            b"protection:" if zone.managed > 0 => {
+                let protection = line.split(|byte| !byte.is_ascii_digit()).filter_map(number);
                 total += zone.managed;
                 free += zone.free;
                 low += zone.low.saturating_sub(zone.boost);

@@ -4,12 +4,12 @@
 //! workload that has had no turn on a CPU is as it was. So is the memory of one that has charged
 //! nothing, if its total is the same.
 
-use std::collections::HashMap;
 use std::time::Duration;
 
 use levee_common::{Counters, UNPLACED};
 use levee_policies::snapshot::{Cpu, Sample, Signals, Snapshot};
 use levee_policies::units::{Bytes, CgroupId, Moment};
+use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::machine;
 use super::scope::Scope;
@@ -19,14 +19,14 @@ use crate::roster::{Member, Roster};
 use crate::sys;
 
 /// Reclaim and other people change a cgroup too, so each is read whole once in this many ticks.
-const REFRESH_EVERY: u64 = 30;
+const REFRESH_EVERY: u64 = 60;
 /// Work that a limit holds back still finishes some IO within this time.
 const IO_PAUSE: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
 pub struct Sampler {
     ticks: u64,
-    traces: HashMap<CgroupId, Trace>,
+    traces: FxHashMap<CgroupId, Trace>,
 }
 
 /// What tells whether a workload's last sample still holds.
@@ -60,8 +60,10 @@ impl Sampler {
             .filter(|(_, periods)| *periods > 0)
             .collect();
         self.ticks += 1;
-        let earlier =
-            std::mem::replace(&mut self.traces, HashMap::with_capacity(roster.members.len()));
+        let earlier = std::mem::replace(
+            &mut self.traces,
+            FxHashMap::with_capacity_and_hasher(roster.members.len(), FxBuildHasher),
+        );
         let sample = |(index, member): (usize, &Member)| {
             let id = member.workload.id;
             let ancestors =

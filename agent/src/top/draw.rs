@@ -8,6 +8,7 @@ use ratatui::layout::{Layout, Rect};
 use ratatui::style::{Style, Stylize};
 use ratatui::text::{Line, Span};
 use ratatui::widgets::{Block, Borders, Cell, Paragraph, Row, Sparkline, Table};
+use unicode_truncate::UnicodeTruncateStr;
 
 use super::{Point, Rates, Signal, View};
 use crate::reflex::PoolStatus;
@@ -153,7 +154,7 @@ fn headroom(PoolStatus { pool, outlook, unrelieved, .. }: &PoolStatus) -> Line<'
     let alarm =
         if *unrelieved { "  NO RELIEF" } else { outlook.drop_off.map_or("", |_| "  DropOff") };
     let place = format!(
-        "  ({}: {} available, reserve {})",
+        "  {}: {} available, reserve {}",
         tail(&pool.name, 20),
         pool.available_bytes,
         pool.reserve_bytes
@@ -180,9 +181,8 @@ fn list<'a>(title: &str, lines: Vec<Line<'a>>, nothing: &'a str) -> Paragraph<'a
 
 /// Names differ most at their ends.
 fn tail(name: &Name, width: usize) -> String {
-    let excess = name.as_str().chars().count().saturating_sub(width);
-    match excess {
-        0 => name.to_string(),
-        _ => ['…'].into_iter().chain(name.as_str().chars().skip(excess + 1)).collect(),
+    match name.as_str().unicode_truncate_start(width) {
+        (whole, _) if whole == name.as_str() => whole.into(),
+        (end, _) => format!("…{}", end.unicode_truncate_start(width.saturating_sub(1)).0),
     }
 }

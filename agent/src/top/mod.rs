@@ -5,6 +5,7 @@ mod rates;
 
 use std::collections::VecDeque;
 use std::ops::ControlFlow;
+use std::sync::Arc;
 
 use anyhow::Result;
 use clap::ValueEnum;
@@ -32,7 +33,8 @@ pub struct View {
     status: Status,
     /// Why that is not the latest.
     failure: Option<String>,
-    snapshot: Snapshot,
+    /// The last that the rows were made from.
+    snapshot: Arc<Snapshot>,
     /// In the order shown.
     pub rows: Vec<Rates>,
     history: VecDeque<Point>,
@@ -57,15 +59,14 @@ impl View {
         let Ok(status) = status else { return };
         // A new agent's totals begin again.
         if status.pid != self.status.pid {
-            self.snapshot = Snapshot::default();
+            self.snapshot = Arc::default();
         }
         self.status = status;
         self.take_samples();
     }
 
     fn take_samples(&mut self) {
-        let (at, workloads) = (self.status.sampled_at, std::mem::take(&mut self.status.workloads));
-        let snapshot = Snapshot { at, workloads, ..Snapshot::default() };
+        let snapshot = self.status.snapshot.clone();
         let Some(interval) = Interval::between(&self.snapshot, &snapshot) else { return };
         self.rows = Rates::all(&interval);
         self.snapshot = snapshot;

@@ -15,13 +15,15 @@ fn recording() -> PathBuf {
 }
 
 fn run(words: &[&str]) -> (bool, String) {
-    levee(&[words, &["--state-dir", &sample("format-1/incident").to_string_lossy()]].concat()).unwrap()
+    levee(&[words, &["--state-dir", &sample("format-1/incident").to_string_lossy()]].concat())
+        .unwrap()
 }
 
 fn actions(filters: &[&str]) -> Vec<String> {
     let (passed, text) = run(&[&["audit", "--json"], filters].concat());
     assert!(passed, "{text}");
-    let action = |line| serde_json::from_str::<Value>(line).unwrap()["action"].as_str().unwrap().into();
+    let action =
+        |line| serde_json::from_str::<Value>(line).unwrap()["action"].as_str().unwrap().into();
     text.lines().map(action).collect()
 }
 
@@ -29,9 +31,17 @@ fn actions(filters: &[&str]) -> Vec<String> {
 fn replay_with(config: &str) -> Vec<String> {
     let file = tempfile::NamedTempFile::new().unwrap();
     fs::write(&file, config).unwrap();
-    let (_, text) = run(&["replay", EVICTION, "--json", "--config", &file.path().to_string_lossy()]);
-    let words = |it: &Value| format!("{} {} {}", it["change"], it["action"], it["workload"]).replace('"', "");
-    serde_json::from_str::<Value>(&text).unwrap()["decisions"].as_array().unwrap().iter().map(words).collect()
+    let (_, text) =
+        run(&["replay", EVICTION, "--json", "--config", &file.path().to_string_lossy()]);
+    let words = |it: &Value| {
+        format!("{} {} {}", it["change"], it["action"], it["workload"]).replace('"', "")
+    };
+    serde_json::from_str::<Value>(&text).unwrap()["decisions"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(words)
+        .collect()
 }
 
 /// What `levee replay` says of a file with these contents, and the page that it writes.
@@ -39,7 +49,8 @@ fn replay_file(contents: &str) -> (bool, String, String) {
     let dir = tempfile::tempdir().unwrap();
     let [file, page] = ["copy", "page.html"].map(|name| dir.path().join(name));
     fs::write(&file, contents).unwrap();
-    let (passed, text) = run(&["replay", &file.to_string_lossy(), "--html", &page.to_string_lossy()]);
+    let (passed, text) =
+        run(&["replay", &file.to_string_lossy(), "--html", &page.to_string_lossy()]);
     (passed, text, fs::read_to_string(page).unwrap_or_default())
 }
 
@@ -61,7 +72,10 @@ fn explain_says_why_each_candidate_was_chosen_or_skipped() {
     let (passed, text) = run(&["explain", &EVICTION.to_uppercase()]);
 
     let line = |name| text.lines().find(|it| it.trim_start().starts_with(name)).unwrap_or("");
-    assert!(passed && line("Rule").contains("reserve") && line("pool reserve").contains("1.3 GiB"), "{text}");
+    assert!(
+        passed && line("Rule").contains("reserve") && line("pool reserve").contains("1.3 GiB"),
+        "{text}"
+    );
     assert!(line("batch/leak").contains("chosen") && line("batch/ledger").contains("protected"));
     assert!(line("batch/report").contains("a larger one was enough"));
     let json: Value = serde_json::from_str(&run(&["explain", EVICTION, "--json"]).1).unwrap();
@@ -84,7 +98,8 @@ fn a_recording_of_format_1_replays_as_it_was_and_shows_what_another_configuratio
 
 #[test]
 fn the_page_stands_alone_and_names_stay_text() {
-    let text = fs::read_to_string(recording()).unwrap().replace("batch/leak", "batch/<script>\\u001b[2J");
+    let text =
+        fs::read_to_string(recording()).unwrap().replace("batch/leak", "batch/<script>\\u001b[2J");
 
     let (passed, output, page) = replay_file(&text);
 
@@ -102,6 +117,9 @@ fn a_torn_recording_opens_and_a_damaged_or_newer_one_says_what_is_wrong() {
     let damaged = text.replacen("{\"pass\"", "{\"gas\"", 1);
     let newer = text.replacen("\"format\":1", "\"format\":2", 1);
     for (contents, cause) in [("", "empty"), (&damaged, "line 3"), (&newer, "newer Levee")] {
-        assert!(matches!(replay_file(contents), (false, text, _) if text.contains(cause)), "{cause}");
+        assert!(
+            matches!(replay_file(contents), (false, text, _) if text.contains(cause)),
+            "{cause}"
+        );
     }
 }

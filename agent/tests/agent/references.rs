@@ -86,8 +86,11 @@ fn check_blocks(page: &str, mut generate: impl FnMut(&str) -> String) {
 fn the_default_file_changes_nothing_and_states_the_true_defaults() {
     assert_eq!(Config::read(&repository("deploy/levee.toml")).unwrap(), Config::default());
     for it in settings().iter().filter(|it| !it.is_entry) {
-        let text = format!("{}\n{} = {}", it.header(), it.key, it.value);
-        let is_default = read_config(&text).unwrap() == Config::default();
+        // The rest of `[yarn]` is refused without this.
+        let needs = it.table == "yarn" && it.key != "resource_managers";
+        let start = it.header() + if needs { "\nresource_managers = ['http://rm']" } else { "" };
+        let text = format!("{start}\n{} = {}", it.key, it.value);
+        let is_default = read_config(&text).unwrap() == read_config(&start).unwrap();
         assert_eq!(is_default, it.default.is_none(), "{text}");
     }
 }
@@ -106,6 +109,8 @@ fn the_default_file_has_every_key_and_no_other() {
     }
     // It is described with `offline`, whose keys it shares.
     listed.entry("[kubernetes]".into()).or_default().insert("treat");
+    // Other names for the two that are listed.
+    listed.entry("[capacity.cpu_by_arch]".into()).or_default().extend(["amd64", "arm64"]);
     for (header, keys) in listed {
         // The error for an unknown key names those that are known.
         let error = read_config(format!("{header}\nunknown = 1")).unwrap_err().to_string();
@@ -138,7 +143,7 @@ fn the_configuration_reference_is_current() {
 
 fn metrics_page() -> String {
     let mut status = status();
-    status.exported = (0..status.workloads.len()).collect();
+    status.exported = (0..status.snapshot.workloads.len()).collect();
     metrics::render(Arc::new(status)).unwrap()
 }
 

@@ -15,7 +15,8 @@ use crate::sample;
 
 #[test]
 fn an_audit_log_of_format_1_opens_whole() {
-    let files = ["", "policy/", "incident/"].map(|dir| sample(&format!("format-1/{dir}audit.jsonl")));
+    let files =
+        ["", "policy/", "incident/"].map(|dir| sample(&format!("format-1/{dir}audit.jsonl")));
     let text: String = files.iter().map(|file| fs::read_to_string(file).unwrap()).collect();
     let records: Vec<_> = files.iter().flat_map(|file| audit::read(file).unwrap()).collect();
     assert_eq!(records.len(), text.lines().count());

@@ -16,16 +16,15 @@ pub enum Cpus {
     Two,
     /// Two NUMA nodes of four each.
     Numa,
-    /// Two, and empty sockets up to the most that QEMU's machine has. The kernel sizes per-CPU
-    /// memory for them all.
-    ManySockets,
+    /// The most that QEMU's machine has.
+    Many,
 }
 
 impl<'a> Boot<'a> {
     pub const BARE: Self =
         Self { name: "bare", kernel: Kernel::Own, arguments: "", cpus: Cpus::Two };
-    pub const MANY_SOCKETS: Self =
-        Self { name: "255 sockets", cpus: Cpus::ManySockets, ..Self::BARE };
+    /// Only two are started, but the kernel sizes per-CPU memory for all.
+    pub const MANY_CPUS: Self = Self { cpus: Cpus::Many, ..Self::with("255 CPUs", "maxcpus=2") };
     pub const PSI_OFF: Self = Self::with("psi=0", "psi=0");
     pub const SYSTEMD: Self =
         Self::with("systemd", "init=/usr/lib/systemd/systemd systemd.unit=jobs.service");

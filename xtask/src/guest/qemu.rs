@@ -89,7 +89,7 @@ impl Machine<'_> {
         let cpus = match self.boot.cpus {
             Cpus::Two => "2",
             Cpus::Numa => "8,sockets=2",
-            Cpus::ManySockets => "2,sockets=255,maxcpus=255",
+            Cpus::Many => "255",
         };
         let mut qemu = self.emulator.command();
         qemu.args(["-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"])

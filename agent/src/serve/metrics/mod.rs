@@ -51,7 +51,8 @@ impl Collector for Metrics {
         capacity(&mut page, &self.0)?;
         pools(&mut page, &self.0.memory.pools)?;
         census(&mut page, &self.0)?;
-        let exported: Vec<_> = self.0.exported.iter().map(|it| &self.0.workloads[*it]).collect();
+        let exported: Vec<_> =
+            self.0.exported.iter().map(|it| &self.0.snapshot.workloads[*it]).collect();
         workloads(&mut page, &exported)?;
         disks(&mut page, &exported)
     }
@@ -182,7 +183,8 @@ fn pools(page: &mut Page<'_>, pools: &[PoolStatus]) -> fmt::Result {
 }
 
 #[rustfmt::skip]
-fn census(page: &mut Page<'_>, Status { workloads, exported, .. }: &Status) -> fmt::Result {
+fn census(page: &mut Page<'_>, Status { snapshot, exported, .. }: &Status) -> fmt::Result {
+    let workloads = &snapshot.workloads;
     let count = |offline| whole(workloads.iter().filter(|it| it.populated && it.workload.offline.is_some() == offline).count());
     let counts = [("offline", true), ("online", false)].map(|(class, offline)| (vec![("class", class.into())], count(offline)));
     page.family(Gauge, "workloads", "Workloads that have processes.", counts)?;

@@ -6,7 +6,7 @@ use std::process::{Child, Command, Stdio};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use levee_tests::{
     Agent, Load, Node, RESERVE, Samples, Scorecard, Task, Workload, as_mib, kernel, mib, table,
 };
@@ -16,7 +16,7 @@ use crate::guard::{self, BATCH, Guard};
 
 const ROUNDS: usize = 3;
 const WARM_UP: Duration = Duration::from_secs(3);
-const WINDOW: Duration = Duration::from_secs(6);
+const WINDOW: Duration = Duration::from_secs(5);
 const PAIRS: usize = 20;
 
 /// Jobs of one small process each, which sleeps until it is written to.
@@ -92,7 +92,7 @@ pub fn watching(card: &mut Scorecard) -> Result<()> {
     let (node, mut crowd) = (Node::new()?.quiet(), Crowd::default());
     guard::create_slice()?;
     let mut costs = BTreeMap::<_, Costs>::new();
-    for (count, guards) in [(200, &Guard::ALL[..4]), (2000, &Guard::ALL[..1])] {
+    for (count, guards) in [(200, &Guard::ALL[..4]), (2000, &[Guard::Levee])] {
         crowd.grow_to(&node, count)?;
         for guard in guards.repeat(ROUNDS) {
             costs.entry((count, guard)).or_default().add(guard, &crowd)?;
@@ -150,11 +150,9 @@ pub fn watching(card: &mut Scorecard) -> Result<()> {
 
 pub fn maps(card: &mut Scorecard) -> Result<()> {
     let node = Node::new()?.quiet().guard("")?;
-    let what = format!(
-        "Kernel memory in maps, for CPUs {}",
-        kernel::read("/sys/devices/system/cpu/possible")?
-    );
-    card.at_most(&what, as_mib(kernel::map_bytes(node.agent()?.pid())?), 8.0, "MiB");
+    ensure!(kernel::read("/sys/devices/system/cpu/possible")? == "0-254", "too few CPUs");
+    let what = "Kernel memory in maps, with 255 CPUs";
+    card.at_most(what, as_mib(kernel::map_bytes(node.agent()?.pid())?), 8.0, "MiB");
     Ok(())
 }
 
@@ -204,5 +202,5 @@ pub fn near_the_line(card: &mut Scorecard) -> Result<()> {
 fn round_time(job: &Workload) -> Result<f64> {
     job.run(Load::Forget)?;
     sleep(Duration::from_secs(1));
-    Ok(job.run(Load::Latency(0.25))? as f64)
+    Ok(job.run(Load::Latency(0.05))? as f64)
 }
