@@ -82,7 +82,7 @@ fn spend_on(index: u32, bytes: u64, holdable: bool) -> bool {
     }
     if just_ran_out || spent >= get(&line.wake_at) {
         let time = now();
-        if has_credit && index == NODE_LINE && is_only_churn(line, time) {
+        if has_credit && index == NODE_LINE && is_only_churn(line, spent, time) {
             set(&line.wake_at, spent + WAKE_GAP / 4);
         } else {
             set(&line.wake_at, spent + WAKE_GAP);
@@ -92,10 +92,13 @@ fn spend_on(index: u32, bytes: u64, holdable: bool) -> bool {
     has_credit
 }
 
-/// The reflex has only just measured, and what was charged since has been freed or is cache.
+/// The reflex has only just measured, and what was charged since has been freed or is cache. Page
+/// tables and pipes' buffers look the same, so this is believed only a little beyond the credit.
 #[inline(always)]
-fn is_only_churn(line: &Line, time: u64) -> bool {
-    time < get(&line.quiet_until) && pinned().is_some_and(|it| it < get(&line.quiet_below))
+fn is_only_churn(line: &Line, spent: u64, time: u64) -> bool {
+    time < get(&line.quiet_until)
+        && spent < get(&line.hold_at) + 3 * WAKE_GAP
+        && pinned().is_some_and(|it| it < get(&line.quiet_below))
 }
 
 /// How far this charge takes the node past its line, by the kernel's own counters.

@@ -93,17 +93,20 @@ pub struct Candidate {
 impl Candidate {
     /// A workload of which nothing else is known.
     pub fn unmeasured(workload: Workload) -> Self {
-        let (growing, held, overrunning, evicted_often) = (false, false, false, false);
         Self {
             workload,
             usage: None,
-            growing,
-            held,
-            overrunning,
-            evicted_often,
+            growing: false,
+            held: false,
+            overrunning: false,
+            evicted_often: false,
             refused: false,
             culprit: false,
         }
+    }
+
+    pub fn of(sample: &Sample) -> Self {
+        Self { usage: sample.memory, ..Self::unmeasured(sample.workload.clone()) }
     }
 
     /// A refusal moves it behind all others, unless it is the culprit: evicting them would only

@@ -52,7 +52,7 @@ impl Entry {
     /// Its size, in units of about one sample.
     pub fn weight(&self) -> usize {
         2 + match self {
-            Self::Pass(pass) => pass.candidates.as_ref().map_or(0, Vec::len),
+            Self::Pass(pass) => pass.candidate_count() / 2,
             Self::Tick(tick) => {
                 tick.changes.workloads.len() + tick.order.as_ref().map_or(0, |it| it.len() / 32)
             }
@@ -126,6 +126,10 @@ pub struct Pass {
 }
 
 impl Pass {
+    pub fn candidate_count(&self) -> usize {
+        self.candidates.as_ref().map_or(0, Vec::len)
+    }
+
     pub fn input<'a>(
         &'a self,
         settings: &'a settings::Memory,

@@ -18,7 +18,7 @@ pub struct CounterMaps {
     costs: PerCpuArray<MapData, Cost>,
     /// Not on the roster at the last reading: gone, or born since it was made.
     strangers: FxHashSet<u64>,
-    refused: Option<u64>,
+    refused: [Option<u64>; 2],
 }
 
 /// One reading. A workload that is absent has done nothing yet.
@@ -26,7 +26,7 @@ pub struct CounterMaps {
 pub struct Totals {
     pub counters: FxHashMap<CgroupId, Counters>,
     pub disks: FxHashMap<CgroupId, Vec<Disk>>,
-    /// Unless this is set: a full map has turned some away since the last reading.
+    /// Unless this is set: since the last reading a map was full, or a task lay too deep.
     pub is_incomplete: bool,
 }
 
@@ -46,12 +46,12 @@ impl CounterMaps {
         losses: Array<MapData, u64>,
         costs: PerCpuArray<MapData, Cost>,
     ) -> Self {
-        Self { counters, disks, losses, costs, strangers: FxHashSet::default(), refused: None }
+        Self { counters, disks, losses, costs, strangers: FxHashSet::default(), refused: [None; 2] }
     }
 
     /// Reads everything, and removes what has been off the roster for two readings.
     pub fn read(&mut self, roster: &Roster) -> Totals {
-        let refused = self.lost(Loss::Counter);
+        let refused = [Loss::Counter, Loss::Depth].map(|loss| self.lost(loss));
         let is_incomplete = std::mem::replace(&mut self.refused, refused) != refused;
         let listed: FxHashSet<_> =
             roster.members.iter().map(|member| member.workload.id.0).collect();

@@ -1,7 +1,7 @@
 //! What passes between the reflex and the control loop: bounded queues, with no lock.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use anyhow::Result;
@@ -20,6 +20,9 @@ use super::pool::NODE;
 use crate::config::Config;
 use crate::flight::Pass;
 use crate::roster::Roster;
+
+/// About a third of a megabyte.
+const MAX_QUEUED_CANDIDATES: usize = 4096;
 
 pub enum Request {
     Evict(Vec<Eviction>),
@@ -138,7 +141,8 @@ pub struct Link {
     pub(super) stop: AtomicBool,
     pub(super) to_reflex: EventFd,
     events: ArrayQueue<Event>,
-    /// For the flight recorder. The oldest make way.
+    /// For the flight recorder, with the candidates that they have between them.
+    queued_candidates: AtomicUsize,
     passes: ArrayQueue<Box<(Pass, Outcome)>>,
     dropped_events: AtomicU64,
     /// Readable while there may be events.
@@ -156,6 +160,7 @@ impl Link {
             stop: AtomicBool::new(false),
             to_reflex: bell()?,
             events: ArrayQueue::new(4096),
+            queued_candidates: AtomicUsize::new(0),
             passes: ArrayQueue::new(1024),
             dropped_events: AtomicU64::new(0),
             to_control: bell()?,
@@ -181,11 +186,22 @@ impl Link {
     }
 
     pub fn next_pass(&self) -> Option<(Pass, Outcome)> {
-        self.passes.pop().map(|it| *it)
+        let (pass, outcome) = *self.passes.pop()?;
+        self.queued_candidates.fetch_sub(pass.candidate_count(), Relaxed);
+        Some((pass, outcome))
     }
 
+    /// A replay can do without a pass that decided nothing, so those are the first to be left out.
     pub(super) fn record(&self, pass: Pass, outcome: &Outcome) {
-        self.passes.force_push(Box::new((pass, outcome.clone())));
+        let (count, queued) = (pass.candidate_count(), &self.queued_candidates);
+        let is_idle = outcome.evictions.is_empty() && outcome.report.is_none();
+        if is_idle && queued.load(Relaxed) + count > MAX_QUEUED_CANDIDATES {
+            return;
+        }
+        queued.fetch_add(count, Relaxed);
+        if let Some(oldest) = self.passes.force_push(Box::new((pass, outcome.clone()))) {
+            queued.fetch_sub(oldest.0.candidate_count(), Relaxed);
+        }
     }
 
     /// `None` if the reflex has made no pass since the last call.

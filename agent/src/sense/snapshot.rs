@@ -20,12 +20,16 @@ use crate::sys;
 
 /// Reclaim and other people change a cgroup too, so each is read whole once in this many ticks.
 const REFRESH_EVERY: u64 = 60;
+/// And all are, once this many more or fewer pages are locked.
+const LOCKED_PAGES: u64 = 1024;
 /// Work that a limit holds back still finishes some IO within this time.
 const IO_PAUSE: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
 pub struct Sampler {
     ticks: u64,
+    /// The node's locked pages when all workloads were last read.
+    locked: u64,
     traces: FxHashMap<CgroupId, Trace>,
 }
 
@@ -60,6 +64,12 @@ impl Sampler {
             .filter(|(_, periods)| *periods > 0)
             .collect();
         self.ticks += 1;
+        // Locking cached files pins memory, with no charge and no change of any total.
+        let locked = keyed(vmstat, "nr_unevictable").unwrap_or(0);
+        let is_in_doubt = totals.is_incomplete || locked.abs_diff(self.locked) > LOCKED_PAGES;
+        if is_in_doubt {
+            self.locked = locked;
+        }
         let earlier = std::mem::replace(
             &mut self.traces,
             FxHashMap::with_capacity_and_hasher(roster.members.len(), FxBuildHasher),
@@ -72,8 +82,7 @@ impl Sampler {
             let last =
                 earlier.get(&id).and_then(|it| Some((it, previous.workloads.get(it.index)?)));
             // Ids lie evenly apart, so the place in the roster spreads the readings better.
-            let is_due = (self.ticks + index as u64).is_multiple_of(REFRESH_EVERY)
-                || (counters.is_none() && totals.is_incomplete);
+            let is_due = (self.ticks + index as u64).is_multiple_of(REFRESH_EVERY) || is_in_doubt;
             let mut trace = Trace {
                 index,
                 ran_at: counters.map_or(0, |it| it.ran_at),
@@ -133,6 +142,7 @@ fn measure(
     let workload = workload.clone();
     if let Some((old, sample)) = last
         && old.resting
+        && signals.charged_bytes == sample.signals.charged_bytes
         && (old.ran_at, old.throttled_above) == (trace.ran_at, trace.throttled_above)
     {
         trace.charged_total = old.charged_total;

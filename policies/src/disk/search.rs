@@ -113,7 +113,8 @@ impl Search {
 
     /// One step after an interval in which online work was well.
     pub fn ease(&mut self, settings: &Settings, traffic: &Traffic<'_>, now: Moment) {
-        if now.since(self.eased_at) < settings.ease_every.0 {
+        // With no cap the level would rise for ever.
+        if self.caps.is_empty() || now.since(self.eased_at) < settings.ease_every.0 {
             return;
         }
         self.eased_at = now;

@@ -53,13 +53,15 @@ pub(super) fn replay(recording: &Recording, configs: &Configs) -> Decisions {
             pool.available_bytes = pool.available_bytes + freed.sum::<Bytes>();
         }
 
+        let living = || around().filter(|it| !victims.contains(&it.workload.id));
         let candidates = || match original.candidates.clone() {
             Some(mut all) => {
                 all.retain(|it| !ghosts.contains(&it.workload.id));
                 all.iter_mut().for_each(|it| configs.reclassify(&mut it.workload));
+                all.extend(living().filter(|it| configs.is_newly_offline(&it.workload)));
                 all
             }
-            None => around().filter(|it| !victims.contains(&it.workload.id)).collect(),
+            None => living().collect(),
         };
         let outcome =
             memory::step(state, &pass.input(&other.memory, &other.protect), candidates, pass.at);
@@ -76,32 +78,33 @@ pub(super) fn replay(recording: &Recording, configs: &Configs) -> Decisions {
 }
 
 /// The offline workloads at each moment at which they were measured.
-struct Sightings(BTreeMap<Moment, Vec<Candidate>>);
+struct Sightings {
+    ticks: BTreeMap<Moment, Vec<Candidate>>,
+    passes: BTreeMap<Moment, Vec<Candidate>>,
+}
 
 impl Sightings {
     fn of(recording: &Recording, configs: &Configs) -> Self {
-        let candidate = |it: &Sample| Candidate {
-            usage: it.memory,
-            growing: true,
-            ..Candidate::unmeasured(it.workload.clone())
-        };
+        let candidate = |it: &Sample| Candidate { growing: true, ..Candidate::of(it) };
         let of_snapshot = |it: &Snapshot| (it.at, it.running_offline().map(candidate).collect());
         let snapshots =
             [recording.start.snapshot.clone()].into_iter().chain(recording.ticks().map(|it| it.1));
-        let mut all: BTreeMap<_, _> =
-            snapshots.map(|it| of_snapshot(&configs.reclassified(it))).collect();
+        let ticks = snapshots.map(|it| of_snapshot(&configs.reclassified(it))).collect();
+        let mut passes = BTreeMap::new();
         for pass in recording.passes() {
             let Some(mut candidates) = pass.candidates.clone() else { continue };
             candidates.iter_mut().for_each(|it| configs.reclassify(&mut it.workload));
-            all.insert(pass.at, candidates);
+            passes.insert(pass.at, candidates);
         }
-        Self(all)
+        Self { ticks, passes }
     }
 
     fn around(&self, at: Moment) -> impl Iterator<Item = Candidate> {
-        let (before, after) = (self.0.range(..at).next_back(), self.0.range(at..).next());
+        let (before, after) = (self.ticks.range(..at).next_back(), self.ticks.range(at..).next());
+        let until = after.map_or(Moment(u64::MAX), |(then, _)| *then);
+        let weighed = self.passes.range(at..=until).next();
         let mut larger = BTreeMap::<CgroupId, &Candidate>::new();
-        for candidate in before.into_iter().chain(after).flat_map(|(_, all)| all) {
+        for candidate in [before, weighed, after].into_iter().flatten().flat_map(|(_, all)| all) {
             let kept = larger.entry(candidate.workload.id).or_insert(candidate);
             if candidate.relief() > kept.relief() {
                 *kept = candidate;

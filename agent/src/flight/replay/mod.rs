@@ -112,6 +112,11 @@ impl Configs {
         }
     }
 
+    fn is_newly_offline(&self, workload: &Workload) -> bool {
+        let path = Path::new(workload.name.as_str());
+        self.selectors.as_ref().is_some_and(|(old, new)| new.covers(path) && !old.covers(path))
+    }
+
     fn reclassified(&self, mut snapshot: Arc<Snapshot>) -> Arc<Snapshot> {
         if self.selectors.is_some() {
             let samples = &mut Arc::make_mut(&mut snapshot).workloads;
@@ -135,6 +140,7 @@ fn replay_ticks(recording: &Recording, configs: &Configs) -> Decisions {
         for (state, scan) in &tick.judged.scans {
             ruling.evictions.extend(scratch::step(state, &config.scratch, scan, &docket));
         }
+        ruling.evictions.retain(|it| !ghosts.contains(&it.victim.workload.id));
         let new = ruling.evictions.iter().filter(|it| is_new(it, &tick.judged.decisions));
         ghosts.extend(new.map(|it| it.victim.workload.id));
         decisions.extend(Decision::of_ruling(&ruling).into_iter().map(|it| (after.at, it)));
