@@ -26,3 +26,4 @@ pub mod status;
 pub mod sys;
 pub mod throttler;
 pub mod top;
+mod worker;

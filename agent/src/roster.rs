@@ -6,8 +6,10 @@ use std::path::Path;
 use std::sync::Arc;
 
 use levee_common::{MAX_LINES, NODE_LINE};
+use levee_policies::decision::Eviction;
 use levee_policies::snapshot::{Traits, Workload};
 use levee_policies::units::{CgroupId, Millicores, Name};
+use nix::sys::signal::Signal;
 
 use crate::cgroup::Cgroup;
 use crate::platform::{OfflineRoot, Survey, Terms, Threshold};
@@ -44,6 +46,14 @@ impl Member {
         // Every one is tried before any failure is reported.
         let outcomes: Vec<_> = parts.iter().map(Cgroup::kill).collect();
         outcomes.into_iter().try_for_each(|it| it.map(drop)).map(|()| false)
+    }
+
+    /// One that has no grace has been killed already.
+    pub fn ask_to_leave(&self, eviction: &Eviction) -> io::Result<()> {
+        if eviction.grace.is_zero() {
+            return Ok(());
+        }
+        self.cgroup.signal(Signal::SIGTERM, |_| true).map(drop)
     }
 
     fn parts(&self) -> Option<Vec<Cgroup>> {

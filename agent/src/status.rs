@@ -80,14 +80,7 @@ impl Status {
 
     /// The attributes and the taints, as a scheduler can match them.
     pub fn labels(&self) -> BTreeMap<String, String> {
-        let Attributes { cpuarch, cpumodel, disktype, lifecycle, cpuperf } = &self.attributes;
-        let texts = [
-            ("cpuarch", Some(cpuarch.as_str())),
-            ("cpumodel", cpumodel.as_ref().map(Name::as_str)),
-            ("disktype", disktype.as_deref()),
-            ("lifecycle", lifecycle.as_ref().map(Name::as_str)),
-            ("cpuperf", cpuperf.as_ref().map(Name::as_str)),
-        ];
+        let texts = self.attributes.texts();
         let texts = texts.into_iter().filter_map(|(key, it)| Some((key.into(), label_value(it?))));
         let flags = (Taint::ALL.into_iter())
             .map(|taint| (format!("taint-{taint}"), self.taints.iter().any(|it| it.taint == taint)))
@@ -109,7 +102,7 @@ pub struct Totals {
     pub offline_workloads: u64,
     /// Throttles that began, by kind.
     pub throttles: BTreeMap<String, u64>,
-    /// Rounds of the control loop, each of which reads every workload.
+    /// Rounds of the control loop.
     pub ticks: u64,
     pub drop_offs: u64,
     pub kernel_oom_kills: u64,

@@ -33,7 +33,7 @@ pub const TIME_EVERY: u64 = 61;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Mark {
     pub flags: u32,
-    /// A bit for each shared limit's line that charges below this cgroup spend.
+    /// A bit for each line, the node's too, that charges below this cgroup spend.
     pub lines: u32,
 }
 
@@ -216,4 +216,4 @@ macro_rules! plain_data {
 }
 
 #[cfg(feature = "user")]
-plain_data!(Mark, Hold, Counters, Cost, DiskKey, DiskCounters, Alarm);
+plain_data!(Mark, Hold, Counters, Cost, DiskKey, DiskCounters);

@@ -39,7 +39,8 @@ pub trait Reader {
 }
 
 /// Plain loads: fast, but only from pointers whose type the verifier knows, which are the
-/// arguments of a BTF tracepoint or an fentry program, and whatever is reached from them.
+/// arguments of a BTF tracepoint or an fentry program, the typed current task, and whatever is
+/// reached from them.
 pub struct Direct;
 
 impl Reader for Direct {

@@ -132,8 +132,7 @@ impl<'a> Docket<'a> {
     }
 
     fn eviction(&self, sample: &Sample, rule: Rule, mode: Mode, case: Arc<Case>) -> Eviction {
-        let victim =
-            Candidate { usage: sample.memory, ..Candidate::unmeasured(sample.workload.clone()) };
+        let victim = Candidate::of(sample);
         Eviction { victim, rule, mode, grace: self.settings.grace.0, case }
     }
 }

@@ -104,7 +104,7 @@ pub struct Outcome {
     pub report: Option<Case>,
 }
 
-/// `candidates` is called only when there is a choice to make, since it reads every workload.
+/// `candidates` is called only when there is a choice to make, since it may read every workload.
 pub fn step(
     state: &mut State,
     input: &Input<'_>,

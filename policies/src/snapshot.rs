@@ -11,7 +11,7 @@ use crate::units::{Bytes, CgroupId, Headroom, Millicores, Moment, Name, Percent}
 /// Memory that online and offline work share: the node's, or a limited cgroup's.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Pool {
-    /// `node`, or the cgroup's path with a leading slash.
+    /// `node`, a cgroup's path with a leading slash, or a threshold such as `kubelet:pods`.
     pub name: Name,
     pub total_bytes: Bytes,
     pub available_bytes: Bytes,

@@ -83,10 +83,6 @@ fn growers(before: &Snapshot, after: &Snapshot, least: Bytes) -> Vec<Candidate> 
         .workloads
         .iter()
         .filter(|sample| sample.workload.offline.is_some() && growth(sample) >= Some(least))
-        .map(|sample| Candidate {
-            usage: sample.memory,
-            growing: true,
-            ..Candidate::unmeasured(sample.workload.clone())
-        })
+        .map(|sample| Candidate { growing: true, ..Candidate::of(sample) })
         .collect()
 }

@@ -216,3 +216,21 @@ fn cgroup_files_stand_in_for_probes() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn cache_that_a_quiet_workload_locks_counts_within_a_few_ticks() -> Result<()> {
+    let node = Node::guarded()?;
+    let (agent, job) =
+        (node.agent()?, node.after("batch/job", Load::Map(node.sparse_file(mib(64))?))?);
+    let size = || {
+        agent
+            .watch_for(3)
+            .and_then(|()| agent.metric("levee_workload_memory_bytes", &["batch/job"]))
+    };
+    assert!(size()? < mib(8) as f64);
+
+    job.run(Load::Lock)?;
+
+    assert!(size()? > mib(56) as f64);
+    Ok(())
+}

@@ -25,6 +25,10 @@ pub enum Load {
     /// Touches and frees this much, this many times.
     Churn(i64, u32),
     Free,
+    /// Maps a file, and reads all of it in.
+    Map(PathBuf),
+    /// Locks all of its memory, which charges nothing.
+    Lock,
     /// Touches all of its memory again and again.
     Sweep,
     /// Grows by this much each second, for ever.

@@ -117,12 +117,7 @@ impl Workload {
     /// Waits until SIGKILL, and not the kernel's OOM killer, has emptied its cgroup.
     pub fn wait_until_evicted(&self) -> Result<()> {
         let what = format!("{} to be evicted", self.name);
-        let status = wait_for(&what, || Ok(self.process.borrow_mut().try_wait()?))?;
-        ensure!(
-            status.signal() == Some(Signal::SIGKILL as i32),
-            "{} ended with {status}",
-            self.name
-        );
+        self.wait_for_end(&what, Signal::SIGKILL)?;
         let by_kernel = self.oom_kills().unwrap_or(0);
         ensure!(by_kernel == 0, "the kernel's OOM killer ended {}", self.name);
         wait_until(&what, || match kernel::is_legacy() {
@@ -133,13 +128,12 @@ impl Workload {
 
     /// Waits until SIGTERM has ended it.
     pub fn wait_until_asked_to_leave(&self) -> Result<()> {
-        let what = format!("{} to be asked to leave", self.name);
-        let status = wait_for(&what, || Ok(self.process.borrow_mut().try_wait()?))?;
-        ensure!(
-            status.signal() == Some(Signal::SIGTERM as i32),
-            "{} ended with {status}",
-            self.name
-        );
+        self.wait_for_end(&format!("{} to be asked to leave", self.name), Signal::SIGTERM)
+    }
+
+    fn wait_for_end(&self, what: &str, signal: Signal) -> Result<()> {
+        let status = wait_for(what, || Ok(self.process.borrow_mut().try_wait()?))?;
+        ensure!(status.signal() == Some(signal as i32), "{} ended with {status}", self.name);
         Ok(())
     }
 

@@ -17,6 +17,9 @@ pub type Programs = BTreeMap<String, PathBuf>;
 /// The profile of all that is tested, lints too, so that build scripts and macros compile once.
 pub const QUICK: &str = "--profile=quick";
 
+/// Cargo builds these only when they are named.
+pub const GUEST_TESTS: [&str; 3] = ["--test=scenarios", "--test=kubernetes", "--test=yarn"];
+
 /// The same directory as the agent's build script uses.
 fn probes_dir() -> PathBuf {
     target_dir().join("probes")
@@ -41,9 +44,10 @@ pub fn agent() -> Result<PathBuf> {
 /// The agent, the scenarios and their helpers. The unit tests use the same build.
 pub fn everything() -> Result<Programs> {
     step("Building the agent and the guest's programs");
-    let tests = ["--test", "scenarios", "--test", "kubernetes", "--test", "yarn"];
     programs(
-        cargo("build").args([QUICK, "--workspace", "--bins", "--example", "manual"]).args(tests),
+        cargo("build")
+            .args([QUICK, "--workspace", "--bins", "--example", "manual"])
+            .args(GUEST_TESTS),
     )
 }
 

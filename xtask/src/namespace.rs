@@ -3,22 +3,19 @@
 //! `xtask` calls itself again within it.
 
 use std::env;
-use std::os::unix::fs::MetadataExt;
-use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Result, ensure};
 
-use crate::shell::{Run, command};
+use crate::shell::{Run, command, is_root};
 
 /// The guest's ports are reached at the address that it has itself.
 const NODE: &str = "10.0.2.20";
 
 /// This program, with a hidden task of this name, in a new namespace.
 pub fn enter(task: &str) -> Result<Command> {
-    let is_root = Path::new("/proc/self").metadata()?.uid() == 0;
     let mut inside = command("unshare");
-    inside.arg("--net").args((!is_root).then_some("--map-root-user"));
+    inside.arg("--net").args((!is_root()).then_some("--map-root-user"));
     inside.arg(env::current_exe()?).arg(task);
     Ok(inside)
 }

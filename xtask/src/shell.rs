@@ -57,8 +57,12 @@ pub fn cargo(subcommand: &str) -> Command {
     cargo
 }
 
+pub fn is_root() -> bool {
+    Path::new("/proc/self").metadata().is_ok_and(|me| me.uid() == 0)
+}
+
 pub fn as_root(program: impl AsRef<OsStr>) -> Command {
-    if Path::new("/proc/self").metadata().is_ok_and(|me| me.uid() == 0) {
+    if is_root() {
         return Command::new(program);
     }
     let mut sudo = Command::new("sudo");

@@ -105,10 +105,7 @@ fn unit() -> Result<()> {
     build::cargo_for_probes("clippy").args(["--", "--deny", "warnings"]).run()?;
     step("Linting everything else");
     let all = [build::QUICK, "--locked", "--workspace"];
-    // `--all-targets` leaves out the tests that do not run by default.
-    for targets in
-        [&["--all-targets"][..], &["--test", "scenarios", "--test", "kubernetes", "--test", "yarn"]]
-    {
+    for targets in [&["--all-targets"][..], &build::GUEST_TESTS] {
         cargo("clippy").args(all).args(targets).args(["--", "--deny", "warnings"]).run()?;
     }
     step("Running the unit tests");

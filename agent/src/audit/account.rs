@@ -4,6 +4,7 @@ use levee_policies::decision::{Considered, Rule, Verdict};
 use levee_policies::units::{Bytes, Name, Percent};
 use serde_json::{Value, json};
 
+use super::grounds::milliseconds;
 use super::{Action, Record};
 
 pub struct Account {
@@ -84,10 +85,6 @@ fn list(name: &str, value: &Value, figures: &mut Vec<(String, String)>) {
         other => (name.into(), other.to_string()),
     };
     figures.push((name.trim().replace('_', " "), text));
-}
-
-fn milliseconds(seconds: f64) -> String {
-    format!("{:.1} ms", seconds * 1e3)
 }
 
 /// What it has to do with the shortage.

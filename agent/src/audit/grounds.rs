@@ -40,7 +40,6 @@ pub fn reason(rule: Rule, figures: &Figures) -> String {
 /// What online work suffered for want of CPU, a disk or its cache.
 pub fn harm(figures: &Figures) -> String {
     let who = figures.harmed_workload.as_ref().map_or("online work", |name| name.as_str());
-    let ms = |seconds: f64| format!("{:.1} ms", seconds * 1e3);
     if let Some(share) = figures.waited_percent {
         format!("{who} waited behind offline work for {share} of its time")
     } else if let Some(rate) = figures.refaulted_bytes_per_second {
@@ -55,10 +54,10 @@ pub fn harm(figures: &Figures) -> String {
         let (device, latency) = (figures.device.as_deref(), figures.latency_seconds);
         let usual = figures
             .baseline_seconds
-            .map_or("no baseline yet".into(), |it| format!("usually {}", ms(it)));
+            .map_or("no baseline yet".into(), |it| format!("usually {}", milliseconds(it)));
         format!(
             "{who} saw {} a request on {} ({usual})",
-            ms(latency.unwrap_or_default()),
+            milliseconds(latency.unwrap_or_default()),
             device.unwrap_or("a disk")
         )
     }
@@ -75,4 +74,8 @@ pub fn standing(figures: &Figures) -> String {
 pub fn describe(pool: &Pool) -> String {
     let Pool { name, available_bytes, reserve_bytes, .. } = pool;
     format!("{name} has {available_bytes} available against a reserve of {reserve_bytes}")
+}
+
+pub fn milliseconds(seconds: f64) -> String {
+    format!("{:.1} ms", seconds * 1e3)
 }

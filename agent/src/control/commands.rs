@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
+use tokio::sync::oneshot;
 use tokio::time::timeout;
 
 use super::capacity::Offer;
@@ -33,10 +34,7 @@ impl Control {
                 }
                 self.throttler.order(Orders::default())
             }
-            Command::Pause | Command::Resume => {
-                self.apply_config();
-                self.order_throttles()
-            }
+            Command::Pause | Command::Resume => self.apply_config(),
             Command::Allow(_) => {
                 self.scan();
                 self.order_throttles()
@@ -68,7 +66,6 @@ impl Control {
         self.attributes = Attributes::of_this_node(&config.node);
         (self.configured, self.origin) = (config, origin);
         self.apply_config();
-        self.order_throttles();
         Ok(match kept[..] {
             [] => "the configuration was read again".into(),
             _ => format!(
@@ -89,14 +86,13 @@ impl Control {
         }
         let was_paused = self.is_paused();
         self.apply_config();
-        self.order_throttles();
         if self.is_paused() != was_paused {
             self.store.audit(Record::of_pause(!was_paused));
         }
     }
 
     /// The marks go first, so that nothing is held after the reflex has let go.
-    fn apply_config(&mut self) {
+    fn apply_config(&mut self) -> oneshot::Receiver<()> {
         self.paused_by_platform = self.discovery.platforms.is_paused();
         self.config = self.configured.in_effect(self.is_paused());
         self.discovery.platforms.configure(&self.config);
@@ -105,5 +101,6 @@ impl Control {
         self.reflex.link.request(Request::Configure(Box::new(self.config.clone())));
         self.restart_flight();
         self.reprieve();
+        self.order_throttles()
     }
 }

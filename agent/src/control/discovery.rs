@@ -1,12 +1,10 @@
 //! Finding workloads, and arming them: journal first, then the probes' marks.
 
 use std::collections::{BTreeSet, HashMap};
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use levee_policies::capacity::Resources;
 use levee_policies::settings::{self, Mode};
 use levee_policies::units::{CgroupId, Moment};
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify, WatchDescriptor};
@@ -14,7 +12,7 @@ use tracing::warn;
 
 use crate::cgroup::Cgroup;
 use crate::journal::Journal;
-use crate::platform::Platforms;
+use crate::platform::{Platforms, Survey};
 use crate::probes::{Marks, Permits};
 use crate::roster::Roster;
 use crate::sense::scope::{Allowance, Scope};
@@ -42,11 +40,8 @@ pub struct Discovery {
     /// `None` while the next tick must scan.
     scanned_at: Option<Moment>,
     watches: HashMap<CgroupId, WatchDescriptor>,
-    pub entrances: Vec<String>,
-    pub allocated: Option<Resources>,
-    pub configured: Option<Option<Resources>>,
-    pub scratch_dirs: Vec<PathBuf>,
-    pub not_ready: Option<String>,
+    /// The latest, without its workloads and warnings.
+    pub survey: Survey,
     pub platforms: Platforms,
     pub arming: Arming,
 }
@@ -55,7 +50,7 @@ impl Discovery {
     pub fn new(root: Arc<Cgroup>, platforms: Platforms, arming: Arming) -> Result<Self> {
         let changes = Inotify::init(InitFlags::IN_CLOEXEC | InitFlags::IN_NONBLOCK)
             .context("cannot watch for new cgroups: raise fs.inotify.max_user_instances")?;
-        let (changes, (roster, warnings, watches, entrances, allocated, not_ready)) =
+        let (changes, (roster, warnings, watches, survey)) =
             (Arc::new(changes), Default::default());
         Ok(Self {
             root,
@@ -64,11 +59,7 @@ impl Discovery {
             changes,
             scanned_at: None,
             watches,
-            entrances,
-            allocated,
-            configured: None,
-            scratch_dirs: Vec::new(),
-            not_ready,
+            survey,
             platforms,
             arming,
         })
@@ -102,7 +93,7 @@ impl Discovery {
         }
         let roster = Roster::new(&mut survey, scope, &self.roster);
         let mut warnings: BTreeSet<_> =
-            survey.warnings.into_iter().chain(survey.refusals).collect();
+            survey.warnings.drain(..).chain(survey.refusals.drain(..)).collect();
         if let Some(marks) = marks {
             warnings.extend(self.arm(&roster, marks).into_iter().map(|error| format!("{error:#}")));
         }
@@ -113,9 +104,8 @@ impl Discovery {
         }
         (self.roster, self.warnings) = (Arc::new(roster), warnings);
         let in_full = |it: &String| self.root.full_path().join(it).to_string_lossy().into_owned();
-        self.entrances = survey.entrances.iter().map(in_full).collect();
-        (self.configured, self.scratch_dirs) = (survey.configured, survey.scratch_dirs);
-        (self.allocated, self.not_ready) = (survey.allocated, survey.not_ready);
+        survey.entrances = survey.entrances.iter().map(in_full).collect();
+        self.survey = survey;
     }
 
     fn arm(&mut self, roster: &Roster, marks: &mut Marks) -> Vec<anyhow::Error> {

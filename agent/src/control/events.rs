@@ -42,7 +42,6 @@ impl Tally {
     }
 
     pub fn note(&mut self, event: Event, roster: &Roster, mode: Mode) -> Option<Noted> {
-        let name_of = |id: u64| roster.member(CgroupId(id)).map(|it| it.workload.name.clone());
         let dry_run = mode != Mode::Enforce;
         Some(match event {
             Event::Evicted { eviction, reaction, failure, .. } => {
@@ -99,38 +98,35 @@ impl Tally {
                     return None;
                 }
                 self.holds_recorded.insert(workload, now);
-                let workload = name_of(workload.0);
+                let workload = name_of(roster, workload.0);
                 let who = workload.as_ref().map_or("offline work", Name::as_str);
                 let summary =
                     format!("{who} was held at the reserve for {after:.1?}, then resumed");
                 (Record { workload, ..Record::new(Action::Hold, summary) }, None)
             }
-            Event::KernelOom(alarm) => {
-                self.totals.kernel_oom_kills += 1;
-                let limit = roster.limits.iter().find(|limit| limit.cgroup.id().0 == alarm.detail);
-                let is_scope =
-                    roster.scope.as_ref().is_some_and(|it| it.cgroup.id().0 == alarm.detail);
-                let (why, shared) = match (alarm.kind, limit) {
-                    (Alarm::OOM_NODE, _) => ("the node was out of memory".into(), true),
-                    (Alarm::OOM_LIMIT, Some(limit)) => {
-                        (format!("the shared limit of {} ran out", limit.cgroup.name()), true)
-                    }
-                    (Alarm::OOM_LIMIT, None) if is_scope => {
-                        ("the scope's limit ran out".into(), true)
-                    }
-                    (Alarm::OOM_LIMIT, None) => {
-                        ("a limit that is not shared ran out".into(), false)
-                    }
-                    _ => ("a cpuset, a memory policy or SysRq called for it".into(), false),
-                };
-                self.totals.node_oom_kills += u64::from(shared);
-                let workload = name_of(alarm.workload);
-                let home = workload.as_ref().map_or("no listed workload", Name::as_str);
-                let summary = format!("the kernel killed process {} of {home}: {why}", alarm.pid);
-                let record = Record { workload, ..Record::new(Action::KernelOom, summary) };
-                (record, shared.then_some(Cause::KernelOom))
-            }
+            Event::KernelOom(alarm) => self.note_oom(alarm, roster),
         })
+    }
+
+    fn note_oom(&mut self, alarm: Alarm, roster: &Roster) -> Noted {
+        self.totals.kernel_oom_kills += 1;
+        let limit = roster.limits.iter().find(|limit| limit.cgroup.id().0 == alarm.detail);
+        let is_scope = roster.scope.as_ref().is_some_and(|it| it.cgroup.id().0 == alarm.detail);
+        let (why, shared) = match (alarm.kind, limit) {
+            (Alarm::OOM_NODE, _) => ("the node was out of memory".into(), true),
+            (Alarm::OOM_LIMIT, Some(limit)) => {
+                (format!("the shared limit of {} ran out", limit.cgroup.name()), true)
+            }
+            (Alarm::OOM_LIMIT, None) if is_scope => ("the scope's limit ran out".into(), true),
+            (Alarm::OOM_LIMIT, None) => ("a limit that is not shared ran out".into(), false),
+            _ => ("a cpuset, a memory policy or SysRq called for it".into(), false),
+        };
+        self.totals.node_oom_kills += u64::from(shared);
+        let workload = name_of(roster, alarm.workload);
+        let home = workload.as_ref().map_or("no listed workload", Name::as_str);
+        let summary = format!("the kernel killed process {} of {home}: {why}", alarm.pid);
+        let record = Record { workload, ..Record::new(Action::KernelOom, summary) };
+        (record, shared.then_some(Cause::KernelOom))
     }
 
     pub fn note_notice(&mut self, notice: &Notice, mode: Mode) -> Record {
@@ -149,4 +145,8 @@ impl Tally {
         let summary = format!("the kernel killed {count} process(es): {what} ran out");
         (Record::new(Action::KernelOom, summary), shared.then_some(Cause::KernelOom))
     }
+}
+
+fn name_of(roster: &Roster, id: u64) -> Option<Name> {
+    roster.member(CgroupId(id)).map(|it| it.workload.name.clone())
 }

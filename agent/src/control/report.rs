@@ -25,7 +25,7 @@ impl Control {
         } else {
             self.report.pools.is_empty().then(|| "the node's memory cannot be read".to_owned())
         }
-        .or_else(|| self.discovery.not_ready.clone());
+        .or_else(|| self.discovery.survey.not_ready.clone());
         let throttles = self.throttler.report();
         let unsaved =
             "the checkpoint cannot be written, so a restart would lose taints and a pause";
@@ -50,7 +50,7 @@ impl Control {
             memory: self.report.clone(),
             // No scheduler tells a plain host what it has allocated, so the offer stands for that.
             gain: capacity.as_ref().map(|capacity| {
-                capacity.gain(self.discovery.allocated.unwrap_or(capacity.offered))
+                capacity.gain(self.discovery.survey.allocated.unwrap_or(capacity.offered))
             }),
             capacity,
             load_per_core: self.taints.load.load_per_core,
@@ -66,7 +66,7 @@ impl Control {
                 .as_ref()
                 .map(|it| Name::new(&it.cgroup.full_path().to_string_lossy())),
             allowance: self.store.checkpoint.allowance,
-            offline_roots: self.discovery.entrances.clone(),
+            offline_roots: self.discovery.survey.entrances.clone(),
             probes: self.probes.states.clone(),
             probe_costs: self.probes.costs(),
             totals,

@@ -4,9 +4,7 @@
 use std::cell::RefCell;
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::sync::mpsc::{self, Receiver, SyncSender};
-use std::thread;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use anyhow::Result;
@@ -16,6 +14,7 @@ use tracing::{info, warn};
 use crate::audit::{AuditLog, Record};
 use crate::checkpoint::Checkpoint;
 use crate::state_dir::{self, StateDir};
+use crate::worker::Worker;
 
 const BACKLOG: usize = 1024;
 
@@ -34,24 +33,18 @@ pub struct Store {
     saved: Option<Checkpoint>,
     /// The last attempt failed, so the next `save` tries again.
     unsaved: Arc<AtomicBool>,
-    jobs: SyncSender<Job>,
-    /// Disconnects when the thread has finished.
-    finished: Receiver<()>,
-    lost: Arc<AtomicU64>,
-    /// For the platforms.
+    worker: Worker<Job>,
+    /// Those that the platforms, the status and the recorder have yet to get.
     pub recent: RefCell<Vec<Record>>,
 }
 
 impl Store {
     pub fn start(dir: &StateDir, dry_run: bool) -> Result<Self> {
-        let (jobs, backlog) = mpsc::sync_channel(BACKLOG);
-        let (running, finished) = mpsc::channel();
-        let (lost, unsaved) = (Arc::new(AtomicU64::new(0)), Arc::new(AtomicBool::new(false)));
+        let unsaved = Arc::new(AtomicBool::new(false));
         let (log, file) = (AuditLog::new(dir.audit_log()), dir.checkpoint());
         let (saved, unreadable) = (!dry_run).then(|| restore(&file)).unzip();
-        let (failures, failed) = (lost.clone(), unsaved.clone());
-        thread::Builder::new().name("store".into()).spawn(move || {
-            let _running = running;
+        let failed = unsaved.clone();
+        let worker = Worker::start("store", BACKLOG, move |backlog, failures| {
             for job in backlog {
                 let error = match job {
                     Job::Audit(record) => log.append(&record).err(),
@@ -74,9 +67,7 @@ impl Store {
             unreadable: unreadable.flatten(),
             saved,
             unsaved,
-            jobs,
-            finished,
-            lost,
+            worker,
             recent: RefCell::default(),
         })
     }
@@ -90,13 +81,13 @@ impl Store {
             warn!(%id, "{action}: {summary}");
         }
         self.recent.borrow_mut().push(record.clone());
-        self.send(Job::Audit(Box::new(record)));
+        self.worker.send(Job::Audit(Box::new(record)));
     }
 
     pub fn save(&mut self) {
         let is_due = |saved: &Checkpoint| *saved != self.checkpoint || self.unsaved.load(Relaxed);
         if self.saved.as_ref().is_some_and(is_due)
-            && self.send(Job::Checkpoint(self.checkpoint.clone()))
+            && self.worker.send(Job::Checkpoint(self.checkpoint.clone()))
         {
             self.saved = Some(self.checkpoint.clone());
         }
@@ -105,12 +96,12 @@ impl Store {
     /// The result closes once all that was sent before has been written.
     pub fn flush(&self) -> oneshot::Receiver<()> {
         let (done, is_done) = oneshot::channel();
-        let _ = self.jobs.try_send(Job::Flush(done));
+        self.worker.offer(Job::Flush(done));
         is_done
     }
 
     pub fn lost(&self) -> u64 {
-        self.lost.load(Relaxed)
+        self.worker.lost()
     }
 
     pub fn is_unsaved(&self) -> bool {
@@ -120,14 +111,7 @@ impl Store {
     /// Waits for the backlog to be written, but not for a hung disk.
     pub fn finish(mut self, patience: Duration) {
         self.save();
-        drop(self.jobs);
-        let _ = self.finished.recv_timeout(patience);
-    }
-
-    fn send(&self, job: Job) -> bool {
-        let sent = self.jobs.try_send(job).is_ok();
-        self.lost.fetch_add(u64::from(!sent), Relaxed);
-        sent
+        self.worker.finish(patience);
     }
 }
 

@@ -82,8 +82,12 @@ impl Control {
         request(evictions);
 
         let mut disks = config.scratch.clone();
-        let more =
-            self.discovery.scratch_dirs.iter().filter(|dir| !config.scratch.dirs.contains(dir));
+        let more = self
+            .discovery
+            .survey
+            .scratch_dirs
+            .iter()
+            .filter(|dir| !config.scratch.dirs.contains(dir));
         disks.dirs.extend(more.cloned());
         self.disks = self.scanner.poll(&disks, interval.after, &self.discovery.roster);
         self.scratch.watch(&config.scratch, self.disks.volumes.iter().flatten());
@@ -101,7 +105,7 @@ impl Control {
         }
 
         self.offer.step(
-            (&config.capacity, self.discovery.configured),
+            (&config.capacity, self.discovery.survey.configured),
             (interval, report, rules),
             store,
         );

@@ -23,11 +23,12 @@ use levee_policies::units::{Bytes, Moment, Name, Span};
 use serde::Deserialize;
 
 use self::entry::{Entry, Header, Start, Tick};
-use self::writer::{Batch, Writer};
+use self::writer::Batch;
 use crate::audit::Record;
 use crate::config::{Config, Origin};
 use crate::judge::Judge;
 use crate::sys;
+use crate::worker::Worker;
 
 pub use entry::{Decision, Judged, Pass, PoolKind};
 pub use files::{Recording, find, list};
@@ -90,7 +91,7 @@ pub struct Flight {
     /// `None` while the recorder is off.
     newer: Option<Segment>,
     open: Option<Open>,
-    writer: Writer,
+    writer: Worker<Batch>,
 }
 
 impl Flight {
@@ -104,7 +105,7 @@ impl Flight {
             older,
             newer,
             open,
-            writer: Writer::start(dir)?,
+            writer: writer::start(dir)?,
         })
     }
 
@@ -169,7 +170,6 @@ impl Flight {
         });
     }
 
-    /// Recordings that could not be written, or not to their end.
     pub fn lost(&self) -> u64 {
         self.writer.lost()
     }

@@ -4,10 +4,8 @@ use std::fs;
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::mpsc::{self, Receiver, SyncSender};
-use std::thread;
-use std::time::Duration;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::mpsc::Receiver;
 
 use anyhow::{Result, ensure};
 use levee_policies::units::Bytes;
@@ -17,6 +15,7 @@ use tracing::warn;
 use super::entry::{Entry, Header, Start};
 use super::files::{self, FORMAT, MAX_SIZE};
 use crate::state_dir::{Versioned, create_private_dir, private_file};
+use crate::worker::Worker;
 
 const BACKLOG: usize = 64;
 
@@ -29,49 +28,20 @@ pub struct Batch {
     pub max_size: Bytes,
 }
 
-pub struct Writer {
-    batches: SyncSender<Batch>,
-    /// Disconnects when the thread has finished.
-    finished: Receiver<()>,
-    lost: Arc<AtomicU64>,
-}
-
-impl Writer {
-    pub fn start(dir: PathBuf) -> Result<Self> {
-        let (batches, backlog) = mpsc::sync_channel::<Batch>(BACKLOG);
-        let ((running, finished), lost) = (mpsc::channel(), Arc::<AtomicU64>::default());
-        let failures = lost.clone();
-        thread::Builder::new().name("recorder".into()).spawn(move || {
-            let (_running, mut broken) = (running, String::new());
-            for batch in backlog {
-                if batch.id != broken
-                    && let Err(error) = append(&dir, &batch)
-                {
-                    warn!("the recording of {} ends early: {error:#}", batch.id);
-                    failures.fetch_add(1, Relaxed);
-                    broken = batch.id;
-                }
+/// What it loses are recordings that could not be written, or not to their end.
+pub fn start(dir: PathBuf) -> io::Result<Worker<Batch>> {
+    Worker::start("recorder", BACKLOG, move |backlog: Receiver<Batch>, lost| {
+        let mut broken = String::new();
+        for batch in backlog {
+            if batch.id != broken
+                && let Err(error) = append(&dir, &batch)
+            {
+                warn!("the recording of {} ends early: {error:#}", batch.id);
+                lost.fetch_add(1, Relaxed);
+                broken = batch.id;
             }
-        })?;
-        Ok(Self { batches, finished, lost })
-    }
-
-    /// Returns whether there was room for it.
-    pub fn send(&self, batch: Batch) -> bool {
-        let sent = self.batches.try_send(batch).is_ok();
-        self.lost.fetch_add(u64::from(!sent), Relaxed);
-        sent
-    }
-
-    pub fn lost(&self) -> u64 {
-        self.lost.load(Relaxed)
-    }
-
-    /// Waits for the backlog to be written, but not for a hung disk.
-    pub fn finish(self, patience: Duration) {
-        drop(self.batches);
-        let _ = self.finished.recv_timeout(patience);
-    }
+        }
+    })
 }
 
 /// All of the batch or none of it.

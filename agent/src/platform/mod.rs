@@ -1,4 +1,4 @@
-//! Platforms: who owns the workloads. Nothing outside a platform's folder knows which one it is.
+//! Platforms: who owns the workloads. Only a platform's folder knows which workloads are its own.
 
 pub mod host;
 pub mod kubernetes;
@@ -53,7 +53,7 @@ pub trait Platform {
 /// How a platform reaches the control loop.
 #[derive(Clone)]
 pub struct Outbox {
-    /// It has one message at most for each eviction.
+    /// It has only a few messages for each eviction.
     pub news: mpsc::UnboundedSender<News>,
     /// A survey would now find something new.
     pub changed: Arc<Notify>,

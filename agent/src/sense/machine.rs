@@ -65,6 +65,17 @@ pub struct Attributes {
 }
 
 impl Attributes {
+    /// Each by its name.
+    pub fn texts(&self) -> [(&'static str, Option<&str>); 5] {
+        [
+            ("cpuarch", Some(self.cpuarch.as_str())),
+            ("cpumodel", self.cpumodel.as_ref().map(Name::as_str)),
+            ("disktype", self.disktype.as_deref()),
+            ("lifecycle", self.lifecycle.as_ref().map(Name::as_str)),
+            ("cpuperf", self.cpuperf.as_ref().map(Name::as_str)),
+        ]
+    }
+
     pub fn of_this_node(settings: &NodeSettings) -> Self {
         Self {
             cpuarch: std::env::consts::ARCH.into(),

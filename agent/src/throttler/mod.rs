@@ -9,8 +9,7 @@ mod knob;
 
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender};
-use std::thread;
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::Duration;
 
 use anyhow::Result;
@@ -18,6 +17,7 @@ use levee_policies::throttle::Limit;
 use tokio::sync::{oneshot, watch};
 
 use crate::cgroup::Cgroup;
+use crate::worker::Worker;
 
 pub use book::{Book, InForce, Report, undo};
 
@@ -30,21 +30,18 @@ pub struct Orders {
     pub limits: Vec<(Arc<Cgroup>, Limit)>,
 }
 
+type Job = (Orders, oneshot::Sender<()>);
+
 pub struct Throttler {
-    orders: SyncSender<(Orders, oneshot::Sender<()>)>,
+    worker: Worker<Job>,
     report: watch::Receiver<Report>,
-    /// Disconnects when the thread has finished.
-    finished: Receiver<()>,
 }
 
 impl Throttler {
     pub fn start(journal: PathBuf) -> Result<Self> {
-        let (orders, backlog) = mpsc::sync_channel::<(Orders, oneshot::Sender<()>)>(8);
         let (reports, report) = watch::channel(Report::default());
-        let (running, finished) = mpsc::channel();
         let mut book = Book::new(journal)?;
-        thread::Builder::new().name("throttler".into()).spawn(move || {
-            let _running = running;
+        let worker = Worker::start("throttler", 8, move |backlog: Receiver<Job>, _| {
             loop {
                 let first = backlog.recv_timeout(EXPIRY);
                 let is_last = matches!(first, Err(RecvTimeoutError::Disconnected));
@@ -56,13 +53,13 @@ impl Throttler {
                 }
             }
         })?;
-        Ok(Self { orders, report, finished })
+        Ok(Self { worker, report })
     }
 
     /// The result closes once the orders have been carried out, or dropped for a full backlog.
     pub fn order(&self, orders: Orders) -> oneshot::Receiver<()> {
         let (done, is_done) = oneshot::channel();
-        let _ = self.orders.try_send((orders, done));
+        self.worker.offer((orders, done));
         is_done
     }
 
@@ -72,8 +69,7 @@ impl Throttler {
 
     /// Undoes everything. What cannot be undone in time stays in the journal.
     pub fn finish(self, patience: Duration) {
-        drop(self.orders);
-        let _ = self.finished.recv_timeout(patience);
+        self.worker.finish(patience);
     }
 }
 

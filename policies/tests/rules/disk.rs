@@ -175,3 +175,16 @@ fn evicts_only_when_the_floor_brings_no_relief() {
     assert!(bench.run(6).is_empty());
     assert_eq!(bench.run(5), ["job"]);
 }
+
+/// A recording could not hold an infinite figure.
+#[test]
+fn the_state_stays_finite_through_a_calm_day_after_a_cap() {
+    let mut bench = Bench::new(500.0, 50.0, false);
+    bench.run(20);
+    assert!(bench.cap().is_some());
+
+    bench.job = 0.0;
+    bench.run(86_400);
+
+    assert!(!format!("{:?}", bench.state).contains("inf"));
+}

@@ -17,7 +17,7 @@ use nix::unistd::Pid;
 use serde_json::Value;
 
 const SWITCH_PAIRS: usize = 20;
-const REDIS_PAIRS: usize = 100;
+const REDIS_PAIRS: usize = 80;
 
 struct Process(Child);
 

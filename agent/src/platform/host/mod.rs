@@ -13,7 +13,6 @@ use std::sync::Arc;
 use levee_policies::decision::Eviction;
 use levee_policies::snapshot::Traits;
 use levee_policies::units::CgroupId;
-use nix::sys::signal::Signal;
 use serde::Deserialize;
 
 use self::selector::{SYSTEM_SLICE, is_slice_path};
@@ -83,10 +82,7 @@ impl Platform for Host {
     }
 
     fn evicted(&mut self, member: &Member, eviction: &Eviction) -> std::io::Result<()> {
-        if !eviction.grace.is_zero() {
-            member.cgroup.signal(Signal::SIGTERM, |_| true)?;
-        }
-        Ok(())
+        member.ask_to_leave(eviction)
     }
 }
 

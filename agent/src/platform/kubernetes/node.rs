@@ -12,7 +12,6 @@ use super::known::Known;
 use super::objects::{Amounts, Node};
 use super::settings::{Effect, Settings};
 use crate::platform::label_value;
-use crate::sense::machine::Attributes;
 use crate::status::Status;
 
 const ACCEPTS: &str = "levee.sh/accepts-offline";
@@ -76,11 +75,8 @@ fn condition_type(taint: Taint) -> &'static str {
 
 impl Wanted {
     pub fn of(status: &Status, known: &Known, settings: &Settings) -> Self {
-        let Attributes { cpuarch, cpumodel, disktype, lifecycle, cpuperf } = &status.attributes;
-        let [model, lifecycle, speed] =
-            [cpumodel, lifecycle, cpuperf].map(|it| it.as_ref().map(Name::as_str));
         let accepts = status.taints.is_empty().to_string();
-        let values = [Some(&*accepts), Some(cpuarch), model, disktype.as_deref(), lifecycle, speed];
+        let values = [Some(&*accepts)].into_iter().chain(status.attributes.texts().map(|it| it.1));
 
         let tainted = Taint::ALL.map(|taint| {
             let active = status.taints.iter().find(|active| active.taint == taint);

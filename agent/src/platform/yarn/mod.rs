@@ -27,7 +27,6 @@ use anyhow::Result;
 use levee_policies::decision::{Eviction, Rule};
 use levee_policies::settings::{Mode, Protect};
 use levee_policies::units::CgroupId;
-use nix::sys::signal::Signal;
 use tokio::sync::{Mutex, watch};
 
 use self::http::{Failure, Http};
@@ -169,10 +168,7 @@ impl Platform for Yarn {
         {
             tokio::spawn(async move { shared.preempt(&id, &told, false).await });
         }
-        if !eviction.grace.is_zero() {
-            member.cgroup.signal(Signal::SIGTERM, |_| true)?;
-        }
-        Ok(())
+        member.ask_to_leave(eviction)
     }
 
     fn publish(&mut self, status: &Status, _records: &[Record]) {

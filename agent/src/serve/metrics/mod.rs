@@ -22,7 +22,6 @@ use prometheus_client::registry::Registry;
 use self::page::{Labels, Page, Value, bytes, whole};
 use crate::probes::{Mechanism, ProbeCost};
 use crate::reflex::{PoolStatus, Worst};
-use crate::sense::machine::Attributes;
 use crate::status::Status;
 
 pub use settings::Settings;
@@ -134,10 +133,7 @@ fn throttles(page: &mut Page<'_>, Status { totals, throttles, .. }: &Status) -> 
 
 #[rustfmt::skip]
 fn node(page: &mut Page<'_>, status: &Status) -> fmt::Result {
-    let Attributes { cpuarch, cpumodel, disktype, lifecycle, cpuperf } = &status.attributes;
-    let names = [("cpumodel", cpumodel), ("lifecycle", lifecycle), ("cpuperf", cpuperf)];
-    let mut labels = vec![("cpuarch", cpuarch.clone()), ("disktype", disktype.clone().unwrap_or_default())];
-    labels.extend(names.map(|(key, name)| (key, name.as_ref().map(ToString::to_string).unwrap_or_default())));
+    let labels = Vec::from(status.attributes.texts().map(|(key, it)| (key, it.unwrap_or_default().to_owned())));
     page.family(Gauge, "node_info", "The node's attributes.", [(labels, whole(1))])?;
     if let Some(seconds) = status.reference_seconds {
         page.single(Gauge, "cpu_reference_seconds", "The CPU time that a fixed piece of arithmetic takes here.", Value::Real(seconds))?;

@@ -78,10 +78,13 @@ impl Guard {
                 (running.pid, running.agent) = (agent.pid(), Some(agent));
             }
             Self::Earlyoom => {
-                let line = kernel::figure("/proc/meminfo", "MemAvailable:")? - (headroom >> 10);
+                let kib = |key| kernel::figure("/proc/meminfo", key).map(|it| it as f64);
+                // It compares shares of these two. A size, with `-M`, would give it a lower line.
+                let (available, anonymous) = (kib("MemAvailable:")?, kib("AnonPages:")?);
+                let line = (available - headroom as f64 / 1024.0) / (available + anonymous) * 100.0;
                 // SIGKILL at the line itself, whatever the swap, at raised priority.
                 running.spawn(
-                    &format!("earlyoom -M {line},{line} -s 100,100 -r 0 -p"),
+                    &format!("earlyoom -m {line:.3},{line:.3} -s 100,100 -r 0 -p"),
                     "SIGKILL when",
                 )?;
             }

@@ -68,6 +68,8 @@ fn perform(load: Load, memory: &mut Vec<MmapMut>, background: &mut Background) -
             (0..times).try_for_each(|_| allocate(bytes, bytes, Pages::Small).map(drop))?
         }
         Load::Free => memory.clear(),
+        Load::Map(file) => memory.push(map(&File::options().read(true).write(true).open(file)?)?),
+        Load::Lock => memory.iter().try_for_each(MmapMut::lock)?,
         Load::Sweep => loop {
             memory.iter_mut().for_each(|region| touch(region));
         },
@@ -166,6 +168,12 @@ fn allocate(mapped: i64, touched: i64, pages: Pages) -> Result<MmapMut> {
     region.advise(if let Pages::Huge = pages { Advice::HugePage } else { Advice::NoHugePage })?;
     touch(&mut region[..touched as usize]);
     Ok(region)
+}
+
+#[expect(unsafe_code, reason = "mapping a file is the behaviour under test")]
+fn map(file: &File) -> Result<MmapMut> {
+    // SAFETY: nothing else changes the file.
+    Ok(unsafe { MmapOptions::new().populate().map_mut(file) }?)
 }
 
 fn touch(region: &mut [u8]) {
