@@ -45,7 +45,7 @@ pub struct Start {
 pub enum Entry {
     Pass(Pass),
     Tick(Tick),
-    Record(Moment, Record),
+    Record(Moment, Box<Record>),
 }
 
 impl Entry {

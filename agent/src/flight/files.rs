@@ -93,7 +93,7 @@ impl Recording {
 
     pub fn records(&self) -> impl Iterator<Item = (Moment, &Record)> {
         self.entries.iter().filter_map(|entry| match entry {
-            Entry::Record(at, record) => Some((*at, record)),
+            Entry::Record(at, record) => Some((*at, &**record)),
             _ => None,
         })
     }

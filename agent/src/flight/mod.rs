@@ -160,7 +160,7 @@ impl Flight {
                 self.open = self.open.take().or_else(|| self.begin(&record.id, now));
                 self.open.iter_mut().for_each(|open| open.latest_incident = now);
             }
-            self.add(Entry::Record(now, record.clone()));
+            self.add(Entry::Record(now, Box::new(record.clone())));
         }
         self.send();
         self.open.take_if(|open| {
