@@ -10,7 +10,7 @@ use serde_json::json;
 /// Each pod that has a sandbox has one shim, and nothing else has any.
 pub fn ensure_no_shim_is_left(cluster: &Cluster) -> Result<()> {
     until("one shim for each pod", || {
-        let shims = cluster.shell("pidof containerd-shim-runc-v2")?.split(' ').count();
+        let shims = cluster.shims()?.len();
         Ok(shims
             == cluster.list("pods --all-namespaces --field-selector=status.phase=Running")?.len())
     })

@@ -25,31 +25,25 @@ const NEED_NO_GUARD: &[&str] = &[
     "faults::strangers::a_user",
     "operate::alerts::promtool",
 ];
-/// What `--brief` leaves out, and the cells of the matrix that it keeps.
-const SLOWEST: &[&str] = &[
-    // It builds the agent again.
-    CARGO_INSTALL,
-    // Of Kubernetes.
-    "cgroupfs::",
-    "classes::k9",
-    "eviction::k1",
-    "lifecycle::k5",
-    "lifecycle::the_plain_manifests",
-    "scheduling::k5",
-    // Of YARN, each of which starts a JVM in the guest.
-    "capacity::y3",
-    "eviction::a_mapreduce_job",
-    "legacy::",
-    "unprepared::",
+/// All that `--brief` keeps of Kubernetes and YARN, where a scenario takes about a minute.
+const BRIEF_CLUSTER: &[&str] = &[
+    "eviction::a_runaway_job",
+    "eviction::k2_k3",
+    "eviction::k3_a_pod",
+    "capacity::an_idle_node",
+    "capacity::y1",
+    "eviction::y4_a_runaway",
 ];
+/// It builds the agent again, so `--brief` leaves it out.
 const CARGO_INSTALL: &str = "operate::install::cargo_install";
 const BRIEF_CELLS: [&str; 3] = ["hybrid cgroups on 5.10", "7.x", "BPF denied"];
 
 fn tier_of(program: &'static str, scenario: &str) -> &'static str {
     match scenario.split("::").next() {
         _ if program != "scenarios" => program,
-        // The rules that take seconds to act are kept out of the default tier.
+        // Whatever waits for the slower rules or the recorder is kept out of the default tier.
         Some("cache" | "capacity" | "cpu" | "disk" | "scope" | "scratch") => "policy",
+        Some("control" | "incidents") => "policy",
         module => TIERS.into_iter().find(|tier| Some(*tier) == module).unwrap_or("guest"),
     }
 }
@@ -68,7 +62,7 @@ pub struct Arguments {
     /// must then fail, and is reported if it does not
     #[arg(long)]
     unguarded: bool,
-    /// Leave out the slowest scenarios and most cells of the matrix, as CI does
+    /// Leave out most of the matrix, Kubernetes and YARN, as CI does
     #[arg(long)]
     brief: bool,
     /// In the matrix, only this cell of docs/kernels.md; may be repeated
@@ -144,7 +138,11 @@ fn scenarios(words: &[String], arguments: &Arguments) -> Result<()> {
     let is_in = |starts: &[&str], name: &str| starts.iter().any(|start| name.starts_with(start));
     all.retain(|it| words.iter().any(|word| picks(word, it)));
     all.retain(|(_, name)| !(*unguarded && is_in(NEED_NO_GUARD, name)));
-    all.retain(|(_, name)| !(*brief && is_in(SLOWEST, name)));
+    let is_brief = |(tier, name): &(&str, String)| match *tier {
+        "kubernetes" | "yarn" => is_in(BRIEF_CLUSTER, name),
+        _ => !name.starts_with(CARGO_INSTALL),
+    };
+    all.retain(|it| !brief || is_brief(it));
     ensure!(!all.is_empty(), "there are no scenarios to run");
     if *list {
         all.iter().for_each(|(_, name)| println!("{name}"));

@@ -63,6 +63,8 @@ pub struct Cluster {
     pub namespace: String,
     dir: PathBuf,
     oom_kills_before: String,
+    /// An overloaded containerd can leak one, which is no fault of the next scenario.
+    earlier_shims: Vec<String>,
 }
 
 impl Cluster {
@@ -70,8 +72,12 @@ impl Cluster {
         let dir = env::var_os("LEVEE_CLUSTER");
         let dir =
             dir.context("this needs a throwaway cluster: use `cargo xtask test kubernetes`")?;
-        let mut cluster =
-            Self { namespace: namespace.into(), dir: dir.into(), oom_kills_before: String::new() };
+        let mut cluster = Self {
+            namespace: namespace.into(),
+            dir: dir.into(),
+            oom_kills_before: String::new(),
+            earlier_shims: Vec::new(),
+        };
         cluster.kubectl(&format!("create namespace {namespace}"))?;
         until("the node to be ready", || {
             let is_ready = cluster
@@ -80,7 +86,18 @@ impl Cluster {
             Ok(is_ready && cluster.get("serviceaccount default").is_ok())
         })?;
         cluster.oom_kills_before = cluster.oom_kills()?;
+        cluster.earlier_shims = cluster.shims()?;
         Ok(cluster)
+    }
+
+    /// The process ids of containerd's shims that have started during this scenario.
+    pub fn shims(&self) -> Result<Vec<String>> {
+        let all = self.shell("pidof containerd-shim-runc-v2 || true")?;
+        Ok(all
+            .split_whitespace()
+            .map(String::from)
+            .filter(|it| !self.earlier_shims.contains(it))
+            .collect())
     }
 
     pub fn kubectl(&self, words: &str) -> Result<String> {

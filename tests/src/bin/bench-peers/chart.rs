@@ -41,13 +41,14 @@ pub fn overshoot_by_rate(curves: &[(Guard, Vec<(f64, Samples)>)]) -> Result<Stri
     for ((guard, points), colour) in curves.iter().zip(COLOURS) {
         let mut worst: Vec<_> = points.iter().map(|(rate, past)| (*rate, past.worst())).collect();
         worst.sort_by(|a, b| a.0.total_cmp(&b.0));
-        let style = colour.filled().stroke_width(3);
+        // It tends to lie under the line of no guard.
+        let style = colour.filled().stroke_width(if *guard == Guard::SystemdOomd { 8 } else { 3 });
         chart
             .draw_series(LineSeries::new(worst, style).point_size(4))?
             .label(guard.to_string())
             .legend(move |(x, y)| PathElement::new([(x, y), (x + 20, y)], style));
         let ring = |(rate, past): &(f64, Samples)| Circle::new((*rate, past.median()), 4, colour);
-        chart.draw_series(points.iter().map(ring))?;
+        chart.draw_series(points.iter().filter(|(_, past)| past.median() >= 0.0).map(ring))?;
     }
     let mut legend = chart.configure_series_labels();
     legend.position(SeriesLabelPosition::MiddleRight).label_font(("sans-serif", 16));

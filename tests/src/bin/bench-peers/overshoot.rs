@@ -12,7 +12,7 @@ use crate::guard::Guard;
 
 const ROUNDS: usize = 5;
 const HEADROOM: i64 = mib(250);
-const PACED: [Runaway; 2] = [Runaway::Paced(100), Runaway::Paced(300)];
+const PACED: [Runaway; 2] = [Runaway::Paced(100), Runaway::Paced(200)];
 
 pub fn measure(card: &mut Scorecard) -> Result<()> {
     let mut arena = Arena::new()?;
