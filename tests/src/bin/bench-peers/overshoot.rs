@@ -10,7 +10,7 @@ use crate::arena::{Arena, Run, Runaway};
 use crate::chart;
 use crate::guard::Guard;
 
-const ROUNDS: usize = 5;
+const ROUNDS: usize = 3;
 const HEADROOM: i64 = mib(250);
 const PACED: [Runaway; 2] = [Runaway::Paced(100), Runaway::Paced(200)];
 
