@@ -83,6 +83,12 @@ pub struct Judge {
 }
 
 impl Judge {
+    /// No rule has a throttle, whether enforced or observed.
+    pub fn is_idle(&self) -> bool {
+        let outcomes = [&self.cpu.outcome, &self.disk.outcome, &self.cache.outcome];
+        outcomes.iter().all(|it| it.throttles.is_empty())
+    }
+
     /// `snapshot` is the end of `interval`.
     pub fn step(
         &mut self,
@@ -91,21 +97,22 @@ impl Judge {
         circumstances: &Circumstances,
     ) -> Ruling {
         let mut ruling = Ruling::default();
-        ruling.evictions.extend(stall::step(
-            &mut self.stall,
-            &config.memory,
-            &config.protect,
-            snapshot,
-        ));
+        if snapshot.ends_rest {
+            // Over so long an interval a short peak would look like lasting harm.
+            self.stall = stall::State::default();
+        }
+        let (memory, protect) = (&config.memory, &config.protect);
+        ruling.evictions.extend(stall::step(&mut self.stall, memory, protect, snapshot));
         let Some(memory) = circumstances.memory.clone() else { return ruling };
         let docket = &circumstances.docket(config, snapshot);
-        let outcomes = [
-            self.cpu.step(config.cpu.mode, |it| cpu::step(it, &config.cpu, interval, docket)),
-            self.disk.step(config.disk.mode, |it| disk::step(it, &config.disk, interval, docket)),
-            self.cache
-                .step(config.cache.mode, |it| cache::step(it, &config.cache, interval, memory)),
-        ];
-        for (mode, outcome) in outcomes {
+        let contention = (!snapshot.ends_rest).then(|| {
+            let disk = |it: &mut _| disk::step(it, &config.disk, interval, docket);
+            let cpu = |it: &mut _| cpu::step(it, &config.cpu, interval, docket);
+            [self.cpu.step(config.cpu.mode, cpu), self.disk.step(config.disk.mode, disk)]
+        });
+        let cache = |it: &mut _| cache::step(it, &config.cache, interval, memory);
+        let cache = self.cache.step(config.cache.mode, cache);
+        for (mode, outcome) in contention.into_iter().flatten().chain([cache]) {
             ruling.notices.extend(outcome.notices.drain(..).map(|notice| (notice, mode)));
             ruling.evictions.append(&mut outcome.evictions);
         }

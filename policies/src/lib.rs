@@ -4,6 +4,7 @@
 //! passes it measurements and the time, and carries out what it returns.
 
 pub mod cache;
+pub mod calm;
 pub mod capacity;
 pub mod cpu;
 pub mod decision;

@@ -242,6 +242,9 @@ pub struct Snapshot {
     /// Disks and partitions, by `MAJOR:MINOR`.
     pub devices: BTreeMap<String, Device>,
     pub workloads: Vec<Sample>,
+    /// The node was calm for most of the time since the last snapshot, and has just been stirred.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub ends_rest: bool,
 }
 
 impl Snapshot {

@@ -32,6 +32,14 @@ pub struct State {
     surge: Option<(Bytes, Moment)>,
 }
 
+impl State {
+    /// Says that next to nothing has been charged since the last reading, so that a surge which
+    /// begins now is not averaged over that time.
+    pub fn skip_to(&mut self, now: Moment) {
+        self.last.iter_mut().for_each(|(_, at)| *at = now);
+    }
+}
+
 /// Whether a surge has just begun, or has halved free memory since it was reported.
 pub fn step(state: &mut State, reading: Reading, now: Moment) -> bool {
     let (before, then) = *state.last.get_or_insert((reading, now));

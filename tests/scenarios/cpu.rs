@@ -7,7 +7,7 @@ use nix::sys::signal::Signal;
 const UNLIMITED: &str = "max 100000";
 
 /// Idle priority ranks a job only among its siblings, so below `jobs` it is no help to a service.
-const BEYOND_IDLE: &str = "[[host.offline]]\ncgroup = 'jobs/*'\n";
+pub const BEYOND_IDLE: &str = "[[host.offline]]\ncgroup = 'jobs/*'\n";
 pub const BATCH_AND_JOBS: &str =
     "cpu.lasting = '1s'\nhost.offline = [{ children_of = 'batch' }, { cgroup = 'jobs/*' }]";
 /// A floor so high that squeezing cannot be enough, and a short way from there to an eviction.

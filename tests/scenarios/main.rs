@@ -18,6 +18,7 @@ mod operating;
 mod pressure;
 mod psi_off;
 mod refusals;
+mod resting;
 mod scope;
 mod scratch;
 mod signals;

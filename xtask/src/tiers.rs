@@ -43,7 +43,7 @@ fn tier_of(program: &'static str, scenario: &str) -> &'static str {
         _ if program != "scenarios" => program,
         // Whatever waits for the slower rules or the recorder is kept out of the default tier.
         Some("cache" | "capacity" | "cpu" | "disk" | "scope" | "scratch") => "policy",
-        Some("control" | "incidents") => "policy",
+        Some("control" | "incidents" | "resting") => "policy",
         module => TIERS.into_iter().find(|tier| Some(*tier) == module).unwrap_or("guest"),
     }
 }

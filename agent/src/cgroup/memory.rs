@@ -12,18 +12,18 @@ const MAX_PROCESSES_WEIGHED: usize = 256;
 impl Cgroup {
     /// By the memory controller or, where the cgroup has none, by its processes.
     pub fn usage(&self) -> Option<Usage> {
-        self.usage_by(&self.read("memory.stat"))
+        self.usage_by(&self.read("memory.stat"), self.charged())
     }
 
-    /// That, and its page cache.
-    pub fn memory(&self) -> (Option<Usage>, Option<Cache>) {
+    /// That, and its page cache. `charged` has just been read.
+    pub fn memory(&self, charged: Option<Bytes>) -> (Option<Usage>, Option<Cache>) {
         let stat = self.read("memory.stat");
-        (self.usage_by(&stat), stat.ok().and_then(|stat| cache_from(&stat)))
+        (self.usage_by(&stat, charged), stat.ok().and_then(|stat| cache_from(&stat)))
     }
 
-    fn usage_by(&self, stat: &std::io::Result<String>) -> Option<Usage> {
+    fn usage_by(&self, stat: &std::io::Result<String>, charged: Option<Bytes>) -> Option<Usage> {
         match stat {
-            Ok(stat) => self.usage_from(stat),
+            Ok(stat) => usage_from(stat, charged?),
             Err(error) if is_gone(error) => self.usage_of_processes(),
             Err(_) => None,
         }
@@ -31,7 +31,7 @@ impl Cgroup {
 
     /// By the memory controller alone, which alone sees memory that dying processes still hold.
     pub fn charged_usage(&self) -> Option<Usage> {
-        self.usage_from(&self.read("memory.stat").ok()?)
+        usage_from(&self.read("memory.stat").ok()?, self.charged()?)
     }
 
     pub fn charged(&self) -> Option<Bytes> {
@@ -62,19 +62,6 @@ impl Cgroup {
         Some(keyed(&events, "max")? + keyed(&events, "high")?)
     }
 
-    /// Starts from `memory.current`, which falls when pages are freed. `anon` falls earlier, when
-    /// they are unmapped, and leaves out kernel memory.
-    fn usage_from(&self, stat: &str) -> Option<Usage> {
-        let item = |key| keyed(stat, key).map(Bytes);
-        let reclaimable = item("active_file")? + item("inactive_file")? + item("slab_reclaimable")?;
-        let shared = item("shmem")?;
-        Some(Usage {
-            private_bytes: self.charged()? - reclaimable - shared,
-            shared_bytes: shared,
-            shared_mapped_bytes: shared.min(item("file_mapped")?),
-        })
-    }
-
     fn usage_of_processes(&self) -> Option<Usage> {
         let anonymous_pages = |pid: i32| {
             let pages = Process::new(pid).ok()?.statm().ok()?;
@@ -88,6 +75,19 @@ impl Cgroup {
     fn size(&self, file: &str) -> Option<Bytes> {
         self.read(file).ok()?.trim_end().parse().ok().map(Bytes)
     }
+}
+
+/// Starts from `memory.current`, which falls when pages are freed. `anon` falls earlier, when
+/// they are unmapped, and leaves out kernel memory.
+fn usage_from(stat: &str, charged: Bytes) -> Option<Usage> {
+    let item = |key| keyed(stat, key).map(Bytes);
+    let reclaimable = item("active_file")? + item("inactive_file")? + item("slab_reclaimable")?;
+    let shared = item("shmem")?;
+    Some(Usage {
+        private_bytes: charged - reclaimable - shared,
+        shared_bytes: shared,
+        shared_mapped_bytes: shared.min(item("file_mapped")?),
+    })
 }
 
 fn cache_from(stat: &str) -> Option<Cache> {

@@ -11,7 +11,8 @@ use super::{Control, start};
 use crate::audit::{Action, Record};
 use crate::reflex::Request;
 use crate::sense::machine::Attributes;
-use crate::serve::socket::{Command, Order};
+use crate::serve::Order;
+use crate::serve::socket::Command;
 use crate::throttler::Orders;
 
 /// How long a reply waits for the change to reach the cgroups and the disk.
@@ -19,6 +20,7 @@ const PATIENCE: Duration = Duration::from_secs(5);
 
 impl Control {
     pub(super) fn obey(&mut self, Order { command, done }: Order) {
+        self.stir();
         let records = self.store.checkpoint.obey(command);
         self.store.save();
         records.into_iter().for_each(|record| self.store.audit(record));

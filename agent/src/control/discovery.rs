@@ -75,6 +75,11 @@ impl Discovery {
         births > 0
     }
 
+    /// Nothing is known to have changed, and whatever does will raise an event.
+    pub fn is_settled(&self) -> bool {
+        self.scanned_at.is_some()
+    }
+
     pub fn is_due(&self) -> bool {
         self.scanned_at.is_none_or(|at| sys::now().since(at) >= RESCAN)
     }

@@ -8,6 +8,7 @@ mod events;
 mod evictions;
 mod orders;
 mod report;
+mod rest;
 mod start;
 mod store;
 mod supervisor;
@@ -34,6 +35,7 @@ use self::discovery::Discovery;
 use self::drain::Drain;
 use self::events::{Noted, Tally};
 use self::evictions::Evictions;
+use self::rest::Rest;
 use self::store::Store;
 use self::taints::Taints;
 use crate::audit::Record;
@@ -48,7 +50,8 @@ use crate::sense::oom::OomCounters;
 use crate::sense::scratch::{Reading, Scanner};
 use crate::sense::snapshot::Sampler;
 use crate::sense::speed::Speed;
-use crate::serve::socket::Order;
+use crate::serve::Order;
+use crate::serve::socket::Command;
 use crate::status::Status;
 use crate::sys;
 use crate::throttler::Throttler;
@@ -91,6 +94,7 @@ struct Control {
     silent_ticks: u32,
     /// The next tick should come early.
     surged: bool,
+    rest: Rest,
 
     scratch: scratch::State,
     rules: Judge,
@@ -134,7 +138,9 @@ impl Control {
             tokio::select! {
                 _ = ticks.tick() => {
                     let began = Instant::now();
-                    self.tick()?;
+                    if !self.tick(false)? {
+                        continue;
+                    }
                     // Ticks that ran end to end would leave the servers and platforms no time.
                     if began.elapsed() > TICK / 2 {
                         ticks.reset_after(began.elapsed());
@@ -150,6 +156,7 @@ impl Control {
                     if self.discovery.has_births() {
                         next_scan = self.timed_scan();
                     }
+                    self.stir();
                     continue;
                 }
                 _ = async { sleep_until(next_scan).await; changed.notified().await } => {
@@ -161,7 +168,18 @@ impl Control {
                     News::Record(record) => self.store.audit(*record),
                 },
                 _ = edited.notified() => self.reload(),
-                Some(order) = orders.recv() => self.obey(order),
+                Some(order) = orders.recv() => match order.command {
+                    Command::Status => {
+                        // This thread runs the reader too, once the status below has been sent.
+                        let _ = order.done.send(());
+                        if self.rest.skipped == 0 {
+                            continue;
+                        }
+                        self.tick(true)?;
+                        ticks.reset();
+                    }
+                    _ => self.obey(order),
+                },
                 _ = hangup.recv() => self.reload(),
                 _ = terminate.recv() => break,
                 _ = interrupt.recv() => break,
@@ -169,7 +187,7 @@ impl Control {
             // Two ticks close together measure the surge alone.
             if std::mem::take(&mut self.surged) {
                 if sys::now().since(self.snapshot.at) >= SURGE_TICK {
-                    self.tick()?;
+                    self.tick(true)?;
                 }
                 ticks.reset_after(SURGE_TICK);
             }
@@ -194,6 +212,7 @@ impl Control {
 
     /// After a change that no replay could follow.
     fn restart_flight(&mut self) {
+        self.stir();
         self.take_passes();
         self.flight.restart(
             (&self.origin, &self.config, self.is_paused()),
@@ -231,6 +250,7 @@ impl Control {
             }
         }
         while let Some(mut event) = self.reflex.link.next_event() {
+            self.stir();
             match &mut event {
                 Event::Asking(eviction) => self.ask_platform(eviction),
                 Event::Evicted { eviction, asked, failure, .. }

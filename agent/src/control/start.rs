@@ -67,7 +67,7 @@ pub async fn run((config, origin): (Config, Origin), source: Source) -> Result<(
     control.restart_flight();
     undone.into_iter().for_each(|undone| audit(undone, &control.store));
 
-    let (status, watcher) = watch::channel(control.status());
+    let (status, latest) = watch::channel(control.status());
     let (orders, pending_orders) = mpsc::channel(4);
     let purpose = match control.config.memory.mode {
         _ if control.is_paused() => "paused by an operator, with",
@@ -75,8 +75,9 @@ pub async fn run((config, origin): (Config, Origin), source: Source) -> Result<(
         Mode::Observe | Mode::Off => "only observing, with",
     };
     info!("{purpose} a reserve of {reserve}; metrics are on http://{}/metrics", http.local_addr()?);
-    tokio::spawn(serve::http::serve(http, watcher.clone()));
-    tokio::spawn(serve::socket::serve(socket, watcher, orders));
+    let desk = serve::Desk { latest, orders };
+    tokio::spawn(serve::http::serve(http, desk.clone()));
+    tokio::spawn(serve::socket::serve(socket, desk));
     supervisor::tell(Ready);
     let outcome = control.serve(&status, pending_orders, (pending_news, changed), hangup).await;
 
@@ -182,6 +183,7 @@ fn arm(
         disks: Default::default(),
         silent_ticks: 0,
         surged: false,
+        rest: Default::default(),
         scratch: Default::default(),
         rules: Default::default(),
         drain: Default::default(),

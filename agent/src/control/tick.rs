@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::{Result, bail};
 use levee_policies::interval::Interval;
-use levee_policies::snapshot::Pool;
+use levee_policies::snapshot::{Pool, Snapshot};
 use levee_policies::units::{CgroupId, Moment};
 use levee_policies::{cache, scratch};
 use sd_notify::NotifyState;
@@ -14,30 +14,45 @@ use super::taints::Findings;
 use super::{Control, supervisor};
 use crate::flight::{Decision, Judged};
 use crate::judge::Circumstances;
-use crate::probes::Probe;
+use crate::probes::{Probe, Totals};
 use crate::reflex::Weights;
+use crate::sys;
 
 /// Ticks without a pass of the reflex after which the agent gives up. Counted rather than timed,
 /// so that a pause of the whole process is not mistaken for it.
 const MAX_SILENT_TICKS: u32 = 15;
 
 impl Control {
-    pub(super) fn tick(&mut self) -> Result<()> {
+    /// Returns false if it was left out, which one that `is_wanted` never is.
+    pub(super) fn tick(&mut self, is_wanted: bool) -> Result<bool> {
         self.silent_ticks += 1;
-        self.tally.totals.ticks += 1;
         self.take_events();
         if self.silent_ticks > MAX_SILENT_TICKS || self.reflex.has_ended() {
             bail!("the reflex has stopped working, so the node is not protected");
         }
         supervisor::tell(NotifyState::Watchdog);
-        if self.discovery.is_due() {
+        let is_due = is_wanted || !self.may_rest(sys::now());
+        if is_due && self.discovery.is_due() {
             self.scan();
         }
+        let read = self.probes.loaded.as_mut().map(|it| it.counters.read(&self.discovery.roster));
+        let (totals, now) = (read.unwrap_or_default(), sys::now());
+        let is_stirred = self.is_stirred(&totals, now);
+        if !is_due && !is_stirred {
+            self.rest.skipped += 1;
+            return Ok(false);
+        }
+        let ends_rest = std::mem::take(&mut self.rest.skipped) > 0 && is_stirred;
+        self.measure((totals, now), ends_rest);
+        Ok(true)
+    }
 
+    fn measure(&mut self, totals: (Totals, Moment), ends_rest: bool) {
+        self.tally.totals.ticks += 1;
         let vmstat = std::fs::read_to_string("/proc/vmstat").unwrap_or_default();
         let Discovery { root, roster, .. } = &self.discovery;
-        let snapshot =
-            Arc::new(self.sampler.take(roster, &mut self.probes, &vmstat, &self.snapshot));
+        let snapshot = self.sampler.take(roster, &self.probes, totals, &vmstat, &self.snapshot);
+        let snapshot = Arc::new(Snapshot { ends_rest, ..snapshot });
         let previous = std::mem::replace(&mut self.snapshot, snapshot.clone());
         self.reflex.link.send_weights(Weights::of(&previous, &snapshot));
         self.tally.count_arrivals(&snapshot);
@@ -59,7 +74,6 @@ impl Control {
         self.reprieve();
         self.order_throttles();
         self.store.save();
-        Ok(())
     }
 
     fn judge(&mut self, interval: &Interval<'_>) {

@@ -170,6 +170,10 @@ impl Flight {
         });
     }
 
+    pub fn is_recording(&self) -> bool {
+        self.open.is_some()
+    }
+
     pub fn lost(&self) -> u64 {
         self.writer.lost()
     }

@@ -2,13 +2,14 @@
 
 use aya::maps::{Array, HashMap, MapData, PerCpuArray};
 use levee_common::{Cost, Counters, DiskCounters, DiskKey, Loss, Signal, TIME_EVERY, UNPLACED};
+use levee_policies::calm::Pulse;
 use levee_policies::snapshot::{Disk, Transfers};
 use levee_policies::units::{Bytes, CgroupId};
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};
 
 use super::Probe;
-use crate::roster::Roster;
+use crate::roster::{Member, Roster};
 use crate::sys;
 
 pub struct CounterMaps {
@@ -28,6 +29,27 @@ pub struct Totals {
     pub disks: FxHashMap<CgroupId, Vec<Disk>>,
     /// Unless this is set: since the last reading a map was full, or a task lay too deep.
     pub is_incomplete: bool,
+}
+
+impl Totals {
+    pub fn pulse(&self, roster: &Roster) -> Pulse {
+        let mut pulse = Pulse::default();
+        for Member { workload, .. } in &roster.members {
+            let counters = self.counters.get(&workload.id).copied().unwrap_or_default();
+            let disks = self.disks.get(&workload.id).into_iter().flatten();
+            let streams = disks.flat_map(|disk| [disk.read.operations, disk.write.operations]);
+            if workload.offline.is_some() {
+                pulse.offline_charged = pulse.offline_charged + Bytes(counters.charged);
+                pulse.offline_operations += streams.sum::<u64>();
+            } else {
+                pulse.online_stalled_seconds += counters.stalled as f64 / 1e9;
+                pulse.online_waited_behind_offline_seconds +=
+                    counters.waited_behind_offline as f64 / 1e9;
+                pulse.online_streams += streams.filter(|operations| *operations > 0).count();
+            }
+        }
+        pulse
+    }
 }
 
 /// What a probe has cost since it was loaded.
@@ -65,6 +87,7 @@ impl CounterMaps {
         };
 
         let mut totals = Totals { is_incomplete, ..Totals::default() };
+        totals.counters.reserve(listed.len());
         for (id, counters) in sys::entries(&self.counters) {
             if is_stale(id) {
                 let _ = self.counters.remove(&id);

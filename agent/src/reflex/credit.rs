@@ -15,7 +15,7 @@ const QUIET: Duration = Duration::from_millis(100);
 /// A line's totals. Taken before measuring, so that charges made meanwhile count against the grant.
 #[derive(Clone, Copy, Default)]
 pub struct Spent {
-    all: u64,
+    pub all: u64,
     pub holdable: u64,
     at: Moment,
 }

@@ -9,6 +9,7 @@ mod holds;
 mod link;
 mod pass;
 mod pool;
+mod still;
 mod weights;
 
 use std::os::fd::AsFd;
@@ -72,6 +73,7 @@ impl Reflex {
             blindness: Default::default(),
             surge: Default::default(),
             pools: vec![Guarded::new(None)],
+            still: None,
         };
         let alarms = probes.reflex_maps.take().map(|maps| {
             let kernel = Kernel { lines: maps.lines, counters: maps.counters, can_hold };
@@ -134,8 +136,12 @@ struct Thread {
 impl Thread {
     fn run(mut self) -> bool {
         while !self.guard.link.stop.load(Relaxed) {
-            let due = self.wait();
-            self.turn(due);
+            let (due, was_called) = self.wait();
+            if was_called || !self.guard.is_still() {
+                self.turn(due);
+            } else {
+                self.guard.surge.skip_to(sys::now());
+            }
         }
         self.disarm()
     }
@@ -212,8 +218,8 @@ impl Thread {
         }
     }
 
-    /// Returns when its timer was to end.
-    fn wait(&self) -> Moment {
+    /// Returns when its timer was to end, and whether anything else ended the wait.
+    fn wait(&self) -> (Moment, bool) {
         let sleep = self.sleep();
         let due = Moment(sys::now().0 + sleep.as_nanos() as u64);
         let bell = &self.guard.link.to_reflex;
@@ -221,20 +227,22 @@ impl Thread {
         let mut sources: Vec<_> =
             sources.into_iter().flatten().map(|it| PollFd::new(it, PollFlags::POLLIN)).collect();
         // An interruption only brings the next pass forward.
-        let _ = poll(&mut sources, PollTimeout::try_from(sleep).unwrap_or(PollTimeout::ZERO));
-        let _ = bell.read();
-        due
+        let timeout = PollTimeout::try_from(sleep).unwrap_or(PollTimeout::ZERO);
+        let was_called = poll(&mut sources, timeout) != Ok(0);
+        if was_called {
+            let _ = bell.read();
+        }
+        (due, was_called)
     }
 
     /// Shorter as headroom shrinks, since some memory is taken without a charge.
     fn sleep(&self) -> Duration {
-        let Guard { holds, evictor, pools, kernel, .. } = &self.guard;
+        let Guard { holds, evictor, kernel, .. } = &self.guard;
         if holds.count() > 0 || evictor.ledger.pending(|_| true).dying > 0 {
             return BUSY_SLEEP;
         }
-        let credit = pools.iter().filter_map(|pool| pool.credit).min().unwrap_or_default();
         let shortest = if kernel.is_some() { SHORTEST_SLEEP } else { SHORTEST_POLL };
-        Duration::from_secs_f64(credit.surplus().0 as f64 / FASTEST_GROWTH.0 as f64)
+        Duration::from_secs_f64(self.guard.credit().0 as f64 / FASTEST_GROWTH.0 as f64)
             .clamp(shortest, LONGEST_SLEEP)
     }
 

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use aya::maps::{HashMap, MapData};
-use levee_common::{Counters, Hold, Line, MAX_LINES, NODE_LINE, OVERRUN_DEFICIT};
+use levee_common::{Counters, Hold, Line, MAX_LINES, NODE_LINE, OVERRUN_DEFICIT, WAKE_GAP};
 use levee_policies::decision::{Case, Eviction, Figures, Rule};
 use levee_policies::memory::{self, Brake};
 use levee_policies::settings::{self, Mode, Protect};
@@ -18,6 +18,7 @@ use super::evictor::Evictor;
 use super::holds::Holds;
 use super::link::{Event, Link, PoolStatus, Report};
 use super::pool::Guarded;
+use super::still::Still;
 use super::weights::{Blindness, Weights};
 use crate::flight::Pass;
 use crate::roster::{Member, Roster};
@@ -50,6 +51,8 @@ pub struct Guard {
     pub blindness: Blindness,
     pub surge: surge::State,
     pub pools: Vec<Guarded>,
+    /// Set if the timer's next passes may be left out.
+    pub still: Option<Still>,
 }
 
 /// What one pass knows about all pools.
@@ -129,6 +132,11 @@ impl Guard {
             }
             report.free = free;
         }
+        self.still = round.node.zip(spent[NODE_LINE as usize]).and_then(|(node, spent)| {
+            let is_covered =
+                matches!(&report.pools[..], [only] if node.unused > only.pool.reserve_bytes + Bytes(WAKE_GAP));
+            Still::of(now, spent.all, self.credit(), is_covered)
+        });
 
         report.held_processes = self.holds.count();
         report.holds_total = self.holds.total();
@@ -137,6 +145,19 @@ impl Guard {
         report.refused = self.evictor.ledger.refused();
         report.stuck_victims = self.evictor.ledger.stuck();
         report
+    }
+
+    /// The least of any pool.
+    pub fn credit(&self) -> Bytes {
+        self.pools.iter().filter_map(|pool| pool.credit).min().unwrap_or_default().surplus()
+    }
+
+    /// Whether a pass would find all as the last one did.
+    pub fn is_still(&self) -> bool {
+        let known = self.still.as_ref().zip(self.line(NODE_LINE));
+        known.is_some_and(|(still, line)| still.lasts(line.spent.load(Relaxed), sys::now()))
+            && self.holds.count() == 0
+            && self.evictor.ledger.victims().is_empty()
     }
 
     fn judge(

@@ -26,6 +26,8 @@ pub struct NodeMemory {
     pub available: Bytes,
     /// The part of that which can be taken before the kernel begins to reclaim.
     pub free: Bytes,
+    /// The part of `available` that cannot go without [`free_on_no_list`] falling.
+    pub unused: Bytes,
     /// What the probe follows: anonymous and unevictable pages, and unreclaimable slab.
     pub pinned: Bytes,
     /// Anonymous pages and page cache, other than inactive files.
@@ -71,7 +73,7 @@ struct Zone {
 
 pub fn parse(zoneinfo: &str, page_size: u64) -> Option<NodeMemory> {
     let [mut total, mut free, mut kept, mut low, mut cache, mut slab, mut pinned] = [0_u64; 7];
-    let (mut zone, mut in_use, mut inactive) = (Zone::default(), 0, 0);
+    let (mut zone, mut in_use, mut inactive, mut listed) = (Zone::default(), 0, 0, 0);
     for line in lines(zoneinfo) {
         let mut words = line.trim_ascii_start().split(|byte| *byte == b' ');
         let key = words.next().unwrap_or_default();
@@ -87,7 +89,7 @@ pub fn parse(zoneinfo: &str, page_size: u64) -> Option<NodeMemory> {
             | b"nr_slab_unreclaimable" => {
                 pinned += last()?;
             }
-            b"count:" => free += last()?,
+            b"count:" => listed += last()?,
             b"pages" => zone = Zone { free: last()?, ..Zone::default() },
             b"boost" => zone.boost = last()?,
             b"low" => zone.low = last()?,
@@ -106,14 +108,20 @@ pub fn parse(zoneinfo: &str, page_size: u64) -> Option<NodeMemory> {
         }
     }
     let available =
-        (free + cache + inactive + slab).saturating_sub(kept + low + (slab / 2).min(low));
+        (free + listed + cache + inactive + slab).saturating_sub(kept + low + (slab / 2).min(low));
     let bytes = |pages: u64| Bytes(pages * page_size);
     (total > 0).then(|| NodeMemory {
         total: bytes(total),
         available: bytes(available),
-        free: bytes(free.saturating_sub(kept)),
+        free: bytes((free + listed).saturating_sub(kept)),
+        unused: bytes(free.saturating_sub(kept + low)),
         pinned: bytes(pinned),
         working_set: bytes(u64::saturating_sub(in_use, inactive)),
         excess: Bytes::ZERO,
     })
+}
+
+/// Free memory without the per-CPU lists and the corrections. It costs far less than a reading.
+pub fn free_on_no_list() -> Option<Bytes> {
+    sysinfo().ok().map(|it| Bytes(it.ram_unused()))
 }

@@ -50,6 +50,7 @@ impl Scope {
             total,
             available: total - pinned,
             free,
+            unused: Bytes::ZERO,
             pinned,
             excess: pinned - total,
             ..host

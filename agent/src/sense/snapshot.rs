@@ -16,7 +16,6 @@ use super::scope::Scope;
 use crate::cgroup::keyed;
 use crate::probes::{Probe, Probes, Totals};
 use crate::roster::{Member, Roster};
-use crate::sys;
 
 /// Reclaim and other people change a cgroup too, so each is read whole once in this many ticks.
 const REFRESH_EVERY: u64 = 60;
@@ -48,16 +47,15 @@ struct Trace {
 }
 
 impl Sampler {
-    /// `previous` is the last result.
+    /// `totals` have just been read, `at` that time. `previous` is the last result.
     pub fn take(
         &mut self,
         roster: &Roster,
-        probes: &mut Probes,
+        probes: &Probes,
+        (mut totals, at): (Totals, Moment),
         vmstat: &str,
         previous: &Snapshot,
     ) -> Snapshot {
-        let read = probes.loaded.as_mut().map(|loaded| loaded.counters.read(roster));
-        let (mut totals, at) = (read.unwrap_or_default(), sys::now());
         let quotas: Vec<_> = roster
             .parents()
             .map(|parent| (parent.path(), parent.throttled_periods()))
@@ -123,6 +121,7 @@ impl Sampler {
             cpu: machine::cpu(roster, roster.members.iter().filter(does_io)),
             devices: machine::devices(),
             workloads,
+            ends_rest: false,
         }
     }
 
@@ -168,7 +167,7 @@ fn measure(
         let populated = (sample.populated && has_run) || member.is_populated();
         return Sample { workload, populated, cpu, signals, ..sample.clone() };
     }
-    let (populated, (memory, cache)) = (member.is_populated(), cgroup.memory());
+    let (populated, (memory, cache)) = (member.is_populated(), cgroup.memory(trace.charged_total));
     let (swap_bytes, limit_hits) = (cgroup.swap(), cgroup.limit_hits());
     Sample { workload, populated, memory, cache, cpu, swap_bytes, limit_hits, signals }
 }

@@ -1,7 +1,6 @@
 //! `/metrics`, `/healthz`, `/readyz` and `/attributes`.
 
 use std::collections::VecDeque;
-use std::convert::Infallible;
 use std::fmt;
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
@@ -10,17 +9,19 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use bytes::Bytes;
 use http_body_util::Full;
+use hyper::body::Incoming;
 use hyper::header::{CONTENT_TYPE, HeaderValue};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
-use hyper::{Method, Response, StatusCode};
+use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::TokioIo;
 use serde_json::json;
 use tokio::net::TcpListener;
 use tokio::task::{JoinHandle, yield_now};
 use tokio::time::{sleep, timeout};
 
-use super::{ACCEPT_PAUSE, Latest, metrics};
+use super::socket::Command;
+use super::{ACCEPT_PAUSE, Desk, metrics};
 use crate::status::Status;
 
 const MAX_CONNECTIONS: usize = 64;
@@ -36,7 +37,7 @@ pub async fn bind(address: SocketAddr) -> Result<TcpListener> {
     bound.with_context(|| format!("cannot listen on {address} (--listen chooses another address)"))
 }
 
-pub async fn serve(listener: TcpListener, latest: Latest) {
+pub async fn serve(listener: TcpListener, desk: Desk) {
     let (mut clients, page) = (VecDeque::<JoinHandle<_>>::new(), Arc::<Page>::default());
     loop {
         let Ok((stream, _)) = listener.accept().await else {
@@ -48,15 +49,8 @@ pub async fn serve(listener: TcpListener, latest: Latest) {
         if clients.len() >= MAX_CONNECTIONS {
             clients.pop_front().inspect(|oldest| oldest.abort());
         }
-        let (latest, page) = (latest.clone(), page.clone());
-        let service = service_fn(move |request| {
-            let status = latest.borrow().clone();
-            std::future::ready(Ok::<_, Infallible>(respond(
-                request.method(),
-                request.uri().path(),
-                (status, &page),
-            )))
-        });
+        let (desk, page) = (desk.clone(), page.clone());
+        let service = service_fn(move |request| respond(request, desk.clone(), page.clone()));
         let connection = http1::Builder::new()
             .keep_alive(false)
             .half_close(true)
@@ -82,11 +76,13 @@ impl Page {
     }
 }
 
-fn respond(
-    method: &Method,
-    path: &str,
-    (status, page): (Arc<Status>, &Page),
-) -> Response<Full<Bytes>> {
+async fn respond(
+    request: Request<Incoming>,
+    desk: Desk,
+    page: Arc<Page>,
+) -> Result<Response<Full<Bytes>>> {
+    let (method, path) = (request.method(), request.uri().path());
+    let status = if path == "/metrics" { desk.after(Command::Status).await? } else { desk.last() };
     let (code, kind, body) = match (path, &status.not_ready) {
         _ if ![Method::GET, Method::HEAD].contains(method) => {
             (StatusCode::METHOD_NOT_ALLOWED, TEXT, "read-only\n".into())
@@ -109,5 +105,5 @@ fn respond(
     let mut response = Response::new(Full::from(body));
     *response.status_mut() = code;
     response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(kind));
-    response
+    Ok(response)
 }

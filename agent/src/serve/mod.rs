@@ -7,11 +7,38 @@ pub mod socket;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::watch;
+use anyhow::Result;
+use tokio::sync::{mpsc, oneshot, watch};
 
+use self::socket::Command;
 use crate::status::Status;
-
-pub type Latest = watch::Receiver<Arc<Status>>;
 
 /// After a failed `accept`, as when descriptors have run out.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+
+/// A command on its way to the control loop.
+pub struct Order {
+    pub command: Command,
+    pub done: oneshot::Sender<()>,
+}
+
+/// The servers' way to the control loop.
+#[derive(Clone)]
+pub struct Desk {
+    pub latest: watch::Receiver<Arc<Status>>,
+    pub orders: mpsc::Sender<Order>,
+}
+
+impl Desk {
+    /// Its measurements may be some seconds old, if the control loop rests.
+    fn last(&self) -> Arc<Status> {
+        self.latest.borrow().clone()
+    }
+
+    /// The status once a command has been obeyed. [`Command::Status`] makes a resting loop measure.
+    async fn after(&self, command: Command) -> Result<Arc<Status>> {
+        let (done, is_done) = oneshot::channel();
+        self.orders.send(Order { command, done }).await?;
+        Ok(is_done.await.map(|()| self.last())?)
+    }
+}

@@ -12,10 +12,9 @@ use levee_policies::taints::Taint;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
-use tokio::sync::{mpsc, oneshot};
 use tokio::time::{sleep, timeout};
 
-use super::{ACCEPT_PAUSE, Latest};
+use super::{ACCEPT_PAUSE, Desk};
 use crate::sense::scope::Allowance;
 use crate::state_dir::StateDir;
 use crate::status::Status;
@@ -33,12 +32,6 @@ pub enum Command {
     Pause,
     Resume,
     Allow(Allowance),
-}
-
-/// A command that changes something, on its way to the control loop.
-pub struct Order {
-    pub command: Command,
-    pub done: oneshot::Sender<()>,
 }
 
 /// A socket's path may have only 107 bytes, so it is reached through its open directory.
@@ -61,30 +54,21 @@ pub fn unbind(dir: &StateDir) {
     let _ = fs::remove_file(dir.runtime.join(NAME));
 }
 
-pub async fn serve(listener: UnixListener, latest: Latest, orders: mpsc::Sender<Order>) {
+pub async fn serve(listener: UnixListener, desk: Desk) {
     loop {
         match listener.accept().await {
-            Ok((stream, _)) => drop(tokio::spawn(timeout(
-                DEADLINE,
-                answer(stream, latest.clone(), orders.clone()),
-            ))),
+            Ok((stream, _)) => drop(tokio::spawn(timeout(DEADLINE, answer(stream, desk.clone())))),
             Err(_) => sleep(ACCEPT_PAUSE).await,
         }
     }
 }
 
-async fn answer(mut stream: UnixStream, latest: Latest, orders: mpsc::Sender<Order>) -> Result<()> {
+async fn answer(mut stream: UnixStream, desk: Desk) -> Result<()> {
     let peer = stream.peer_cred()?.uid();
     ensure!(peer == 0 || peer == nix::unistd::geteuid().as_raw(), "a stranger");
     let mut line = String::new();
     BufReader::new((&mut stream).take(MAX_REQUEST_BYTES)).read_line(&mut line).await?;
-    let command = serde_json::from_str(&line)?;
-    if command != Command::Status {
-        let (done, is_done) = oneshot::channel();
-        orders.send(Order { command, done }).await?;
-        is_done.await?;
-    }
-    let reply = serde_json::to_vec(&**latest.borrow())?;
+    let reply = serde_json::to_vec(&*desk.after(serde_json::from_str(&line)?).await?)?;
     Ok(stream.write_all(&reply).await?)
 }
 

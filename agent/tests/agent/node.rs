@@ -30,6 +30,11 @@ fn where_free_pages_lie_makes_no_difference_to_what_is_available() {
 }
 
 #[test]
+fn neither_cache_nor_the_per_cpu_lists_count_as_unused() {
+    assert_eq!(parse(&zoneinfo(3000, 2000, 900, 0), 1).unwrap().unused, Bytes(3000 - 300));
+}
+
+#[test]
 fn what_cannot_be_read_is_missing_rather_than_zero() {
     assert_eq!(parse("", 1), None);
     assert_eq!(parse(&zoneinfo(5000, 0, 0, 0).replace("5000", "many"), 1), None);

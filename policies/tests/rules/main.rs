@@ -1,6 +1,7 @@
 //! The rules' tests: tables of cases, and seeded properties.
 
 mod cache;
+mod calm;
 mod capacity;
 mod cpu;
 mod disk;

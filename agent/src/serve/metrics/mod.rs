@@ -87,7 +87,7 @@ fn cost(page: &mut Page<'_>, status: &Status) -> fmt::Result {
     }
     page.single(Counter, "reflex_passes", "Passes of the reflex, for an alarm or the timer.", whole(status.memory.passes_total))?;
     page.single(Counter, "reflex_latency_seconds", "Time from an alarm or the timer to the end of a pass, added up.", Value::Real(status.memory.latency_seconds_total))?;
-    page.single(Counter, "ticks", "Rounds of the control loop.", whole(status.totals.ticks))?;
+    page.single(Counter, "ticks", "Rounds in which the control loop measured the node.", whole(status.totals.ticks))?;
     let Worst { latency_seconds, pass_seconds } = status.memory.worst;
     page.single(Gauge, "reflex_worst_latency_seconds", "The longest time from an alarm or the timer to the end of a pass.", Value::Real(latency_seconds))?;
     page.single(Gauge, "reflex_worst_pass_seconds", "The longest pass of the reflex.", Value::Real(pass_seconds))?;

@@ -1,0 +1,67 @@
+//! Whether anything is going on that a slower rule could act on.
+//!
+//! Measuring the whole node is most of what the agent costs, and the probes' totals are cheap. Each
+//! rule needs something that shows in them: an online stall, an online wait behind offline work,
+//! offline IO, or offline charges. Totals are added up over the workloads, so a rate that is under
+//! a rule's threshold here is under it for each of them.
+
+use std::time::Duration;
+
+use crate::units::{Bytes, Moment, Percent};
+
+/// Lets the rules see a stir end, and learn the latency of a new stream.
+const LINGER: Duration = Duration::from_secs(3);
+
+/// Running totals.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Pulse {
+    pub online_stalled_seconds: f64,
+    pub online_waited_behind_offline_seconds: f64,
+    /// One for each workload, disk and direction that has had any IO.
+    pub online_streams: usize,
+    pub offline_operations: u64,
+    pub offline_charged: Bytes,
+}
+
+/// The thresholds of the stall, CPU and cache rules.
+#[derive(Clone, Copy, Debug)]
+pub struct Levels {
+    pub stall: Percent,
+    pub wait: Percent,
+    /// In each second.
+    pub intake: Bytes,
+}
+
+#[derive(Debug, Default)]
+pub struct State {
+    last: Option<(Pulse, Moment)>,
+    stirred_at: Moment,
+}
+
+impl State {
+    /// For whatever the totals do not show.
+    pub fn stir(&mut self, now: Moment) {
+        self.stirred_at = now;
+    }
+
+    pub fn is_calm(&self, now: Moment) -> bool {
+        self.last.is_some() && now.since(self.stirred_at) >= LINGER
+    }
+}
+
+/// Whether the node has been stirred since the last step.
+pub fn step(state: &mut State, levels: Levels, pulse: Pulse, now: Moment) -> bool {
+    let is_stirred = state.last.replace((pulse, now)).is_none_or(|(before, then)| {
+        let seconds = now.since(then).as_secs_f64();
+        let share = |total: fn(Pulse) -> f64| Percent::ratio(total(pulse) - total(before), seconds);
+        share(|it| it.online_stalled_seconds) > levels.stall
+            || share(|it| it.online_waited_behind_offline_seconds) > levels.wait
+            || pulse.online_streams != before.online_streams
+            || pulse.offline_operations != before.offline_operations
+            || pulse.offline_charged - before.offline_charged >= levels.intake.times(seconds)
+    });
+    if is_stirred {
+        state.stir(now);
+    }
+    is_stirred
+}
