@@ -11,6 +11,8 @@ use nix::sys::prctl::set_thp_disable;
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit, setrlimit};
 use procfs::process::{MMPermissions, MMapPath, Process};
 
+use crate::sys;
+
 const CAP_KILL: u32 = 5;
 pub const CAP_IPC_LOCK: u32 = 14;
 pub const CAP_SYS_NICE: u32 = 23;
@@ -64,7 +66,7 @@ pub fn harden() -> Vec<String> {
 }
 
 /// Reads in all of the agent and the C library, so that the reflex never waits for a disk. It
-/// needs nothing of the other libraries.
+/// needs nothing of the other libraries, nor the megabyte of unwinding tables that ends a segment.
 fn load_code() -> Result<()> {
     let (me, is_libc) =
         (Process::myself()?, |name: &OsStr| name.as_encoded_bytes().starts_with(b"libc."));
@@ -74,7 +76,9 @@ fn load_code() -> Result<()> {
             && (*file == program || file.file_name().is_some_and(is_libc))
             && map.perms.contains(MMPermissions::READ)
         {
-            crate::sys::lock_memory(map.address.0..map.address.1)?;
+            let (start, end) = map.address;
+            let tables = sys::unwind_tables().filter(|at| (start..end).contains(at));
+            sys::lock_memory(start..tables.unwrap_or(end))?;
         }
     }
     Ok(())
@@ -85,7 +89,7 @@ fn load_code() -> Result<()> {
 pub fn shed_heap() -> Result<()> {
     let status = Process::myself().and_then(|me| me.status());
     let was_locked = status.is_ok_and(|it| it.vmlck > Some(0)) && munlockall().is_ok();
-    crate::sys::trim_heap();
+    sys::trim_heap();
     if was_locked {
         // What is resident is locked at once, and the code still is resident.
         mlockall(ALL_ON_FAULT)?;

@@ -64,6 +64,17 @@ pub fn lock_memory(addresses: Range<u64>) -> Result<(), Errno> {
     Errno::result(unsafe { libc::mlock(start, length) }).map(drop)
 }
 
+/// Where the program's tables for unwinding the stack begin.
+pub fn unwind_tables() -> Option<u64> {
+    // SAFETY: the calls take no pointers.
+    let [at, count] = [libc::AT_PHDR, libc::AT_PHNUM].map(|key| unsafe { libc::getauxval(key) });
+    // SAFETY: the kernel has mapped that many program headers there, for the life of the process.
+    let headers =
+        unsafe { std::slice::from_raw_parts(at as *const libc::Elf64_Phdr, count as usize) };
+    let place = |kind| headers.iter().find(|it| it.p_type == kind).map(|it| it.p_vaddr);
+    Some(at - place(libc::PT_PHDR)? + place(libc::PT_GNU_EH_FRAME)?)
+}
+
 pub fn trim_heap() {
     #[cfg(target_env = "gnu")]
     // SAFETY: the call takes no pointers.
