@@ -61,6 +61,12 @@ impl Member {
     }
 }
 
+/// What people call a workload: the last part of its name, with and without a unit's suffix.
+pub fn short_names(name: &Name) -> [&str; 2] {
+    let last = name.as_str().rsplit('/').next().unwrap_or_default();
+    [last, last.strip_suffix(".service").or(last.strip_suffix(".scope")).unwrap_or(last)]
+}
+
 /// A cgroup with a memory limit that holds both online and offline work, or with a threshold.
 #[derive(Clone, Debug)]
 pub struct SharedLimit {

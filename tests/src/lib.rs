@@ -55,13 +55,22 @@ pub fn patience() -> Duration {
 }
 
 /// Waits until `look` finds something.
-pub fn wait_for<T>(what: &str, mut look: impl FnMut() -> Result<Option<T>>) -> Result<T> {
-    let deadline = Instant::now() + patience();
+pub fn wait_for<T>(what: &str, look: impl FnMut() -> Result<Option<T>>) -> Result<T> {
+    poll(what, patience(), Duration::from_millis(100), look)
+}
+
+fn poll<T>(
+    what: &str,
+    patience: Duration,
+    gap: Duration,
+    mut look: impl FnMut() -> Result<Option<T>>,
+) -> Result<T> {
+    let deadline = Instant::now() + patience;
     while Instant::now() < deadline {
         if let Some(found) = look().with_context(|| format!("waiting for {what}"))? {
             return Ok(found);
         }
-        sleep(Duration::from_millis(100));
+        sleep(gap);
     }
     bail!("gave up waiting for {what}")
 }

@@ -12,6 +12,7 @@ use levee_policies::units::{Name, Span};
 
 use super::Location;
 use crate::audit::{self, Action, Record};
+use crate::roster::short_names;
 use crate::state_dir::StateDir;
 
 #[derive(Args)]
@@ -82,11 +83,7 @@ pub fn read(dir: &StateDir) -> Result<Vec<Record>> {
 fn keep_job(records: &mut Vec<Record>, wanted: &str) {
     let pattern = glob::Pattern::new(wanted).ok();
     let fits = |text: &str| text == wanted || pattern.as_ref().is_some_and(|it| it.matches(text));
-    let is_wanted = |name: &Name| {
-        let last = name.as_str().rsplit('/').next().unwrap_or_default();
-        let unit = last.strip_suffix(".service").or(last.strip_suffix(".scope"));
-        [name.as_str(), last].into_iter().chain(unit).any(fits)
-    };
+    let is_wanted = |name: &Name| fits(name.as_str()) || short_names(name).into_iter().any(fits);
     let own = records.iter().filter(|it| it.job.iter().chain(&it.workload).any(is_wanted));
     let workloads: BTreeSet<_> = own.filter_map(|it| it.workload.clone()).collect();
     records.retain(|it| it.workload.as_ref().is_some_and(|name| workloads.contains(name)));

@@ -10,7 +10,7 @@ use serde_json::json;
 
 use super::Location;
 use crate::config::Text;
-use crate::flight::{self, Change, Comparison, Recording};
+use crate::flight::{self, Comparison, Recording};
 
 #[derive(Args)]
 pub struct Arguments {
@@ -58,7 +58,7 @@ pub fn run(arguments: Arguments, out: &mut impl Write) -> Result<()> {
     }
 
     let (id, time) = (Name::new(&recording.header.id), Name::new(&recording.header.time));
-    let differing = comparisons.iter().filter(|it| it.change != Change::Same).count();
+    let differing = comparisons.iter().filter(|it| it.differs()).count();
     if json {
         let report =
             json!({"id": id, "time": time, "differing": differing, "decisions": comparisons});
@@ -104,8 +104,7 @@ fn list(dir: &Path, json: bool, out: &mut impl Write) -> Result<()> {
         else {
             continue;
         };
-        let first = recording.records().find(|(_, it)| it.id == recording.header.id);
-        let summary = first.map_or("", |(_, record)| &record.summary);
+        let summary = recording.cause().map_or("", |record| &record.summary);
         let [id, time, summary] =
             [&recording.header.id, &recording.header.time, summary].map(Name::new);
         match json {

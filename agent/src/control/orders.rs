@@ -22,9 +22,8 @@ pub fn orders(rules: &Judge, config: &Config, roster: &Roster, dying: &[CgroupId
     let is_mixed = |it: &Cgroup| {
         roster.roots.iter().any(|root| root.has_strays && root.cgroup.id() == it.id())
     };
-    let beside_strays = (roster.roots.iter().filter(|root| root.has_strays)).flat_map(|root| {
-        roster.offline().filter(|it| it.cgroup.path().parent() == Some(root.cgroup.path()))
-    });
+    let beside_strays =
+        roster.offline().filter(|it| roster.root_of(it).is_some_and(|root| root.has_strays));
     let terms: BTreeMap<_, _> = (roster.offline())
         .filter_map(|it| Some((it.workload.id, (&it.cgroup, it.terms.as_ref()?))))
         .collect();

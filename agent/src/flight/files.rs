@@ -98,6 +98,11 @@ impl Recording {
         })
     }
 
+    /// The record that began the incident.
+    pub fn cause(&self) -> Option<&Record> {
+        self.records().map(|(_, record)| record).find(|record| record.id == self.header.id)
+    }
+
     pub(super) fn passes(&self) -> impl Iterator<Item = &Pass> {
         self.entries.iter().filter_map(|entry| match entry {
             Entry::Pass(pass) => Some(pass),

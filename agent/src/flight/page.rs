@@ -5,7 +5,7 @@ use maud::{DOCTYPE, Markup, PreEscaped, html};
 use plotters::style::RGBColor;
 
 use super::plot::{self, Plot};
-use super::{Change, Comparison, Recording};
+use super::{Comparison, Recording};
 use crate::audit::{Account, Record};
 
 /// `other` names the configuration that was replayed, if it is not the recording's own.
@@ -19,7 +19,6 @@ pub fn page(
     let marks: Vec<_> = incidents().map(|(at, _)| recording.seconds(at)).collect();
     let charts = plots.iter().map(|it| Ok(figure(it, it.svg(Plot::span(&plots), &marks)?)));
     let charts: Vec<_> = charts.collect::<Result<_>>()?;
-    let first = incidents().find(|(_, record)| record.id == header.id);
     let page = html! {
         (DOCTYPE)
         html lang="en" {
@@ -38,7 +37,7 @@ pub fn page(
                     @if header.dry_run { ", in a dry run" }
                     @if header.paused { ", paused" }
                 }
-                @if let Some((_, record)) = first { p.lead { b { (record.action) ": " } (record.summary) } }
+                @if let Some(record) = recording.cause() { p.lead { b { (record.action) ": " } (record.summary) } }
                 h2 { "Measurements" }
                 p.quiet { "Times count from the incident's first record. Red rules mark what was done." }
                 @for chart in charts { (chart) }
@@ -92,12 +91,12 @@ fn event(seconds: f64, record: &Record) -> Markup {
 }
 
 fn decisions(comparisons: &[Comparison]) -> Markup {
-    let differing = comparisons.iter().filter(|it| it.change != Change::Same).count();
+    let differing = comparisons.iter().filter(|it| it.differs()).count();
     html! {
         p { (differing) " of " (comparisons.len()) " decision(s) would differ." }
         table {
             @for it in comparisons {
-                tr.differs[it.change != Change::Same] {
+                tr.differs[it.differs()] {
                     td { time { (format!("{:+.2} s", it.seconds())) } }
                     th { (it.describe()) }
                     td { (it.decision.summary) }

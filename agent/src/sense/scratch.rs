@@ -21,7 +21,7 @@ use nix::sys::stat::{major, minor};
 use nix::sys::statvfs::statvfs;
 use walkdir::WalkDir;
 
-use crate::roster::Roster;
+use crate::roster::{Roster, short_names};
 
 const MAX_DEPTH: usize = 32;
 /// A scan rests after this many entries, for as long as they took.
@@ -103,8 +103,7 @@ fn owners(snapshot: &Snapshot, roster: &Roster) -> Owners {
             owners.extend(terms.scratch_dir.clone().map(|dir| (dir, workload.job().clone())));
             continue;
         }
-        let own = workload.name.as_str().rsplit('/').next().unwrap_or_default();
-        let bare = own.strip_suffix(".service").or(own.strip_suffix(".scope")).unwrap_or(own);
+        let [own, bare] = short_names(&workload.name);
         let names = [own, bare, workload.job().as_str()];
         owners.extend(names.map(|name| (Name::new(name), workload.job().clone())));
     }

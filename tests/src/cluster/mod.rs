@@ -7,11 +7,10 @@ use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
-use std::thread::sleep;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 use std::{env, fs};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde_json::Value;
@@ -23,15 +22,9 @@ const NODE_SHELL: &str = "10.0.2.20:7001";
 const EXIT: &str = "LEVEE-EXIT ";
 
 /// Waits until `look` finds something. It looks seldom, since kubectl takes CPU from the guest.
-pub fn eventually<T>(what: &str, mut look: impl FnMut() -> Result<Option<T>>) -> Result<T> {
-    let deadline = Instant::now() + crate::patience().max(Duration::from_secs(40));
-    while Instant::now() < deadline {
-        if let Some(found) = look().with_context(|| format!("waiting for {what}"))? {
-            return Ok(found);
-        }
-        sleep(Duration::from_millis(700));
-    }
-    bail!("gave up waiting for {what}")
+pub fn eventually<T>(what: &str, look: impl FnMut() -> Result<Option<T>>) -> Result<T> {
+    let patience = crate::patience().max(Duration::from_secs(40));
+    crate::poll(what, patience, Duration::from_millis(700), look)
 }
 
 pub fn until(what: &str, mut holds: impl FnMut() -> Result<bool>) -> Result<()> {

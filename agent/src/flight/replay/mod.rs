@@ -44,6 +44,10 @@ pub struct Comparison {
 }
 
 impl Comparison {
+    pub fn differs(&self) -> bool {
+        self.change != Change::Same
+    }
+
     pub fn seconds(&self) -> f64 {
         self.replayed_seconds.or(self.recorded_seconds).unwrap_or_default()
     }
