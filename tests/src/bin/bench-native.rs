@@ -16,8 +16,10 @@ use nix::sched::{CpuSet, sched_setaffinity};
 use nix::unistd::Pid;
 use serde_json::Value;
 
-const SWITCH_PAIRS: usize = 20;
-const REDIS_PAIRS: usize = 80;
+const SWITCH_PAIRS: usize = 60;
+const REDIS_PAIRS: usize = 150;
+/// A shared host only ever adds time, so of many short batches the quicker are the steadier measure.
+const QUICKER: f64 = 0.1;
 
 struct Process(Child);
 
@@ -115,7 +117,7 @@ fn main() -> Result<()> {
     drop(agent);
 
     println!("Two threads that wake each other on one CPU");
-    let switches = bench.pairs(SWITCH_PAIRS, switch_nanoseconds)?;
+    let switches = bench.pairs(SWITCH_PAIRS, || on_first_cpu(switch_nanoseconds))?;
     let (added, within) =
         Samples::from_iter(switches.iter().map(|(bare, with)| with - bare)).mean_within();
     card.at_most("Scheduler probe, for each switch", added, 150.0, "ns");
@@ -138,9 +140,10 @@ fn main() -> Result<()> {
         &redis.port().to_string(),
         "--dir",
     ]);
-    let _server = Process::start(server.arg(directory.path()))?;
+    let server = Process::start(server.arg(directory.path()))?;
+    pin(server.0.id(), 1)?;
     wait_until("Redis", || Ok(TcpStream::connect(redis).is_ok()))?;
-    let rates = bench.pairs(REDIS_PAIRS, || requests_per_second(redis))?;
+    let rates = bench.pairs(REDIS_PAIRS, || on_first_cpu(|| requests_per_second(redis)))?;
     let (lost, within) =
         Samples::from_iter(rates.iter().map(|(bare, with)| (1.0 - with / bare) * 100.0))
             .mean_within();
@@ -174,43 +177,52 @@ fn redis_server(debian: &Path) -> Command {
     command
 }
 
-/// Fifty connections with one request in flight on each, for a second.
+fn pin(thread: u32, cpu: usize) -> Result<()> {
+    let mut cpus = CpuSet::new();
+    cpus.set(cpu)?;
+    Ok(sched_setaffinity(Pid::from_raw(thread as i32), &cpus)?)
+}
+
+/// In a thread of its own, so that the agents that this one starts may use any CPU.
+fn on_first_cpu(measure: impl FnOnce() -> Result<f64> + Send) -> Result<f64> {
+    let done = thread::scope(|scope| scope.spawn(|| pin(0, 0).and_then(|()| measure())).join());
+    done.map_err(|_| anyhow!("a thread panicked"))?
+}
+
+/// The seconds that one `step` takes.
+fn time_of(batches: u32, steps: u32, mut step: impl FnMut() -> Result<()>) -> Result<f64> {
+    let batch = |_| {
+        let began = Instant::now();
+        (0..steps).try_for_each(|_| step())?;
+        Ok(began.elapsed().as_secs_f64() / f64::from(steps))
+    };
+    Ok((0..batches).map(batch).collect::<Result<Samples>>()?.quantile(QUICKER))
+}
+
+/// Fifty connections, with one request in flight on each.
 fn requests_per_second(redis: SocketAddr) -> Result<f64> {
     const REQUEST: &[u8] = b"*2\r\n$3\r\nGET\r\n$3\r\nkey\r\n";
     const REPLY: &[u8] = b"$-1\r\n";
     let mut clients: Vec<_> =
         (0..50).map(|_| TcpStream::connect(redis)).collect::<Result<_, _>>()?;
     clients.iter_mut().try_for_each(|client| client.write_all(REQUEST))?;
-    let (began, mut served, mut reply) = (Instant::now(), 0, [0; REPLY.len()]);
-    while began.elapsed() < Duration::from_secs(1) {
-        for client in &mut clients {
+    let (count, mut reply) = (clients.len() as f64, [0; REPLY.len()]);
+    let round = || {
+        clients.iter_mut().try_for_each(|client| {
             client.read_exact(&mut reply)?;
             ensure!(reply == REPLY, "Redis answered {reply:?}");
-            client.write_all(REQUEST)?;
-            served += 1;
-        }
-    }
-    Ok(f64::from(served) / began.elapsed().as_secs_f64())
+            Ok(client.write_all(REQUEST)?)
+        })
+    };
+    Ok(count / time_of(100, 5, round)?)
 }
 
-/// The median over batches of round trips through two pipes, each of which is two switches.
+/// Round trips through two pipes, each of which is two switches.
 fn switch_nanoseconds() -> Result<f64> {
-    const TRIPS: u32 = 2000;
     let ((mut question, mut ask), (mut answer, mut reply)) = (pipe()?, pipe()?);
-    let play = move || -> Result<f64> {
-        let mut cpus = CpuSet::new();
-        cpus.set(0)?;
-        sched_setaffinity(Pid::from_raw(0), &cpus)?;
-        thread::spawn(move || {
-            while question.read_exact(&mut [0]).and_then(|()| reply.write_all(&[0])).is_ok() {}
-        });
-        let batch = |_| {
-            let began = Instant::now();
-            (0..TRIPS)
-                .try_for_each(|_| ask.write_all(&[0]).and_then(|()| answer.read_exact(&mut [0])))?;
-            Ok(began.elapsed().as_nanos() as f64 / f64::from(2 * TRIPS))
-        };
-        Ok((0..50).map(batch).collect::<Result<Samples>>()?.median())
-    };
-    thread::spawn(play).join().map_err(|_| anyhow!("a thread panicked"))?
+    thread::spawn(move || {
+        while question.read_exact(&mut [0]).and_then(|()| reply.write_all(&[0])).is_ok() {}
+    });
+    let trip = || Ok(ask.write_all(&[0]).and_then(|()| answer.read_exact(&mut [0]))?);
+    Ok(time_of(200, 200, trip)? / 2.0 * 1e9)
 }

@@ -20,7 +20,7 @@ use crate::guest::{self, Boot, Guest, Job, Qemu, System};
 use crate::oci::Image;
 use crate::setup::{self, Need};
 use crate::shell::{Run, command, target_dir, workspace};
-use crate::{namespace, package};
+use crate::{bench, namespace, package};
 
 pub use tools::Tools;
 
@@ -82,7 +82,7 @@ pub fn carry_out(plan: &Plan) -> Result<()> {
     if plan.scenarios.is_empty() {
         // Each pod has a shim of its own.
         guest.memory_gib = 4;
-        return Cluster::start(&guest, plan, DRIVERS[0])?.command(plan).run();
+        return Cluster::start(&guest, plan, DRIVERS[0])?.command(plan).each_line(bench::relay);
     }
 
     let mut wrong = Vec::new();

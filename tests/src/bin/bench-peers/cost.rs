@@ -6,18 +6,19 @@ use std::process::{Child, Command, Stdio};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use levee_tests::{
-    Agent, Load, Node, RESERVE, Samples, Scorecard, Task, Workload, as_mib, kernel, mib, table,
+    Load, Node, RESERVE, Samples, Scorecard, Task, Workload, as_mib, kernel, mib, table,
 };
 use nix::sys::resource::{Resource, setrlimit};
 
 use crate::guard::{self, BATCH, Guard};
 
 const ROUNDS: usize = 3;
-const WARM_UP: Duration = Duration::from_secs(3);
-const WINDOW: Duration = Duration::from_secs(5);
-const PAIRS: usize = 20;
+/// How long a guard is left to settle, and how long it is then timed. Each does its work every second.
+const BRIEF: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(5)];
+/// Levee on a calm node does not: it rests after three seconds, for ten or eleven at a time.
+const LONG: [Duration; 2] = [Duration::from_secs(4), Duration::from_secs(22)];
 
 /// Jobs of one small process each, which sleeps until it is written to.
 #[derive(Default)]
@@ -49,10 +50,10 @@ impl Crowd {
     }
 
     /// A process's CPU, in seconds a minute.
-    fn cpu_of(&self, pid: i32, awake: bool) -> Result<f64> {
-        self.live(WARM_UP, awake)?;
+    fn cpu_of(&self, pid: i32, awake: bool, [settling, window]: [Duration; 2]) -> Result<f64> {
+        self.live(settling, awake)?;
         let (before, began) = (kernel::cpu_seconds(pid)?, Instant::now());
-        self.live(WINDOW, awake)?;
+        self.live(window, awake)?;
         Ok((kernel::cpu_seconds(pid)? - before) / began.elapsed().as_secs_f64() * 60.0)
     }
 }
@@ -61,14 +62,21 @@ impl Crowd {
 struct Costs {
     asleep: Samples,
     awake: Samples,
+    /// Awake, beside a job that takes and frees memory, so that Levee cannot rest.
+    busy: Samples,
     resident_mib: Samples,
     scrape_ms: Samples,
 }
 
 impl Costs {
-    fn add(&mut self, guard: Guard, crowd: &Crowd) -> Result<()> {
+    fn add(&mut self, guard: Guard, crowd: &Crowd, job: &Workload) -> Result<()> {
         let running = guard.start(RESERVE)?;
-        let (asleep, awake) = (crowd.cpu_of(running.pid, false)?, crowd.cpu_of(running.pid, true)?);
+        let cpu = |awake, times| crowd.cpu_of(running.pid, awake, times);
+        let times = if guard == Guard::Levee { LONG } else { BRIEF };
+        let (asleep, awake) = (cpu(false, times)?, cpu(true, times)?);
+        job.run(Load::Repeat(Task::Fault(mib(4)), 1, 250))?;
+        let busy = cpu(true, BRIEF)?;
+        self.busy.add(busy);
         self.asleep.add(asleep);
         self.awake.add(awake);
         if let Some(agent) = &running.agent {
@@ -80,9 +88,12 @@ impl Costs {
                 self.scrape_ms.add(began.elapsed().as_secs_f64() * 1e3);
             }
         }
+        job.run(Load::Rest)?;
         let resident = as_mib(kernel::resident(running.pid)?);
         self.resident_mib.add(resident);
-        println!("  {guard}: {asleep:.2} s a minute asleep, {awake:.2} awake, {resident:.1} MiB");
+        println!(
+            "  {guard}: {asleep:.2} s a minute asleep, {awake:.2} awake, {busy:.2} busy, {resident:.1} MiB"
+        );
         Ok(())
     }
 }
@@ -91,11 +102,11 @@ pub fn watching(card: &mut Scorecard) -> Result<()> {
     setrlimit(Resource::RLIMIT_NOFILE, 16384, 16384)?;
     let (node, mut crowd) = (Node::new()?.quiet(), Crowd::default());
     guard::create_slice()?;
-    let mut costs = BTreeMap::<_, Costs>::new();
+    let (mut costs, job) = (BTreeMap::<_, Costs>::new(), node.idle(&format!("{BATCH}/busy"))?);
     for (count, guards) in [(200, &Guard::ALL[..4]), (2000, &[Guard::Levee])] {
         crowd.grow_to(&node, count)?;
         for guard in guards.repeat(ROUNDS) {
-            costs.entry((count, guard)).or_default().add(guard, &crowd)?;
+            costs.entry((count, guard)).or_default().add(guard, &crowd, &job)?;
         }
     }
     drop(crowd);
@@ -107,39 +118,25 @@ pub fn watching(card: &mut Scorecard) -> Result<()> {
             guard.to_string(),
             both(&it.asleep),
             both(&it.awake),
+            both(&it.busy),
             both(&it.resident_mib),
         ]
     };
-    let header =
-        ["Workloads", "Guard", "CPU s a minute, asleep", "The same, awake", "Resident MiB"];
+    let header = ["Workloads", "Guard", "CPU s a minute, asleep", "Awake", "Busy", "Resident MiB"];
     println!("\nMedian / worst of {ROUNDS}\n\n{}", table(header, costs.iter().map(row).collect()));
 
     let [few, many, oomd] =
         [(200, Guard::Levee), (2000, Guard::Levee), (200, Guard::Oomd)].map(|it| &costs[&it]);
-    let ratio = |a: &Samples, b: &Samples| a.median() / b.median();
-    card.at_most(
-        "CPU for 200 asleep, against oomd's",
-        ratio(&few.asleep, &oomd.asleep),
-        0.25,
-        "times",
-    );
-    card.at_most(
-        "CPU for 200 awake, against oomd's",
-        ratio(&few.awake, &oomd.awake),
-        0.25,
-        "times",
-    );
-    card.at_most(
-        "CPU for 2,000 asleep, against 200",
-        ratio(&many.asleep, &few.asleep),
-        10.0,
-        "times",
-    );
-    card.at_most("CPU for 2,000 awake, against 200", ratio(&many.awake, &few.awake), 10.0, "times");
+    let states = |it: &Costs| [&it.asleep, &it.awake, &it.busy].map(Samples::median);
+    for (index, state) in ["asleep", "awake", "busy"].into_iter().enumerate() {
+        let [few, many, oomd] = [few, many, oomd].map(|it| states(it)[index]);
+        card.at_most(&format!("CPU for 200 {state}, against oomd's"), few / oomd, 0.25, "times");
+        card.at_most(&format!("CPU for 2,000 {state}, against 200"), many / few, 10.0, "times");
+    }
     card.note("A scrape of 200", few.scrape_ms.median(), "ms");
     card.at_most(
         "A scrape of 2,000, against that",
-        ratio(&many.scrape_ms, &few.scrape_ms),
+        many.scrape_ms.median() / few.scrape_ms.median(),
         10.0,
         "times",
     );
@@ -154,53 +151,4 @@ pub fn maps(card: &mut Scorecard) -> Result<()> {
     let what = "Kernel memory in maps, with 255 CPUs";
     card.at_most(what, as_mib(kernel::map_bytes(node.agent()?.pid())?), 8.0, "MiB");
     Ok(())
-}
-
-pub fn near_the_line(card: &mut Scorecard) -> Result<()> {
-    let node = Node::new()?.quiet();
-    let job = node.idle("batch/job")?;
-    let start = || Agent::start(&mut node.command("", "", "--offline batch")?);
-
-    println!("A loop of page faults, with the agent and without, {PAIRS} times");
-    job.run(Load::Repeat(Task::Fault(mib(8)), 1, 0))?;
-    let (mut slowdown, mut in_probe) = (Samples::default(), Samples::default());
-    for _ in 0..PAIRS {
-        let before = round_time(&job)?;
-        let agent = start()?;
-        let guarded = round_time(&job)?;
-        let spent = || {
-            agent.settle()?;
-            anyhow::Ok((
-                agent.metric("levee_probe_run_seconds_total", &["memory"])?,
-                Instant::now(),
-            ))
-        };
-        let ((first, began), (last, ended)) = (spent()?, spent()?);
-        in_probe.add((last - first) / (ended - began).as_secs_f64() * 100.0);
-        drop(agent);
-        slowdown.add((2.0 * guarded / (before + round_time(&job)?) - 1.0) * 100.0);
-    }
-    let (mean, within) = slowdown.mean_within();
-    card.at_most("Slow-down of a page-fault loop", mean, 2.0, "%");
-    card.note("  95% confidence: plus or minus", within, "%");
-    card.note("  its time in the probe, by the agent's count", in_probe.median(), "%");
-
-    println!("The same loop 20 MiB from the line");
-    job.run(Load::Rest)?;
-    let agent = start()?;
-    let _service = node.after("service", Load::GrowUntilAvailable(RESERVE + mib(20)))?;
-    job.run(Load::Repeat(Task::Fault(mib(8)), 1, 0))?;
-    let share = |_| Ok(Crowd::default().cpu_of(agent.pid(), false)? / 60.0 * 100.0);
-    let shares: Samples = (0..ROUNDS).map(share).collect::<Result<_>>()?;
-    card.at_most("Agent's CPU while work churns at the line", shares.median(), 3.0, "% of a core");
-    card.note("  worst", shares.worst(), "% of a core");
-    card.note("  churned", 8.0 / round_time(&job)? * 1e6, "MiB/s");
-    agent.ensure_no_action().context("the churn was disturbed")
-}
-
-/// In microseconds. The host only ever adds time, so the quicker rounds are the steadier measure.
-fn round_time(job: &Workload) -> Result<f64> {
-    job.run(Load::Forget)?;
-    sleep(Duration::from_secs(1));
-    Ok(job.run(Load::Latency(0.05))? as f64)
 }

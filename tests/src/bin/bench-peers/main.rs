@@ -2,6 +2,7 @@
 
 mod arena;
 mod chart;
+mod churn;
 mod cost;
 mod guard;
 mod overshoot;
@@ -17,7 +18,7 @@ fn main() -> Result<()> {
         "overshoot" => overshoot::measure(&mut card),
         "reserve" => reserve::measure(&mut card),
         "cost" => cost::watching(&mut card),
-        "churn" => cost::near_the_line(&mut card),
+        "churn" => churn::measure(&mut card),
         "maps" => cost::maps(&mut card),
         _ => bail!("usage: bench-peers overshoot|reserve|cost|churn|maps"),
     }?;

@@ -13,7 +13,7 @@ const RUNS: usize = 10;
 const HEADROOM: i64 = mib(250);
 const LONGEST_STALL_MS: f64 = 50.0;
 /// In MiB.
-const LADDER: [i64; 13] = [16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024];
+const LADDER: [i64; 15] = [1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 256, 384, 512, 768, 1024];
 
 pub fn measure(card: &mut Scorecard) -> Result<()> {
     let mut arena = Arena::new()?;
