@@ -10,7 +10,7 @@ use levee_policies::units::{Bytes, Headroom, Moment, Percent};
 const SHARE_WINDOW: Duration = Duration::from_millis(100);
 
 /// Work that only churns wakes the reflex no sooner than this after a grant.
-const QUIET: Duration = Duration::from_millis(100);
+const QUIET: Duration = Duration::from_millis(125);
 
 /// A line's totals. Taken before measuring, so that charges made meanwhile count against the grant.
 #[derive(Clone, Copy, Default)]

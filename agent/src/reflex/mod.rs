@@ -41,7 +41,7 @@ pub use weights::Weights;
 const FASTEST_GROWTH: Bytes = Bytes::mib(4096);
 const LONGEST_SLEEP: Duration = Duration::from_millis(500);
 /// Near the line, the timer catches only what is not charged; without the probe, everything.
-const SHORTEST_SLEEP: Duration = Duration::from_millis(100);
+const SHORTEST_SLEEP: Duration = Duration::from_millis(125);
 const SHORTEST_POLL: Duration = Duration::from_millis(10);
 /// While work is held or a victim is dying.
 const BUSY_SLEEP: Duration = Duration::from_millis(5);
