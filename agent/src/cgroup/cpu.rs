@@ -13,12 +13,15 @@ const MAX_THREADS: usize = 256;
 impl Cgroup {
     /// Without its dedicated cores. `throttled_above` is the periods in which an ancestor's quota ran out.
     pub fn cpu(&self, throttled_above: u64) -> Option<Cpu> {
-        let stat = self.read("cpu.stat").ok()?;
-        let own = keyed(&stat, "nr_throttled");
+        self.cpu_from(&self.read("cpu.stat").ok()?, throttled_above)
+    }
+
+    pub(super) fn cpu_from(&self, stat: &str, throttled_above: u64) -> Option<Cpu> {
+        let own = keyed(stat, "nr_throttled");
         // Without the controller here, nothing below has it either.
         let below = own.map_or(0, |_| self.descendants().iter().map(Self::throttled_periods).sum());
         Some(Cpu {
-            used_seconds: keyed(&stat, "usage_usec")? as f64 / 1e6,
+            used_seconds: keyed(stat, "usage_usec")? as f64 / 1e6,
             throttled_periods: throttled_above + own.unwrap_or(0) + below,
             ..Cpu::default()
         })

@@ -4,6 +4,7 @@
 //! same name is never mistaken for the old one.
 
 mod cpu;
+mod kept;
 mod legacy;
 mod memory;
 mod processes;
@@ -26,6 +27,7 @@ use nix::sys::stat::{Mode, fstat};
 
 use self::tree::Tree;
 
+pub use kept::KeptFiles;
 pub use stats::{keyed, lines, number};
 
 const DIRECTORY: OFlag = OFlag::O_DIRECTORY.union(OFlag::O_CLOEXEC);

@@ -9,11 +9,12 @@ use std::time::Duration;
 use levee_common::{Counters, UNPLACED};
 use levee_policies::snapshot::{Cpu, Sample, Signals, Snapshot};
 use levee_policies::units::{Bytes, CgroupId, Moment};
+use nix::sys::resource::{Resource, getrlimit};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::machine;
 use super::scope::Scope;
-use crate::cgroup::keyed;
+use crate::cgroup::{KeptFiles, keyed};
 use crate::probes::{Probe, Probes, Totals};
 use crate::roster::{Member, Roster};
 
@@ -23,6 +24,8 @@ const REFRESH_EVERY: u64 = 60;
 const LOCKED_PAGES: u64 = 1024;
 /// Work that a limit holds back still finishes some IO within this time.
 const IO_PAUSE: Duration = Duration::from_secs(30);
+/// Files are kept open only where that leaves this many descriptors for acting.
+const SPARE_FILES: usize = 8192;
 
 #[derive(Default)]
 pub struct Sampler {
@@ -44,6 +47,7 @@ struct Trace {
     populated_at: Moment,
     /// When it last finished any IO, or may have.
     io_at: Moment,
+    files: KeptFiles,
 }
 
 impl Sampler {
@@ -68,7 +72,9 @@ impl Sampler {
         if is_in_doubt {
             self.locked = locked;
         }
-        let earlier = std::mem::replace(
+        let needed = (3 * roster.members.len() + SPARE_FILES) as u64;
+        let keeps_files = getrlimit(Resource::RLIMIT_NOFILE).is_ok_and(|(most, _)| most >= needed);
+        let mut earlier = std::mem::replace(
             &mut self.traces,
             FxHashMap::with_capacity_and_hasher(roster.members.len(), FxBuildHasher),
         );
@@ -77,6 +83,7 @@ impl Sampler {
             let ancestors =
                 quotas.iter().filter(|(path, _)| member.cgroup.path().starts_with(path));
             let counters = totals.counters.get(&id).copied();
+            let files = earlier.get_mut(&id).map(|it| std::mem::take(&mut it.files));
             let last =
                 earlier.get(&id).and_then(|it| Some((it, previous.workloads.get(it.index)?)));
             // Ids lie evenly apart, so the place in the roster spreads the readings better.
@@ -89,6 +96,7 @@ impl Sampler {
                 charged_total: None,
                 populated_at: last.map_or(at, |(trace, _)| trace.populated_at),
                 io_at: at,
+                files: files.unwrap_or_default(),
             };
             let signals = signals(member, probes, counters.unwrap_or_default(), &mut totals);
             let sample = measure(member, signals, &mut trace, last.filter(|_| !is_due));
@@ -104,6 +112,9 @@ impl Sampler {
             }
             if sample.populated {
                 trace.populated_at = at;
+            }
+            if trace.resting || !keeps_files {
+                trace.files = KeptFiles::default();
             }
             self.traces.insert(id, trace);
             sample
@@ -148,7 +159,7 @@ fn measure(
         return Sample { workload, signals, ..sample.clone() };
     }
 
-    trace.charged_total = cgroup.charged();
+    trace.charged_total = trace.files.charged(cgroup);
     let is_steady = |(old, sample): &(&Trace, &Sample)| {
         let now = signals.charged_bytes.zip(trace.charged_total);
         now.is_some() && now == sample.signals.charged_bytes.zip(old.charged_total)
@@ -159,7 +170,7 @@ fn measure(
             .and_then(|it| it.cpu)
             .map_or_else(|| cgroup.dedicated(), |it| it.dedicated_millicores)
     };
-    let cpu = (cgroup.cpu(trace.throttled_above))
+    let cpu = (trace.files.cpu(cgroup, trace.throttled_above))
         .map(|cpu| Cpu { dedicated_millicores: member.dedicated.unwrap_or_else(dedicated), ..cpu });
     if let Some(sample) = steady {
         // If that turn was its last, the next tick finds out.
