@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use levee_tests::{Agent, Load, Node, RESERVE, Samples, Scorecard, Task, Workload, kernel, mib};
 
-const PAIRS: usize = 20;
-const ROUNDS: usize = 20;
+const PAIRS: usize = 40;
+const ROUNDS: usize = 50;
 const WINDOWS: usize = 5;
 
 pub fn measure(card: &mut Scorecard) -> Result<()> {
@@ -50,7 +50,7 @@ pub fn measure(card: &mut Scorecard) -> Result<()> {
 fn relative_time(job: &Workload, uncharged: &Workload) -> Result<f64> {
     let round = |workload: &Workload| {
         let began = Instant::now();
-        workload.run(Load::Churn(mib(8), 1)).map(|_| began.elapsed().as_secs_f64())
+        workload.run(Load::Churn(mib(4), 1)).map(|_| began.elapsed().as_secs_f64())
     };
     let ratios = (0..ROUNDS).map(|_| Ok(round(job)? / round(uncharged)?));
     Ok(ratios.collect::<Result<Samples>>()?.median())

@@ -102,6 +102,8 @@ pub fn watching(card: &mut Scorecard) -> Result<()> {
     setrlimit(Resource::RLIMIT_NOFILE, 16384, 16384)?;
     let (node, mut crowd) = (Node::new()?.quiet(), Crowd::default());
     guard::create_slice()?;
+    // As a service this program would wait behind the jobs that it wakes, which is contention.
+    kernel::enter("", std::process::id())?;
     let (mut costs, job) = (BTreeMap::<_, Costs>::new(), node.idle(&format!("{BATCH}/busy"))?);
     for (count, guards) in [(200, &Guard::ALL[..4]), (2000, &[Guard::Levee])] {
         crowd.grow_to(&node, count)?;
