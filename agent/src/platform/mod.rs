@@ -135,6 +135,11 @@ fn vital_cgroups(root: &Cgroup) -> Vec<(PathBuf, &'static str)> {
     homes.into_iter().filter_map(|(path, who)| Some((path?, who))).collect()
 }
 
+/// What a cgroup holds of those, if anything.
+fn vital_within<'a>(vital: &[(PathBuf, &'a str)], cgroup: &Cgroup) -> Option<&'a str> {
+    vital.iter().find(|(home, _)| home.starts_with(cgroup.path())).map(|(_, who)| *who)
+}
+
 /// The nearest text that schedulers accept as the value of a label or an attribute.
 pub fn label_value(text: &str) -> String {
     const MAX_LABEL: usize = 63;

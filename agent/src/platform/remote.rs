@@ -47,6 +47,11 @@ impl Troubles {
     }
 }
 
+/// Wakes the tasks that follow it only if the value is another.
+pub fn update<T: Clone + PartialEq>(word: &watch::Sender<T>, value: T) {
+    word.send_if_modified(|old| std::mem::replace(old, value.clone()) != value);
+}
+
 /// A checkpoint that cannot be read is kept under another name, and the platform starts afresh.
 pub fn restore<T: Default>(file: &Path, load: fn(&Path) -> Result<T>) -> T {
     load(file).unwrap_or_else(|error| {

@@ -16,7 +16,7 @@ use levee_policies::units::CgroupId;
 use serde::Deserialize;
 
 use self::selector::{SYSTEM_SLICE, is_slice_path};
-use super::{OfflineRoot, Platform, Survey, vital_cgroups};
+use super::{OfflineRoot, Platform, Survey, vital_cgroups, vital_within};
 use crate::cgroup::{Cgroup, is_gone};
 use crate::config::Config;
 use crate::roster::Member;
@@ -159,11 +159,12 @@ impl Walk<'_> {
     }
 
     fn may_be_offline(&mut self, cgroup: &Cgroup) -> bool {
-        let inside = self.vital.iter().find(|(home, _)| home.starts_with(cgroup.path()));
         let system = (cgroup.path() == Path::new(SYSTEM_SLICE)).then_some("the system's services");
         let claimed = self.claimed.iter().any(|it| it.starts_with(cgroup.path()));
         let claimed = claimed.then_some("another platform's workloads");
-        let Some(who) = inside.map(|(_, who)| *who).or(system).or(claimed) else { return true };
+        let Some(who) = vital_within(self.vital, cgroup).or(system).or(claimed) else {
+            return true;
+        };
         self.survey.refusals.push(format!("{} holds {who}, and cannot be offline", cgroup.name()));
         false
     }

@@ -34,7 +34,7 @@ use self::api::Shared;
 use self::known::Known;
 use self::node::Wanted;
 use self::survey::Surveyor;
-use super::remote::{keep_stored, restore};
+use super::remote::{keep_stored, restore, update};
 use super::{News, Outbox, Platform, Survey, vital_cgroups};
 use crate::audit::{Action, Record};
 use crate::cgroup::Cgroup;
@@ -149,7 +149,7 @@ impl Platform for Kubernetes {
         // What pods request must be known before anything is offered.
         let is_current = !troubles.has(watchers::PODS);
         let wanted = is_current.then(|| Wanted::of(status, &known, settings));
-        self.wanted.send_if_modified(|old| std::mem::replace(old, wanted.clone()) != wanted);
+        update(&self.wanted, wanted);
 
         let matters = |it: &&Record| it.action != Action::Capacity || settings.capacity.advertise;
         for record in records.iter().filter(|record| !record.dry_run).filter(matters) {

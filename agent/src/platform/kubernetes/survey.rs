@@ -15,7 +15,7 @@ use super::selector::Qos;
 use super::settings::Settings;
 use super::{class, layout};
 use crate::cgroup::Cgroup;
-use crate::platform::{Survey, Terms, Threshold};
+use crate::platform::{Survey, Terms, Threshold, vital_within};
 use crate::roster::Member;
 
 const KUBELET_DEFAULT: Bytes = Bytes::mib(100);
@@ -150,9 +150,8 @@ fn member(
     vital: &[(PathBuf, &str)],
     warnings: &mut Vec<String>,
 ) -> Member {
-    let held = vital.iter().find(|(home, _)| home.starts_with(cgroup.path()));
-    let class = match (class::classify(pod, settings), held) {
-        (Ok(Some(_)), Some((_, who))) => Err(format!("it holds {who}")),
+    let class = match (class::classify(pod, settings), vital_within(vital, &cgroup)) {
+        (Ok(Some(_)), Some(who)) => Err(format!("it holds {who}")),
         (class, _) => class,
     };
     let warn = |why| warnings.push(format!("the pod {} stays online: {why}", pod.title()));

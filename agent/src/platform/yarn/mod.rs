@@ -37,7 +37,7 @@ use self::resizer::{Goal, Resizer};
 use self::resource_manager::ResourceManager;
 use self::survey::Surveyor;
 use self::watchers::Present;
-use super::remote::{Troubles, keep_stored, restore};
+use super::remote::{Troubles, keep_stored, restore, update};
 use super::{News, Outbox, Platform, Survey, vital_cgroups};
 use crate::audit::Record;
 use crate::cgroup::Cgroup;
@@ -136,8 +136,7 @@ impl Platform for Yarn {
             );
         }
         self.asked.retain(|id| self.surveyor.containers.contains_key(id));
-        let present = self.surveyor.present();
-        self.present.send_if_modified(|old| std::mem::replace(old, present.clone()) != present);
+        update(&self.present, self.surveyor.present());
         survey
     }
 
@@ -182,7 +181,7 @@ impl Platform for Yarn {
         } else {
             Some(Goal::Configured)
         };
-        self.goal.send_if_modified(|old| std::mem::replace(old, goal) != goal);
+        update(&self.goal, goal);
     }
 }
 

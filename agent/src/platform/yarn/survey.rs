@@ -15,7 +15,7 @@ use super::resource_manager::{Application, Master};
 use super::settings::Settings;
 use super::watchers::{Present, Seen};
 use crate::cgroup::Cgroup;
-use crate::platform::{OfflineRoot, Survey, Terms};
+use crate::platform::{OfflineRoot, Survey, Terms, vital_within};
 use crate::roster::Member;
 
 /// Far more than a node runs. Those beyond it are still guarded, as children of an offline root.
@@ -107,7 +107,7 @@ impl Surveyor {
         let mut earlier = std::mem::take(&mut self.handles);
         self.containers.clear();
         for parent in settings.cgroup.find(root) {
-            if let Some((_, who)) = vital.iter().find(|(home, _)| home.starts_with(parent.path())) {
+            if let Some(who) = vital_within(vital, &parent) {
                 survey.not_ready =
                     Some(format!("{} holds {who}, and cannot be offline", parent.name()));
                 continue;

@@ -130,7 +130,12 @@ pub async fn applications(shared: Arc<Shared>, mut present: watch::Receiver<Pres
             });
             shared.outbox.changed.notify_one();
         }
-        let trouble = failure.as_ref().map(|it| format!("cannot ask the ResourceManager about applications, and go by what was last known: {it}"));
+        let trouble = failure.as_ref().map(|it| {
+            format!(
+                "cannot ask the ResourceManager about applications, and go by what was last \
+                 known: {it}"
+            )
+        });
         shared.troubles.set("applications", trouble);
         match failure {
             Some(_) => backoff.wait().await,
