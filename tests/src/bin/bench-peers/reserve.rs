@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use levee_tests::{Scorecard, mib, table};
+use levee_tests::{Scorecard, kernel, mib, table};
 use serde_json::json;
 
 use crate::arena::{Arena, Run, Runaway};
 use crate::guard::Guard;
 
+const MIN_FREE: &str = "/proc/sys/vm/min_free_kbytes";
 const RUNS: usize = 10;
 const HEADROOM: i64 = mib(250);
 const LONGEST_STALL_MS: f64 = 50.0;
@@ -17,6 +18,17 @@ const LADDER: [i64; 15] = [1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 256, 384, 512, 7
 
 pub fn measure(card: &mut Scorecard) -> Result<()> {
     let mut arena = Arena::new()?;
+    climb(&mut arena, card)?;
+    // The kernel's own formula, which it overrides where transparent huge pages are on. What lies
+    // below the watermarks is a reserve too, and one that is not counted as available.
+    let plain = (16 * kernel::figure("/proc/meminfo", "MemTotal:")?).isqrt();
+    kernel::write(MIN_FREE, plain)?;
+    climb(&mut arena, card)
+}
+
+fn climb(arena: &mut Arena, card: &mut Scorecard) -> Result<()> {
+    let setting = format!("min_free_kbytes={}", kernel::read(MIN_FREE)?);
+    println!("\nWith {setting}");
     let (mut smallest, mut trials) = (BTreeMap::new(), Vec::new());
     for reserve in LADDER {
         // A guard that has no line does the same at every reserve, so one trial tells all.
@@ -25,7 +37,7 @@ pub fn measure(card: &mut Scorecard) -> Result<()> {
         let open: Vec<_> = Guard::ALL.into_iter().filter(is_open).collect();
         for guard in open {
             arena.leave(mib(reserve) + HEADROOM)?;
-            let harm = trial(&mut arena, guard, mib(reserve))?;
+            let harm = trial(arena, guard, mib(reserve))?;
             println!("{guard} at {reserve} MiB: {}", harm.as_deref().unwrap_or("no harm"));
             smallest.extend(harm.is_none().then_some((guard, reserve)));
             trials.push(json!({"guard": guard, "reserve_mib": reserve, "harm": harm}));
@@ -46,12 +58,12 @@ pub fn measure(card: &mut Scorecard) -> Result<()> {
         Guard::PEERS.iter().filter_map(|peer| smallest.get(peer)).min().unwrap_or(&most);
     let ours = smallest.get(&Guard::Levee).map_or(f64::NAN, |it| *it as f64);
     card.at_most(
-        "Smallest safe reserve, against half the best peer's",
+        &format!("Smallest safe reserve with {setting}, against half the best peer's"),
         ours,
         *best_peer as f64 / 2.0,
         "MiB",
     );
-    card.detail("trials", trials);
+    card.detail(&setting, trials);
     Ok(())
 }
 

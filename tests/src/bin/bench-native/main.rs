@@ -3,23 +3,22 @@
 //! It signals nothing but its own children, and changes no cgroup. Its arguments are the agent, and
 //! an unpacked Debian that has Redis.
 
-use std::io::{Read, Write, pipe};
+mod timing;
+
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
-use std::thread::{self, sleep};
+use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use levee_tests::{Samples, Scorecard, as_mib, http_get, kernel, wait_until};
-use nix::sched::{CpuSet, sched_setaffinity};
-use nix::unistd::Pid;
 use serde_json::Value;
+
+use self::timing::Timing;
 
 const SWITCH_PAIRS: usize = 60;
 const REDIS_PAIRS: usize = 150;
-/// A shared host only ever adds time, so of many short batches the quicker are the steadier measure.
-const QUICKER: f64 = 0.1;
 
 struct Process(Child);
 
@@ -64,23 +63,27 @@ impl Bench {
         Ok(agent)
     }
 
-    /// Pairs of a figure without the agent and with it. Each comes first in turn, which cancels drift.
-    fn pairs(
+    /// The share by which the agent lengthens a step in each pair of runs, and the seconds of a
+    /// step without it. Each side comes first in turn, which cancels drift.
+    fn slowdowns(
         &mut self,
         count: usize,
-        measure: impl Fn() -> Result<f64>,
-    ) -> Result<Vec<(f64, f64)>> {
+        measure: impl Fn() -> Result<Timing>,
+    ) -> Result<(Samples, f64)> {
         let mut side = |is_guarded: bool| {
             let _agent = is_guarded.then(|| self.start_agent()).transpose()?;
             // The kernel frees an agent's programs and maps after it has gone.
             sleep(Duration::from_millis(200));
             measure()
         };
-        let pair = |index| match index % 2 {
-            0 => Ok((side(false)?, side(true)?)),
-            _ => side(true).and_then(|with| Ok((side(false)?, with))),
-        };
-        (0..count).map(pair).collect()
+        let (mut shares, mut seconds) = (Samples::default(), Samples::default());
+        for index in 0..count {
+            let (first, second) = (side(index % 2 == 1)?, side(index % 2 == 0)?);
+            let (bare, with) = if index % 2 == 0 { (first, second) } else { (second, first) };
+            shares.add(with.against_control / bare.against_control - 1.0);
+            seconds.add(bare.seconds);
+        }
+        Ok((shares, seconds.median()))
     }
 
     fn running_probes(&self) -> Result<Vec<String>> {
@@ -117,16 +120,11 @@ fn main() -> Result<()> {
     drop(agent);
 
     println!("Two threads that wake each other on one CPU");
-    let switches = bench.pairs(SWITCH_PAIRS, || on_first_cpu(switch_nanoseconds))?;
-    let (added, within) =
-        Samples::from_iter(switches.iter().map(|(bare, with)| with - bare)).mean_within();
-    card.at_most("Scheduler probe, for each switch", added, 150.0, "ns");
-    card.note("  95% confidence: plus or minus", within, "ns");
-    card.note(
-        "  a switch without it",
-        Samples::from_iter(switches.iter().map(|it| it.0)).median(),
-        "ns",
-    );
+    let (shares, seconds) = bench.slowdowns(SWITCH_PAIRS, timing::switch)?;
+    let ((share, within), nanoseconds) = (shares.mean_within(), seconds * 1e9);
+    card.at_most("Scheduler probe, for each switch", share * nanoseconds, 150.0, "ns");
+    card.note("  95% confidence: plus or minus", within * nanoseconds, "ns");
+    card.note("  a switch without it", nanoseconds, "ns");
 
     println!("Redis on loopback, {REDIS_PAIRS} times with the agent and without");
     let (redis, directory) = (free_address()?, tempfile::tempdir()?);
@@ -141,19 +139,13 @@ fn main() -> Result<()> {
         "--dir",
     ]);
     let server = Process::start(server.arg(directory.path()))?;
-    pin(server.0.id(), 1)?;
+    timing::pin(server.0.id())?;
     wait_until("Redis", || Ok(TcpStream::connect(redis).is_ok()))?;
-    let rates = bench.pairs(REDIS_PAIRS, || on_first_cpu(|| requests_per_second(redis)))?;
-    let (lost, within) =
-        Samples::from_iter(rates.iter().map(|(bare, with)| (1.0 - with / bare) * 100.0))
-            .mean_within();
-    card.at_most("Redis throughput lost", lost, 1.0, "%");
-    card.note("  95% confidence: plus or minus", within, "%");
-    card.note(
-        "  without the agent",
-        Samples::from_iter(rates.iter().map(|it| it.0)).median().round(),
-        "requests/s",
-    );
+    let (shares, seconds) = bench.slowdowns(REDIS_PAIRS, || timing::request(redis))?;
+    let (share, within) = shares.mean_within();
+    card.at_most("Redis throughput lost", share / (1.0 + share) * 100.0, 1.0, "%");
+    card.note("  95% confidence: plus or minus", within * 100.0, "%");
+    card.note("  without the agent", seconds.recip().round(), "requests/s");
 
     card.at_most(
         &format!("Start to armed: median of {}", bench.start_ms.count()),
@@ -175,54 +167,4 @@ fn redis_server(debian: &Path) -> Command {
     command.arg("--library-path").arg(debian.join("usr/lib/x86_64-linux-gnu"));
     command.arg(debian.join("usr/bin/redis-server"));
     command
-}
-
-fn pin(thread: u32, cpu: usize) -> Result<()> {
-    let mut cpus = CpuSet::new();
-    cpus.set(cpu)?;
-    Ok(sched_setaffinity(Pid::from_raw(thread as i32), &cpus)?)
-}
-
-/// In a thread of its own, so that the agents that this one starts may use any CPU.
-fn on_first_cpu(measure: impl FnOnce() -> Result<f64> + Send) -> Result<f64> {
-    let done = thread::scope(|scope| scope.spawn(|| pin(0, 0).and_then(|()| measure())).join());
-    done.map_err(|_| anyhow!("a thread panicked"))?
-}
-
-/// The seconds that one `step` takes.
-fn time_of(batches: u32, steps: u32, mut step: impl FnMut() -> Result<()>) -> Result<f64> {
-    let batch = |_| {
-        let began = Instant::now();
-        (0..steps).try_for_each(|_| step())?;
-        Ok(began.elapsed().as_secs_f64() / f64::from(steps))
-    };
-    Ok((0..batches).map(batch).collect::<Result<Samples>>()?.quantile(QUICKER))
-}
-
-/// Fifty connections, with one request in flight on each.
-fn requests_per_second(redis: SocketAddr) -> Result<f64> {
-    const REQUEST: &[u8] = b"*2\r\n$3\r\nGET\r\n$3\r\nkey\r\n";
-    const REPLY: &[u8] = b"$-1\r\n";
-    let mut clients: Vec<_> =
-        (0..50).map(|_| TcpStream::connect(redis)).collect::<Result<_, _>>()?;
-    clients.iter_mut().try_for_each(|client| client.write_all(REQUEST))?;
-    let (count, mut reply) = (clients.len() as f64, [0; REPLY.len()]);
-    let round = || {
-        clients.iter_mut().try_for_each(|client| {
-            client.read_exact(&mut reply)?;
-            ensure!(reply == REPLY, "Redis answered {reply:?}");
-            Ok(client.write_all(REQUEST)?)
-        })
-    };
-    Ok(count / time_of(100, 5, round)?)
-}
-
-/// Round trips through two pipes, each of which is two switches.
-fn switch_nanoseconds() -> Result<f64> {
-    let ((mut question, mut ask), (mut answer, mut reply)) = (pipe()?, pipe()?);
-    thread::spawn(move || {
-        while question.read_exact(&mut [0]).and_then(|()| reply.write_all(&[0])).is_ok() {}
-    });
-    let trip = || Ok(ask.write_all(&[0]).and_then(|()| answer.read_exact(&mut [0]))?);
-    Ok(time_of(200, 200, trip)? / 2.0 * 1e9)
 }
