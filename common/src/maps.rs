@@ -108,7 +108,7 @@ pub struct Counters {
     pub waited_behind_offline: u64,
     pub wait_caused: u64,
     pub oom_kills: u64,
-    /// When one of its tasks last began a turn on a CPU, by that CPU's own clock.
+    /// When one of its tasks last began a turn on a CPU, to within 20 ms, by that CPU's own clock.
     pub ran_at: u64,
     /// The offline workload that has lately filled most of its waits, and by what margin.
     pub blocker: u64,

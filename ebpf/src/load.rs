@@ -2,6 +2,9 @@
 //!
 //! All times are the run queue's own clock. The kernel restarts a wait when it moves the task to
 //! another CPU, so only the part spent on the last queue is counted.
+//!
+//! Looking in hash maps is most of what a switch would cost, so each CPU remembers the cgroups that
+//! ran lately, and adds up their short waits.
 
 use aya_ebpf::macros::{btf_tracepoint, map};
 use aya_ebpf::maps::PerCpuArray;
@@ -9,7 +12,7 @@ use aya_ebpf::programs::BtfTracePointContext;
 use levee_common::{Counters, Fact, Mark, Signal, UNPLACED};
 
 use crate::cost::counted;
-use crate::kernel::{Direct, Reader, cgroup_of};
+use crate::kernel::{Direct, Reader, cgroup_id, cgroup_of};
 use crate::maps::{add, counters};
 use crate::place::place;
 
@@ -17,6 +20,11 @@ use crate::place::place;
 const TURNS: usize = 8;
 /// A new blocker is named once it has filled this much more of a workload's waits than the old.
 const LONGEST_LEAD_NS: u64 = 50_000_000;
+/// A CPU remembers two to the power of this many cgroups.
+const RECENT_BITS: u32 = 4;
+/// For this long, which is far less than the time between two of the agent's readings.
+const REMEMBERED_NS: u64 = 20_000_000;
+const LONGEST_UNSAVED_NS: u64 = 200_000;
 
 #[repr(C)]
 #[derive(Clone, Copy)]
@@ -27,6 +35,16 @@ struct Turn {
 }
 
 #[repr(C)]
+struct Recent {
+    cgroup: u64,
+    until: u64,
+    workload: u64,
+    is_offline: u64,
+    /// Waits that the workload's counters have yet to get.
+    unsaved: u64,
+}
+
+#[repr(C)]
 struct Cpu {
     /// The offline workload that is running, or `UNPLACED` if none is.
     running: u64,
@@ -34,6 +52,7 @@ struct Cpu {
     /// Counts the finished turns, which `turns` keeps as a ring.
     finished: u64,
     turns: [Turn; TURNS],
+    recent: [Recent; 1 << RECENT_BITS],
 }
 
 #[map]
@@ -66,26 +85,47 @@ fn switch(cpu: &mut Cpu, next: u64) {
     if queued == 0 {
         return;
     }
-    let place = place::<Direct>(cgroup_of::<Direct>(next));
-    let offline = place.is(Mark::OFFLINE);
-    if offline {
-        cpu.running = place.workload;
+    let cgroup = cgroup_of::<Direct>(next);
+    let id = cgroup_id::<Direct>(cgroup);
+    // Ids lie evenly apart, so they are mixed by the golden ratio.
+    let slot = id.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (u64::BITS - RECENT_BITS);
+    let recent = &mut cpu.recent[slot as usize];
+    let is_news = recent.cgroup != id || clock >= recent.until;
+    if is_news {
+        if recent.unsaved > 0 {
+            save(recent);
+        }
+        let place = place::<Direct>(cgroup);
+        (recent.cgroup, recent.until) = (id, clock + REMEMBERED_NS);
+        (recent.workload, recent.is_offline) = (place.workload, place.is(Mark::OFFLINE).into());
+    }
+    if recent.is_offline != 0 {
+        cpu.running = recent.workload;
         cpu.since = clock;
     }
+    let last_turn = &cpu.turns[cpu.finished.wrapping_sub(1) as usize % TURNS];
+    let was_behind = recent.is_offline == 0 && last_turn.end > queued;
     // Kernel threads run on every CPU, and would contend for one entry that nothing reads.
-    if place.workload == UNPLACED
-        && cpu.turns[cpu.finished.wrapping_sub(1) as usize % TURNS].end <= queued
-    {
+    if recent.workload == UNPLACED && !was_behind {
         return;
     }
-    let Some(own) = counters(place.workload) else { return };
-    own.ran_at = clock;
-    if queued < clock {
-        add(&mut own.waited, clock - queued);
-        if !offline {
+    recent.unsaved += clock.saturating_sub(queued);
+    if (is_news || was_behind || recent.unsaved >= LONGEST_UNSAVED_NS)
+        && let Some(own) = save(recent)
+    {
+        own.ran_at = clock;
+        if was_behind {
             blame(cpu, queued, own);
         }
     }
+}
+
+#[inline(always)]
+fn save(recent: &mut Recent) -> Option<&'static mut Counters> {
+    let waited = core::mem::take(&mut recent.unsaved);
+    let own = counters(recent.workload)?;
+    add(&mut own.waited, waited);
+    Some(own)
 }
 
 /// Charges the offline turns since `queued` with the part of the wait that they filled.
