@@ -82,6 +82,8 @@ impl Guard {
                 // It compares shares of these two. A size, with `-M`, would give it a lower line.
                 let (available, anonymous) = (kib("MemAvailable:")?, kib("AnonPages:")?);
                 let line = (available - headroom as f64 / 1024.0) / (available + anonymous) * 100.0;
+                // It knows nothing below zero.
+                let line = line.max(0.001);
                 // SIGKILL at the line itself, whatever the swap, at raised priority.
                 running.spawn(
                     &format!("earlyoom -m {line:.3},{line:.3} -s 100,100 -r 0 -p"),
