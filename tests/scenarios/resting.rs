@@ -4,7 +4,7 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use anyhow::Result;
-use levee_tests::{Agent, Load, Node, SLOW_DISK, Task, mib, wait_until};
+use levee_tests::{Agent, Load, Node, SLOW_DISK, Task, levee, mib, wait_until};
 
 use crate::cpu::BEYOND_IDLE;
 
@@ -23,6 +23,7 @@ fn wait_until_resting(agent: &Agent) -> Result<()> {
 fn a_scrape_of_a_resting_agent_is_current_and_offline_io_ends_the_rest() -> Result<()> {
     let node = Node::guarded()?;
     let (agent, service, job) = (node.agent()?, node.idle("service")?, node.idle("batch/job")?);
+    levee("taint high-load")?;
     wait_until_resting(agent)?;
 
     service.run(Load::bulk(mib(64)))?;

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use levee_policies::calm::{self, Levels};
+use levee_policies::taints::Taint;
 use levee_policies::units::Moment;
 
 use super::Control;
@@ -31,7 +32,7 @@ impl Control {
             && Probe::ALL.into_iter().all(|probe| self.probes.runs(probe))
             && self.discovery.is_settled()
             && self.config.scratch.dirs.is_empty()
-            && self.store.checkpoint.taints.is_empty()
+            && self.store.checkpoint.taint(Taint::NeedToStop).is_none()
             && self.report.victims.is_empty()
             && self.rules.is_idle()
             && !self.flight.is_recording()
