@@ -97,14 +97,11 @@ impl Judge {
         circumstances: &Circumstances,
     ) -> Ruling {
         let mut ruling = Ruling::default();
-        if snapshot.ends_rest {
-            // Over so long an interval a short peak would look like lasting harm.
-            self.stall = stall::State::default();
-        }
         let (memory, protect) = (&config.memory, &config.protect);
         ruling.evictions.extend(stall::step(&mut self.stall, memory, protect, snapshot));
         let Some(memory) = circumstances.memory.clone() else { return ruling };
         let docket = &circumstances.docket(config, snapshot);
+        // Over so long an interval a short peak would look like lasting harm.
         let contention = (!snapshot.ends_rest).then(|| {
             let disk = |it: &mut _| disk::step(it, &config.disk, interval, docket);
             let cpu = |it: &mut _| cpu::step(it, &config.cpu, interval, docket);

@@ -110,7 +110,9 @@ pub fn step(
     let crowded = memory.crowded.map(|pool| Figures { pool: Some(pool), ..Figures::default() });
     let suspects = interval.offline().filter(|pair| crowded.is_some() || is_reading(pair));
     let suspects: Vec<_> = suspects.collect();
-    let harm = state.worst_refaults(interval, settings.above).or(crowded);
+    // Refaults within a rest may have ended before any reader began.
+    let refaulting = state.worst_refaults(interval, settings.above);
+    let harm = refaulting.filter(|_| !interval.after.ends_rest).or(crowded);
     let uncapped = readers().filter(|pair| !state.caps.contains_key(&pair.after.workload.id));
     let threat = threat(interval, uncapped.map(soon).sum(), memory.free, allowance);
 

@@ -11,6 +11,8 @@ use crate::units::{Bytes, Moment, Percent};
 
 /// Lets the rules see a stir end, and learn the latency of a new stream.
 const LINGER: Duration = Duration::from_secs(3);
+/// The stall and disk rules add bursts up, and the second that ends a rest counts for nothing.
+const BETWEEN_BURSTS: Duration = Duration::from_secs(30);
 
 /// Running totals.
 #[derive(Clone, Copy, Debug, Default)]
@@ -36,6 +38,7 @@ pub struct Levels {
 pub struct State {
     last: Option<(Pulse, Moment)>,
     stirred_at: Moment,
+    burst_at: Option<Moment>,
 }
 
 impl State {
@@ -45,7 +48,9 @@ impl State {
     }
 
     pub fn is_calm(&self, now: Moment) -> bool {
-        self.last.is_some() && now.since(self.stirred_at) >= LINGER
+        self.last.is_some()
+            && now.since(self.stirred_at) >= LINGER
+            && self.burst_at.is_none_or(|at| now.since(at) >= BETWEEN_BURSTS)
     }
 }
 
@@ -54,10 +59,14 @@ pub fn step(state: &mut State, levels: Levels, pulse: Pulse, now: Moment) -> boo
     let is_stirred = state.last.replace((pulse, now)).is_none_or(|(before, then)| {
         let seconds = now.since(then).as_secs_f64();
         let share = |total: fn(Pulse) -> f64| Percent::ratio(total(pulse) - total(before), seconds);
-        share(|it| it.online_stalled_seconds) > levels.stall
+        let is_burst = share(|it| it.online_stalled_seconds) > levels.stall
+            || pulse.offline_operations > before.offline_operations;
+        if is_burst {
+            state.burst_at = Some(now);
+        }
+        is_burst
             || share(|it| it.online_waited_behind_offline_seconds) > levels.wait
             || pulse.online_streams != before.online_streams
-            || pulse.offline_operations != before.offline_operations
             || pulse.offline_charged - before.offline_charged >= levels.intake.times(seconds)
     });
     if is_stirred {

@@ -32,6 +32,11 @@ pub fn step(
     snapshot: &Arc<Snapshot>,
 ) -> Option<Eviction> {
     let previous = state.previous.replace(snapshot.clone())?;
+    if snapshot.ends_rest {
+        // How long a stall lasted within the rest is unknown, but growth there may be its cause.
+        state.run.get_or_insert((previous, Duration::ZERO));
+        return None;
+    }
     let mode = settings.mode.min(settings.stall.mode);
     let worst = worst_stall(&previous, snapshot).filter(|(_, share)| *share > settings.stall.above);
     let Some((stalled, share)) = worst.filter(|_| mode != Mode::Off) else {

@@ -12,6 +12,8 @@ use crate::sys;
 
 /// Capacity, the load and the metrics need a measurement now and then.
 const LONGEST: Duration = Duration::from_secs(10);
+/// A drain has a deadline, and the OOM taint goes by readings, where the others go by means.
+const WATCHED: [Taint; 2] = [Taint::NeedToStop, Taint::Oom];
 
 #[derive(Default)]
 pub struct Rest {
@@ -32,7 +34,7 @@ impl Control {
             && Probe::ALL.into_iter().all(|probe| self.probes.runs(probe))
             && self.discovery.is_settled()
             && self.config.scratch.dirs.is_empty()
-            && self.store.checkpoint.taint(Taint::NeedToStop).is_none()
+            && WATCHED.into_iter().all(|taint| self.store.checkpoint.taint(taint).is_none())
             && self.report.victims.is_empty()
             && self.rules.is_idle()
             && !self.flight.is_recording()

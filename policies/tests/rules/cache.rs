@@ -77,6 +77,15 @@ fn refaults_alone_justify_nothing() {
 }
 
 #[test]
+fn refaults_within_a_rest_are_not_blamed_on_the_reader_that_ends_it() {
+    let mut node = world();
+    node.0.now.ends_rest = true;
+    assert!(second(&mut node, THRASH).throttles.is_empty());
+    node.0.now.ends_rest = false;
+    assert!(second(&mut node, THRASH).harm);
+}
+
+#[test]
 fn a_precaution_keeps_a_stream_to_its_cache_and_eases_a_rereader_until_online_work_refaults() {
     let (mut node, quiet) = (world(), Rates { stolen: 0, refaulted: 0, ..THRASH });
     let cap = |size| Some(Limit::Cache { memory_bytes: Bytes::mib(size) });

@@ -45,3 +45,18 @@ fn calm_comes_some_seconds_after_the_start_and_after_each_stir() {
     state.stir(at(110.0));
     assert_eq!([112.0, 113.0].map(|it| state.is_calm(at(it))), [false, true]);
 }
+
+#[test]
+fn a_burst_of_stalls_or_offline_io_keeps_calm_away_until_the_next_could_have_come() {
+    let none = Pulse::default();
+    for (pulse, seconds) in [
+        (Pulse { online_stalled_seconds: 0.8, ..none }, 30.0),
+        (Pulse { offline_operations: 1, ..none }, 30.0),
+        (Pulse { offline_charged: Bytes::mib(9), ..none }, 3.0),
+    ] {
+        let mut state = State::default();
+        step(&mut state, LEVELS, none, at(-1.0));
+        step(&mut state, LEVELS, pulse, at(0.0));
+        assert_eq!([seconds - 1.0, seconds].map(|it| state.is_calm(at(it))), [false, true]);
+    }
+}

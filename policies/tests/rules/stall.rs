@@ -19,29 +19,36 @@ struct Rates {
 
 const SHORTAGE: Rates = Rates { stalled: 0.5, every: 1, limit_hits: 0, reclaim: 1000, growth: 20 };
 
+fn snapshot(rates: Rates, time: u64) -> Snapshot {
+    let stalled_seconds = Some(rates.stalled * (time / rates.every) as f64);
+    let offline =
+        |name, size| Sample { memory: private(size), ..sample(name, Some(Traits::default())) };
+    let service = Sample {
+        memory: private(100 * time),
+        limit_hits: Some(rates.limit_hits * time),
+        signals: Signals { stalled_seconds, ..Signals::default() },
+        ..sample("service", None)
+    };
+    Snapshot {
+        at: at(time as f64),
+        node_reclaim: Some(rates.reclaim * time),
+        workloads: vec![service, offline("idler", 900), offline("grower", rates.growth * time)],
+        ..Snapshot::default()
+    }
+}
+
 /// The first victim within thirty seconds, and when it was chosen.
-fn first_victim(rates: Rates) -> Option<(String, u64)> {
+fn first_victim_among(snapshots: impl Fn(u64) -> Option<Snapshot>) -> Option<(String, u64)> {
     let mut state = State::default();
     (0..30).find_map(|time| {
-        let stalled_seconds = Some(rates.stalled * (time / rates.every) as f64);
-        let offline =
-            |name, size| Sample { memory: private(size), ..sample(name, Some(Traits::default())) };
-        let service = Sample {
-            memory: private(100 * time),
-            limit_hits: Some(rates.limit_hits * time),
-            signals: Signals { stalled_seconds, ..Signals::default() },
-            ..sample("service", None)
-        };
-        let snapshot = Snapshot {
-            at: at(time as f64),
-            node_reclaim: Some(rates.reclaim * time),
-            workloads: vec![service, offline("idler", 900), offline("grower", rates.growth * time)],
-            ..Snapshot::default()
-        };
-        let eviction =
-            step(&mut state, &Memory::default(), &Protect::default(), &Arc::new(snapshot))?;
+        let snapshot = Arc::new(snapshots(time)?);
+        let eviction = step(&mut state, &Memory::default(), &Protect::default(), &snapshot)?;
         Some((eviction.victim.workload.name.to_string(), time))
     })
+}
+
+fn first_victim(rates: Rates) -> Option<(String, u64)> {
+    first_victim_among(|time| Some(snapshot(rates, time)))
 }
 
 #[test]
@@ -61,4 +68,14 @@ fn pressure_alone_justifies_nothing() {
     assert_eq!(first_victim(Rates { limit_hits: 9, ..SHORTAGE }), None);
     assert_eq!(first_victim(Rates { reclaim: 0, ..SHORTAGE }), None);
     assert_eq!(first_victim(Rates { growth: 0, ..SHORTAGE }), None);
+}
+
+#[test]
+fn growth_within_a_rest_counts_but_its_time_does_not() {
+    let leap_and_stay = |time| {
+        let mut snapshot = Snapshot { ends_rest: time == 10, ..snapshot(SHORTAGE, time) };
+        snapshot.workloads[2].memory = private(if time == 0 { 0 } else { 500 });
+        (time == 0 || time >= 10).then_some(snapshot)
+    };
+    assert_eq!(first_victim_among(leap_and_stay), Some(("grower".into(), 13)));
 }
