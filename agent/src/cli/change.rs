@@ -34,6 +34,10 @@ pub struct ResetArguments {
     /// Clear the taints and the capacity too
     #[arg(long)]
     all: bool,
+    /// Leave an agent that is enforcing alone. For a supervisor, whose own agent may have failed to
+    /// start because another runs
+    #[arg(long, conflicts_with = "all")]
+    if_stopped: bool,
 }
 
 #[derive(Args)]
@@ -100,17 +104,19 @@ fn deliver(dir: &StateDir, command: Command) -> Result<&'static str> {
     Ok(" No agent is running; the next one will start so.")
 }
 
-pub fn reset(ResetArguments { location, all }: ResetArguments, out: &mut impl Write) -> Result<()> {
+pub fn reset(arguments: ResetArguments, out: &mut impl Write) -> Result<()> {
+    let ResetArguments { location, all, if_stopped } = arguments;
     let (dir, command) = (location.resolve(), Command::Reset { all });
     let taints = if all { " The taints are cleared." } else { "" };
     let lock = dir.try_lock()?;
     let is_running = matches!(lock, Lock::Theirs(_));
+    let (request, answer) = match if_stopped {
+        true => (Command::Status, "is left alone"),
+        false => (command, "has released its holds and throttles"),
+    };
     // A dry run leaves what an earlier agent had in force to this command.
-    if is_running && !socket::ask(&dir, &command)?.dry_run {
-        return Ok(writeln!(
-            out,
-            "The running agent has released its holds and throttles.{taints}"
-        )?);
+    if is_running && !socket::ask(&dir, &request)?.dry_run {
+        return Ok(writeln!(out, "The running agent {answer}.{taints}")?);
     }
 
     let undone = journal::undo(&dir)?;
