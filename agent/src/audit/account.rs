@@ -100,11 +100,23 @@ fn why(one: &Considered, record: &Record) -> String {
     };
     let (is_throttle, rule) =
         (record.action == Action::Throttle, record.rule.as_deref().unwrap_or(""));
+    // ExtremeKill passes over a larger workload only for a protected one that overran.
+    let was_passed_over = |it: &Considered| {
+        matches!(it.verdict, Verdict::NotNeeded | Verdict::Protected)
+            && chosen().all(|victim| victim.relief_bytes < it.relief_bytes)
+    };
+    let by_overrun = ["overrun", "last-resort"].contains(&rule)
+        || (rule == "extreme-kill" && record.candidates.iter().any(was_passed_over));
+    let by_size = ["extreme-kill", "scratch"].contains(&rule);
     let reason = match one.verdict {
         Verdict::Chosen if is_throttle => "it has a real part in the harm",
         Verdict::NotNeeded if is_throttle => "its part is too small to matter",
-        Verdict::Chosen if ["overrun", "last-resort"].contains(&rule) => "it overran its hold",
-        Verdict::Chosen if ["extreme-kill", "scratch"].contains(&rule) => "it uses most",
+        Verdict::Chosen if by_overrun => "it overran its hold",
+        Verdict::NotNeeded if by_overrun => "another overran its hold",
+        Verdict::Chosen if by_size => "it uses most",
+        Verdict::NotNeeded if by_size && chosen().any(is_smaller) => "another uses more",
+        Verdict::NotNeeded if by_size => "the others were enough",
+        Verdict::Protected if rule == "extreme-kill" => "this rule may end it, but chose another",
         Verdict::Chosen => "lowest priority first, then the largest",
         Verdict::NotNeeded if chosen().all(|it| it.priority < one.priority) => {
             "its priority is higher"

@@ -84,6 +84,27 @@ fn explain_says_why_each_candidate_was_chosen_or_skipped() {
 }
 
 #[test]
+fn explain_credits_priority_and_protection_only_to_rules_that_go_by_them() {
+    let log = fs::read_to_string(sample("format-1/incident/audit.jsonl")).unwrap();
+    let log = log.replace(r#"report","priority":0"#, r#"report","priority":9"#);
+    for (rule, report, ledger) in [
+        ("reserve", "its priority is higher", "ordinary eviction skips it"),
+        ("overrun", "another overran its hold", "ordinary eviction skips it"),
+        ("extreme-kill", "another uses more", "this rule may end it"),
+    ] {
+        let dir = tempfile::tempdir().unwrap();
+        let log = log.replace(r#""rule":"reserve""#, &format!(r#""rule":"{rule}""#));
+        fs::write(dir.path().join("audit.jsonl"), log).unwrap();
+
+        let words = ["explain", EVICTION, "--state-dir", &dir.path().to_string_lossy()];
+        let (_, text) = levee(&words).unwrap();
+
+        let says = |name, why| text.lines().any(|it| it.contains(name) && it.contains(why));
+        assert!(says("batch/report", report) && says("batch/ledger", ledger), "{text}");
+    }
+}
+
+#[test]
 fn a_recording_of_format_1_replays_as_it_was_and_shows_what_another_configuration_changes() {
     let (throttle, eviction) = ("same throttle batch/leak", "same evict batch/leak");
     assert!(run(&["replay"]).1.contains("0 of 2 decision(s) would differ"));
