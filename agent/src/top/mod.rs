@@ -85,12 +85,13 @@ impl View {
             blame: worst(Signal::Blame),
         });
         self.history.drain(..self.history.len().saturating_sub(HISTORY));
-        self.sort_rows();
+        self.arrange_rows();
     }
 
-    fn sort_rows(&mut self) {
+    fn arrange_rows(&mut self) {
         let key = |it: &Rates| it.get(self.sort).unwrap_or(-1.0);
         self.rows.sort_by(|a, b| key(b).total_cmp(&key(a)).then(a.name.cmp(&b.name)));
+        self.scroll = self.scroll.min(self.rows.len().saturating_sub(1));
     }
 
     pub fn press(&mut self, key: KeyEvent) -> ControlFlow<()> {
@@ -113,8 +114,7 @@ impl View {
             KeyCode::PageUp => self.scroll = self.scroll.saturating_sub(PAGE),
             _ => {}
         }
-        self.scroll = self.scroll.min(self.rows.len().saturating_sub(1));
-        self.sort_rows();
+        self.arrange_rows();
         ControlFlow::Continue(())
     }
 }

@@ -2,6 +2,7 @@ use levee::top::{Signal, View};
 use levee_policies::units::Name;
 use ratatui::Terminal;
 use ratatui::backend::TestBackend;
+use ratatui::crossterm::event::KeyCode;
 
 use crate::status;
 
@@ -57,6 +58,20 @@ fn every_part_fits_in_80_by_24_and_a_long_name_keeps_its_end() {
 fn a_tiny_terminal_still_shows_the_state() {
     let view = view();
     assert!(screen(&view, 1, 1).lines().count() == 1 && screen(&view, 30, 12).contains("Levee"));
+}
+
+#[test]
+fn a_view_that_was_scrolled_down_still_has_rows_when_jobs_end() {
+    let (mut view, mut later) = (view(), status());
+    assert!(view.press(KeyCode::PageDown.into()).is_continue());
+    let snapshot = std::sync::Arc::make_mut(&mut later.snapshot);
+    snapshot.at.0 += 2_000_000_000;
+    snapshot.workloads.retain(|it| it.workload.name.as_str() == "web");
+
+    view.update(Ok(later));
+
+    let screen = screen(&view, 80, 24);
+    assert!(screen.lines().any(|it| it.starts_with("\"web ")), "{screen}");
 }
 
 #[test]
