@@ -15,19 +15,28 @@ use crate::shell::{Run, command, make_empty, step, target_dir, workspace};
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 const CONFIGURATION: &str = "etc/levee/levee.toml";
-/// Each with its place. The manual keeps its layout, so that its links work.
-const FILES: [(&str, &str); 11] = [
+/// Each with its place.
+const FILES: [(&str, &str); 4] = [
     ("deploy/levee.toml", CONFIGURATION),
     ("deploy/systemd/levee.service", "usr/lib/systemd/system/levee.service"),
     ("deploy/systemd/offline.slice", "usr/lib/systemd/system/offline.slice"),
     ("LICENSE-MIT", "usr/share/doc/levee/copyright"),
-    ("LICENSE-APACHE", "usr/share/doc/levee/LICENSE-APACHE"),
-    ("README.md", "usr/share/doc/levee/README.md"),
-    ("docs", "usr/share/doc/levee/docs"),
-    ("deploy/levee.toml", "usr/share/doc/levee/deploy/levee.toml"),
-    ("deploy/grafana", "usr/share/doc/levee/deploy/grafana"),
-    ("deploy/prometheus", "usr/share/doc/levee/deploy/prometheus"),
-    ("policies/presets", "usr/share/doc/levee/policies/presets"),
+];
+/// With all that it links to. It keeps its layout, so that the links work.
+const MANUAL: [&str; 13] = [
+    "README.md",
+    "LICENSE-MIT",
+    "LICENSE-APACHE",
+    "Dockerfile",
+    "docs",
+    "deploy/levee.toml",
+    "deploy/grafana",
+    "deploy/helm",
+    "deploy/kubernetes",
+    "deploy/prometheus",
+    "deploy/systemd",
+    "deploy/yarn/sidecar.yaml",
+    "policies/presets",
 ];
 
 pub fn all(architectures: &[Arch]) -> Result<()> {
@@ -68,6 +77,9 @@ impl Tree {
         for (source, path) in FILES {
             command("cp").arg("-R").arg(workspace().join(source)).arg(place(path)?).run()?;
         }
+        let mut copy = command("cp");
+        copy.current_dir(workspace()).args(["-R", "--parents"]).args(MANUAL);
+        copy.arg(root.join("usr/share/doc/levee")).run()?;
         let is_native = arch.to_string() == oci::architecture();
         let mut strip = command(if is_native { "strip" } else { "aarch64-linux-gnu-strip" });
         strip.arg(agent).arg("-o").arg(place("usr/bin/levee")?).run()?;
