@@ -1,9 +1,10 @@
 //! Ending pods: in a memory emergency, past disruption budgets, and without the API server.
 
+use std::process::Command;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use levee_tests::cluster::{Cluster, condition, eventually, offline, pod_template, until};
+use levee_tests::cluster::{Cluster, Levee, condition, eventually, offline, pod_template, until};
 use levee_tests::{Load, mib};
 use serde_json::json;
 
@@ -53,7 +54,17 @@ fn a_runaway_job_is_evicted_without_blame_while_a_service_keeps_answering() -> R
         };
         until(&format!("an Event on the {kind}"), || Ok(events()?.iter().any(has_id)))?;
     }
+    let id = record["id"].as_str().context("no id")?;
+    until("the incident's page", || Ok(incident_page(&levee, id)?.contains("</svg>")))?;
     ensure_no_shim_is_left(&cluster)
+}
+
+/// Fetched as the manual says.
+fn incident_page(levee: &Levee<'_>, id: &str) -> Result<String> {
+    let selectors = "-l app.kubernetes.io/name=levee --field-selector spec.nodeName=node";
+    let agent = levee.kubectl(&format!("get pod {selectors} -o name"))?;
+    let words = format!("-n kube-system exec {agent} -- levee replay {id} --html /dev/stderr");
+    Ok(String::from_utf8(Command::new("kubectl").args(words.split_whitespace()).output()?.stderr)?)
 }
 
 #[test]

@@ -18,4 +18,6 @@ spec:
       interval: {{ .Values.metrics.podMonitor.interval }}
       relabelings:
         - {sourceLabels: [__meta_kubernetes_pod_node_name], targetLabel: node}
+        # The alerts name the instance, which would be the pod's address.
+        - {sourceLabels: [__meta_kubernetes_pod_node_name], targetLabel: instance}
 {{- end }}
