@@ -7,14 +7,14 @@ use std::process::Command;
 
 use anyhow::{Result, ensure};
 
-use crate::shell::{Run, command, is_root};
+use crate::shell::{Run, command, is_root, tied};
 
 /// The guest's ports are reached at the address that it has itself.
 const NODE: &str = "10.0.2.20";
 
 /// This program, with a hidden task of this name, in a new namespace.
 pub fn enter(task: &str) -> Result<Command> {
-    let mut inside = command("unshare");
+    let mut inside = tied("unshare");
     inside.arg("--net").args((!is_root()).then_some("--map-root-user"));
     inside.arg(env::current_exe()?).arg(task);
     Ok(inside)

@@ -73,6 +73,7 @@ fn missing_packages(needs: &[Need], llvm: &str) -> Vec<Package> {
         (compile::has_linker() || llvm_bin(llvm).is_some(), &llvm_package, &llvm_name),
         (!guests || program("mmdebstrap"), "mmdebstrap", "mmdebstrap, with apt and dpkg"),
         (!guests || keyring.exists(), "debian-archive-keyring", "Debian's archive keyring"),
+        (!guests || program("setpriv"), "util-linux", "setpriv, from util-linux"),
         (!guests || program("mke2fs"), "e2fsprogs", "e2fsprogs"),
         (!needs.contains(&Need::Packages) || program("dpkg-deb"), "dpkg", "dpkg-deb"),
         (!cluster || program("ip"), "iproute2", "iproute2"),

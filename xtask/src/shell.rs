@@ -43,6 +43,14 @@ pub fn command(program: &str) -> Command {
     Command::new(find(program).unwrap_or_else(|| program.into()))
 }
 
+/// For a program that must not outlive this one, even if this one is killed. The kernel goes by
+/// the thread that started it, so that must be the main one.
+pub fn tied(program: impl AsRef<OsStr>) -> Command {
+    let mut setpriv = command("setpriv");
+    setpriv.args(["--pdeathsig=KILL", "--"]).arg(program);
+    setpriv
+}
+
 pub fn cargo(subcommand: &str) -> Command {
     let mut cargo = Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
     cargo.current_dir(workspace()).arg(subcommand);

@@ -50,8 +50,8 @@ fn tier_of(program: &'static str, scenario: &str) -> &'static str {
 
 #[derive(Args)]
 pub struct Arguments {
-    /// `unit` (with lints), `guest`, `policy`, `faults`, `operate`, `matrix`, `kubernetes`, `yarn`, `all` of
-    /// those, or `soak`. Any other word picks the scenarios whose names contain it
+    /// `unit` (with lints), `guest`, `policy`, `faults`, `operate`, `matrix`, `kubernetes`,
+    /// `yarn`, `all` of those, or `soak`. Any other word picks the scenarios whose names contain it
     /// [default: unit guest]
     #[arg(value_name = "TIER|SCENARIO")]
     words: Vec<String>,

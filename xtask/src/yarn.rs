@@ -16,7 +16,7 @@ use crate::build::{self, Programs};
 use crate::guest::{Boot, Guest, Job, System};
 use crate::namespace;
 use crate::setup::{self, Need};
-use crate::shell::{Run, command, make_empty, step, target_dir, workspace};
+use crate::shell::{Run, command, make_empty, step, target_dir, tied, workspace};
 
 /// Each Hadoop with the cgroups that it can use, and how its web servers authenticate.
 const STAGES: [(&str, Boot<'_>, &str); 2] =
@@ -134,7 +134,7 @@ impl Daemons {
         ensure!(made, "keytool could not make a certificate");
 
         let output = File::create(log)?;
-        let mut java = command("java");
+        let mut java = tied("java");
         java.current_dir(&dir).stdin(Stdio::null()).stdout(output.try_clone()?).stderr(output);
         java.args([
             "-XX:TieredStopAtLevel=1",

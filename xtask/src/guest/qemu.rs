@@ -11,6 +11,7 @@ use anyhow::{Context, Result};
 
 use super::{Boot, Cpus};
 use crate::debian::{self, Arch};
+use crate::shell::tied;
 
 /// QEMU emulates `rep movsb` a byte at a time, so the guest must not be told that it is fast.
 /// Linux 6.1 hangs if it is told of FSRM without ERMS.
@@ -38,7 +39,7 @@ impl Emulator {
 
     /// With its own loader, libraries and firmware.
     fn command(&self) -> Command {
-        let mut qemu = Command::new(self.usr.join("lib64/ld-linux-x86-64.so.2"));
+        let mut qemu = tied(self.usr.join("lib64/ld-linux-x86-64.so.2"));
         qemu.arg("--library-path").arg(self.usr.join("lib/x86_64-linux-gnu"));
         match self.arch {
             Arch::Amd64 => qemu.arg(self.usr.join("bin/qemu-system-x86_64")),

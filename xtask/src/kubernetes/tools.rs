@@ -8,7 +8,7 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use sha2::{Digest, Sha256};
 
-use crate::shell::{Run, command, find, step, target_dir};
+use crate::shell::{Run, command, find, step, target_dir, tied};
 
 const SERIES: &str = "1.34";
 const RELEASE: &str = "https://dl.k8s.io/release/v1.34.3/bin/linux/amd64";
@@ -44,7 +44,7 @@ impl Tools {
     }
 
     pub fn command(&self, name: &str) -> Command {
-        Command::new(self.0.join(name))
+        tied(self.0.join(name))
     }
 }
 
