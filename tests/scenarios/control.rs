@@ -84,7 +84,7 @@ fn exec_runs_offline_work_and_refuses_or_waits_while_the_node_is_tainted() -> Re
     let node = Node::new()?.with_headroom(mib(200))?;
     levee("taint high-load")?;
     let node = node.guard("")?;
-    node.change("busybox true", "busybox rmdir /sys/fs/cgroup/batch/hog")?;
+    node.at_end("busybox rmdir /sys/fs/cgroup/batch/hog");
     let refused = try_levee("exec -- busybox touch /tmp/ran")?;
     assert!(refused.code == Some(75) && refused.errors.contains("high-load"), "{}", refused.errors);
     assert_eq!(try_levee("exec --wait=1s -- busybox touch /tmp/ran")?.code, Some(75));

@@ -3,7 +3,7 @@
 use std::fs;
 
 use anyhow::{Context, Result};
-use levee_tests::{Load, Node, kernel, levee, mib, wait_for, wait_until};
+use levee_tests::{Load, Node, kernel, levee, levee_json, mib, text, wait_for, wait_until};
 use serde_json::Value;
 
 use crate::lifecycle::tight_node;
@@ -11,11 +11,9 @@ use crate::lifecycle::tight_node;
 /// The decisions of the latest recording under `config`, as their change and their workload.
 fn replay_with(config: &str) -> Result<Vec<String>> {
     fs::write("/tmp/other.toml", config)?;
-    let report: Value = serde_json::from_str(&levee("replay --config /tmp/other.toml --json")?)?;
+    let report = levee_json("replay --config /tmp/other.toml")?;
     let decisions = report["decisions"].as_array().context("no decisions")?;
-    let words = |it: &Value| {
-        format!("{} {} {}", it["change"], it["action"], it["workload"]).replace('"', "")
-    };
+    let words = |it: &Value| ["change", "action", "workload"].map(|key| text(&it[key])).join(" ");
     Ok(decisions.iter().map(words).collect())
 }
 
@@ -28,7 +26,7 @@ fn an_eviction_has_one_id_in_the_log_its_explanation_and_its_recording() -> Resu
     )?;
     let (agent, _bystanders) = (node.agent()?, node.bystanders(2, mib(20))?);
     node.start("batch/runaway", Load::Pace(mib(100)))?.wait_until_evicted()?;
-    let id = agent.wait_for_record("evict")?["id"].to_string().replace('"', "");
+    let id = text(&agent.wait_for_record("evict")?["id"]);
 
     let lines = || {
         agent.log()?.lines().map(|it| Ok(serde_json::from_str(it)?)).collect::<Result<Vec<Value>>>()
@@ -36,8 +34,8 @@ fn an_eviction_has_one_id_in_the_log_its_explanation_and_its_recording() -> Resu
     let line = wait_for("the log", || Ok(lines()?.into_iter().find(|it| it["id"] == *id)))?;
     assert!(line["message"].to_string().contains("ended batch/runaway"), "{line}");
     agent.ensure_replays("evict")?;
-    let text = levee(&format!("explain {id}"))?;
-    println!("{text}");
+    let account = levee(&format!("explain {id}"))?;
+    println!("{account}");
     for part in [
         "Rule reserve",
         "pool available",
@@ -45,7 +43,7 @@ fn an_eviction_has_one_id_in_the_log_its_explanation_and_its_recording() -> Resu
         "not needed: a larger one",
         "levee replay",
     ] {
-        assert!(text.contains(part), "{part}");
+        assert!(account.contains(part), "{part}");
     }
 
     assert_eq!(replay_with("")?, ["same evict batch/runaway"]);

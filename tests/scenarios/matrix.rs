@@ -6,10 +6,9 @@ use std::time::Instant;
 
 use anyhow::{Context, Result};
 use levee_tests::kernel::{self, either};
-use levee_tests::{Load, Node, SLOW_DISK, Task, levee, mib, wait_until};
+use levee_tests::{Load, Node, SLOW_DISK, Task, levee_json, mib, text, wait_until};
 use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::signal::Signal;
-use serde_json::Value;
 
 use crate::cpu::BATCH_AND_JOBS;
 use crate::line::MARGIN;
@@ -26,13 +25,12 @@ fn runs(node: &Node, probe: &str) -> Result<bool> {
 }
 
 fn describe(node: &Node) -> Result<()> {
-    let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
     let mut probes = BTreeMap::<_, Vec<_>>::new();
     for probe in node.agent()?.status()?["probes"].as_array().context("no probes")? {
         probes.entry(text(&probe["mechanism"])).or_default().push(text(&probe["probe"]));
     }
     let probes = Vec::from_iter(probes.iter().map(|(by, all)| format!("{by}: {}", all.join(", "))));
-    let examined: Value = serde_json::from_str(&levee("doctor --json")?)?;
+    let examined = levee_json("doctor")?;
     let findings = examined["findings"].as_array().context("no findings")?;
     let lacking = findings.iter().filter(|it| it["ok"] == false);
     let lost = Vec::from_iter(lacking.map(|it| text(&it["consequence"])));
@@ -113,17 +111,13 @@ fn a_runaway_is_evicted_and_nothing_else() -> Result<()> {
 fn spinners_yield_to_a_service() -> Result<()> {
     // Priority ranks a job only among its siblings, so below `jobs` only a quota helps.
     let node = Node::new()?.guard_with("", BATCH_AND_JOBS, "")?;
-    let on_one_cpu = |path| {
-        let workload = node.after(path, Load::Spin(1, 0))?;
-        workload.run(Load::spinners(1)).map(|_| workload)
-    };
-    let (service, job) = (on_one_cpu("service")?, on_one_cpu("batch/job")?);
+    let (service, job) = (node.pinned_spinner("service")?, node.pinned_spinner("batch/job")?);
     wait_until("the job to yield", || Ok(job.cores()? < 0.1))?;
     assert!(service.cores()? > 0.5);
     let is_idle = kernel::read(kernel::file("batch", "cpu.idle")).is_ok_and(|it| it == "1");
     let priority = if is_idle { "idle priority" } else { "least weight" };
 
-    let nested = on_one_cpu("jobs/spinner")?;
+    let nested = node.pinned_spinner("jobs/spinner")?;
     if runs(&node, "load")? {
         wait_until("a quota", || Ok(nested.has_quota()? && nested.cores()? < 0.2))?;
         println!("FACT cpu: {priority}, quota");

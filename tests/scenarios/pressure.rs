@@ -113,8 +113,7 @@ fn a_node_oom_sets_a_taint_that_outlasts_a_restart_and_clears_by_its_rule() -> R
     let node = node.guard("[taints.oom]\nclear_after = '1s'\nclear_below = '30%'")?;
     let agent = node.agent()?;
     assert!(agent.is_tainted()?);
-    agent.settle()?;
-    agent.settle()?;
+    agent.watch_for(2)?;
     assert!(agent.is_tainted()?, "memory use is still above the threshold");
 
     ballast.run(Load::Free)?;

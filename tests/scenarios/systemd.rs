@@ -37,7 +37,7 @@ pub fn was_killed(unit: &str) -> Result<()> {
 #[test]
 fn guards_offline_slice_by_default_although_it_appears_later() -> Result<()> {
     let node = Node::new()?.with_headroom(mib(400))?.guard_with("", "", "")?;
-    node.change("busybox true", "systemctl stop small web")?;
+    node.at_end("systemctl stop small web");
     assert_eq!(node.agent()?.status()?["warnings"], serde_json::json!([]));
     start_and_fill("web", "system.slice", 150)?;
     start_and_fill("small", "offline.slice", 20)?;
@@ -65,7 +65,7 @@ fn finds_units_by_pattern_with_their_priority_and_protection() -> Result<()> {
         name = 'nightly'
     ";
     let node = Node::new()?.with_headroom(mib(600))?.guard_with("", config, "")?;
-    node.change("busybox true", "systemctl stop backup-db database")?;
+    node.at_end("systemctl stop backup-db database");
     start_and_fill("backup-db", "system.slice", 200)?;
     start_and_fill("crawl@1", "work-crawl.slice", 80)?;
     start_and_fill("database", "system.slice", 150)?;
@@ -86,7 +86,7 @@ fn finds_units_by_pattern_with_their_priority_and_protection() -> Result<()> {
 #[test]
 fn exec_starts_a_scope_in_the_slice_and_a3_idle_priority_outlasts_a_daemon_reload() -> Result<()> {
     let node = Node::new()?.guard_with("", "", "")?;
-    node.change("busybox true", "systemctl stop job.scope")?;
+    node.at_end("systemctl stop job.scope");
     let is_idle =
         || Ok(kernel::read(kernel::cgroup("offline.slice/cpu.idle")).is_ok_and(|it| it == "1"));
     assert_eq!(levee("exec -- busybox echo ${HOME}")?, "${HOME}\n");

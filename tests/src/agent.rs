@@ -12,7 +12,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde_json::Value;
 
-use crate::{PROGRAMS, UNGUARDED, patience, wait_for, wait_until};
+use crate::{PROGRAMS, UNGUARDED, patience, text, wait_for, wait_until};
 
 pub(crate) const LOG: &str = "/run/agent.log";
 const CONFIG: &str = "/run/agent.toml";
@@ -54,6 +54,10 @@ pub fn levee(words: &str) -> Result<String> {
     let Outcome { success, code, output, errors } = try_levee(words)?;
     ensure!(success || code == Some(TAINTED), "`levee {words}` failed: {errors}");
     Ok(output)
+}
+
+pub fn levee_json(words: &str) -> Result<Value> {
+    Ok(serde_json::from_str(&levee(&format!("{words} --json"))?)?)
 }
 
 pub fn try_levee(words: &str) -> Result<Outcome> {
@@ -190,7 +194,7 @@ impl Agent {
     }
 
     pub fn status(&self) -> Result<Value> {
-        Ok(serde_json::from_str(&levee("status --json")?)?)
+        levee_json("status")
     }
 
     pub fn wait_for_warning(&self, text: &str) -> Result<()> {
@@ -232,8 +236,8 @@ impl Agent {
         wait_until(&format!("a recording with a decision to {action}"), || {
             let mut found = false;
             for line in levee("replay --list --json")?.lines() {
-                let id = serde_json::from_str::<Value>(line)?["id"].to_string().replace('"', "");
-                let report: Value = serde_json::from_str(&levee(&format!("replay {id} --json"))?)?;
+                let id = text(&serde_json::from_str::<Value>(line)?["id"]);
+                let report = levee_json(&format!("replay {id}"))?;
                 ensure!(report["differing"] == 0, "the replay differs: {report}");
                 let mut decisions = report["decisions"].as_array().into_iter().flatten();
                 found |= decisions.any(|it| it["action"] == action);

@@ -21,7 +21,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 
 pub use agent::{
-    Agent, Outcome, PROBES_OFF, TAINTED, http_get, levee, try_levee, unless_unguarded,
+    Agent, Outcome, PROBES_OFF, TAINTED, http_get, levee, levee_json, try_levee, unless_unguarded,
 };
 pub use disk::{SLOW_DISK, SLOW_IOPS};
 pub use load::{Load, Pages, Task};
@@ -41,6 +41,11 @@ pub const fn mib(count: i64) -> i64 {
 
 pub fn as_mib(bytes: i64) -> f64 {
     bytes as f64 / mib(1) as f64
+}
+
+/// A JSON string without its quotes. Any other value stays as JSON.
+pub fn text(value: &serde_json::Value) -> String {
+    value.as_str().map_or_else(|| value.to_string(), Into::into)
 }
 
 pub fn ensure_guest() -> Result<()> {

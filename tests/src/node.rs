@@ -129,6 +129,12 @@ impl Node {
         workload.start(load).map(|()| workload)
     }
 
+    /// All of these share the second CPU.
+    pub fn pinned_spinner(&self, path: &str) -> Result<Workload> {
+        let workload = self.after(path, Load::Spin(1, 0))?;
+        workload.run(Load::spinners(1)).map(|_| workload)
+    }
+
     /// Offline workloads that sit still.
     pub fn bystanders(&self, count: usize, size: i64) -> Result<Vec<Workload>> {
         (0..count)
@@ -149,9 +155,11 @@ impl Node {
 
     /// Runs a command now, and another when the scenario ends.
     pub fn change(&self, command: &str, undo: &str) -> Result<()> {
-        run(command)?;
-        self.undo.borrow_mut().push(undo.into());
-        Ok(())
+        run(command).map(|_| self.at_end(undo))
+    }
+
+    pub fn at_end(&self, command: &str) {
+        self.undo.borrow_mut().push(command.into());
     }
 
     pub fn headroom(&self) -> Result<i64> {

@@ -23,11 +23,8 @@ pub fn every_line_of_the_audit_log_is_whole() -> Result<Vec<Value>> {
 pub fn kill_at_random(rounds: u32) -> Result<()> {
     let (node, mut random) = (tight_node()?, fastrand::Rng::with_seed(0x1e7ee));
     // On one CPU, which leaves the other for starting agents.
-    let on_one_cpu = |path| {
-        let workload = node.after(path, Load::Spin(1, 0))?;
-        workload.run(Load::spinners(1)).map(|_| workload)
-    };
-    let (service, spinner) = (on_one_cpu("service")?, on_one_cpu("jobs/spinner")?);
+    let (service, spinner) =
+        (node.pinned_spinner("service")?, node.pinned_spinner("jobs/spinner")?);
     let (witness, mut left_behind) = (Witness::of(&service)?, [0, 0]);
     for round in 0..rounds {
         let mut agent = Agent::spawn(&mut node.command("", BATCH_AND_JOBS, "")?)?;

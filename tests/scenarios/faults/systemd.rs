@@ -3,9 +3,10 @@
 use std::fs;
 
 use anyhow::Result;
-use levee_tests::{Load, Node, PROGRAMS, levee, mib, run, unless_unguarded, wait_until};
+use levee_tests::{
+    Load, Node, PROGRAMS, levee, levee_json, mib, run, unless_unguarded, wait_until,
+};
 use nix::sys::signal::Signal;
-use serde_json::Value;
 
 use crate::cpu::BEYOND_IDLE;
 use crate::lifecycle::tight_node;
@@ -50,7 +51,7 @@ fn the_kernel_holds_the_line_for_a_stopped_agent_until_the_watchdog_replaces_it(
         format!("memory.reserve = '{}B'\n[[host.offline]]\nchildren_of = 'batch'", node.reserve);
     fs::write("/etc/levee/levee.toml", unless_unguarded(&config))?;
     node.change("systemctl start levee", "systemctl stop levee")?;
-    let status: Value = serde_json::from_str(&levee("status --json")?)?;
+    let status = levee_json("status")?;
     assert_eq!(status["warnings"], serde_json::json!([]), "the unit's capabilities should do");
     let (service, offender) = (node.idle("service")?, node.idle("batch/offender")?);
     let headroom = node.headroom()?;

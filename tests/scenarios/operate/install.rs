@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 use levee_tests::{
-    Agent, Load, Node, PROGRAMS, kernel, levee, mib, run, unless_unguarded, wait_until,
+    Agent, Load, Node, PROGRAMS, kernel, levee, levee_json, mib, run, unless_unguarded, wait_until,
 };
 use serde_json::{Value, json};
 
@@ -19,7 +19,7 @@ fn dpkg(words: &str) -> Result<String> {
 }
 
 fn status() -> Result<Value> {
-    Ok(serde_json::from_str(&levee("status --json")?)?)
+    levee_json("status")
 }
 
 /// With the default reserve, and no configuration but what is installed.
@@ -44,7 +44,7 @@ fn guards_offline_slice(node: &Node) -> Result<()> {
 #[test]
 fn the_package_installs_guards_upgrades_and_purges() -> Result<()> {
     let node = Node::new()?;
-    node.change("busybox true", "systemctl stop steady")?;
+    node.at_end("systemctl stop steady");
 
     dpkg(&format!("--install {PROGRAMS}/levee.deb"))?;
 

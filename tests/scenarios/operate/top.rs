@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use levee_tests::{Load, Node, Outcome, PROGRAMS, mib, wait_for};
+use levee_tests::{Load, Node, Outcome, PROGRAMS, mib, text, wait_for};
 use nix::sys::signal::Signal;
 
 fn tmux(words: &[&str]) -> Result<String> {
@@ -28,7 +28,7 @@ fn first_row(screen: &str) -> &str {
 fn shows_who_waits_behind_whom_sorts_and_outlasts_the_agent() -> Result<()> {
     let node = Node::new()?.with_headroom(mib(400))?.guard("cpu.mode = 'observe'")?;
     let _large = node.after("batch/large", Load::resident(mib(100)))?;
-    node.change("busybox true", "tmux kill-server")?;
+    node.at_end("tmux kill-server");
     let command = format!("{PROGRAMS}/levee top; echo ended with $?; read line");
     tmux(&["new-session", "-d", "-x", "80", "-y", "24", &command])?;
     wait_for_screen("the largest first", |it| first_row(it).starts_with("batch/large"))?;
@@ -46,7 +46,7 @@ fn shows_who_waits_behind_whom_sorts_and_outlasts_the_agent() -> Result<()> {
     busy.iter().try_for_each(|it| it.run(Load::Rest).map(drop))?;
 
     node.start("batch/runaway", Load::growing())?.wait_until_evicted()?;
-    let id = node.agent()?.wait_for_record("evict")?["id"].to_string().replace('"', "");
+    let id = text(&node.agent()?.wait_for_record("evict")?["id"]);
     let screen = wait_for_screen("the eviction", |it| {
         it.contains(&format!("{id} evict ended batch/runaway"))
     })?;
