@@ -24,6 +24,9 @@ const NEED_NO_GUARD: &[&str] = &[
     "eviction::only_root",
     "faults::strangers::a_user",
     "operate::alerts::promtool",
+    // These accept a missing probe, as some cells require. The support table says where.
+    "matrix::a9",
+    "matrix::a_flood",
 ];
 /// All that `--brief` keeps of Kubernetes and YARN, where a scenario takes about a minute.
 const BRIEF_CLUSTER: &[&str] = &[
