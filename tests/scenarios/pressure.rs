@@ -93,6 +93,10 @@ fn m11_evicts_a_grower_that_pushes_a_service_into_swap() -> Result<()> {
 
 /// An online process takes all memory, which Levee may not prevent.
 fn run_the_node_out_of_memory(node: &Node) -> Result<()> {
+    // The kernel stops waiting for its victim before the victim's memory is back. If an allocation
+    // fails just then and there is nothing else that it may kill, it panics.
+    let spare = |_| node.after("service", Load::bulk(mib(64)));
+    let _spares = (0..3).map(spare).collect::<Result<Vec<_>>>()?;
     node.start("service", Load::Grow(mib(4096), Pages::Huge))?.wait_until_exited()?;
     assert!(node.kernel_oom_kills()? > 0);
     node.agent()?.wait_for_record("kernel-oom")?;
