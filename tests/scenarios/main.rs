@@ -1,4 +1,4 @@
-//! Scenarios that run the real binary on a real kernel. Run them with `cargo xtask test guest`.
+//! Scenarios that run the real binary on a real kernel. Run them with `cargo xtask test all`.
 //!
 //! The guest has 2 GiB and two CPUs. Those in `systemd` and `operate` boot with systemd, those in `psi_off`
 //! with `psi=0`, and the rest with no service manager.

@@ -14,8 +14,18 @@ use crate::setup::{self, Need};
 use crate::shell::{Run, cargo, step, target_dir};
 use crate::{kubernetes, matrix, yarn};
 
-const TIERS: [&str; 9] =
-    ["unit", "guest", "policy", "faults", "operate", "matrix", "kubernetes", "yarn", "soak"];
+const TIERS: [&str; 10] = [
+    "unit",
+    "guest",
+    "host",
+    "policy",
+    "faults",
+    "operate",
+    "matrix",
+    "kubernetes",
+    "yarn",
+    "soak",
+];
 /// They test refusals, a dry run and packaging, which need no rule to act.
 const NEED_NO_GUARD: &[&str] = &[
     "refusals::",
@@ -29,31 +39,40 @@ const NEED_NO_GUARD: &[&str] = &[
     "matrix::a_flood",
 ];
 /// All that `--brief` keeps of Kubernetes and YARN, where a scenario takes about a minute.
-const BRIEF_CLUSTER: &[&str] = &[
-    "eviction::a_runaway_job",
-    "eviction::k2_k3",
-    "eviction::k3_a_pod",
-    "capacity::an_idle_node",
-    "capacity::y1",
-    "eviction::y4_a_runaway",
-];
-/// It builds the agent again, so `--brief` leaves it out.
+const BRIEF_CLUSTER: &[&str] =
+    &["eviction::a_runaway_job", "capacity::y1", "eviction::y4_a_runaway"];
+/// It builds the agent again.
 const CARGO_INSTALL: &str = "operate::install::cargo_install";
-const BRIEF_CELLS: [&str; 3] = ["hybrid cgroups on 5.10", "7.x", "BPF denied"];
+/// What `--brief` leaves out of the other tiers: slow scenarios of rules that others test too.
+const NOT_BRIEF: &[&str] = &[
+    CARGO_INSTALL,
+    "cache::caps_a_stream",
+    "cache::refaults_at",
+    "cpu::a1_throttles",
+    "cpu::c1_threads",
+    "disk::c3_throttles",
+    "disk::c4_leaves",
+    "faults::limits::a8_thousands",
+    "faults::limits::a_workload_past_the_limit",
+    "pressure::m11_evicts_a_grower",
+    "resting::a_short_peak",
+];
+const BRIEF_CELLS: [&str; 2] = ["hybrid cgroups on 5.10", "7.x"];
 
 fn tier_of(program: &'static str, scenario: &str) -> &'static str {
     match scenario.split("::").next() {
         _ if program != "scenarios" => program,
-        // Whatever waits for the slower rules or the recorder is kept out of the default tier.
+        // The default tier is small: on a slow machine, a cold build takes most of its 20 minutes.
+        Some("line" | "refusals") => "guest",
         Some("cache" | "capacity" | "cpu" | "disk" | "scope" | "scratch") => "policy",
         Some("control" | "incidents" | "resting") => "policy",
-        module => TIERS.into_iter().find(|tier| Some(*tier) == module).unwrap_or("guest"),
+        module => TIERS.into_iter().find(|tier| Some(*tier) == module).unwrap_or("host"),
     }
 }
 
 #[derive(Args)]
 pub struct Arguments {
-    /// `unit` (with lints), `guest`, `policy`, `faults`, `operate`, `matrix`, `kubernetes`,
+    /// `unit` (with lints), `guest`, `host`, `policy`, `faults`, `operate`, `matrix`, `kubernetes`,
     /// `yarn`, `all` of those, or `soak`. Any other word picks the scenarios whose names contain it
     /// [default: unit guest]
     #[arg(value_name = "TIER|SCENARIO")]
@@ -65,7 +84,7 @@ pub struct Arguments {
     /// must then fail, and is reported if it does not
     #[arg(long)]
     unguarded: bool,
-    /// Leave out most of the matrix, Kubernetes and YARN, as CI does
+    /// Leave out most of the matrix, Kubernetes and YARN, and some slow scenarios, as CI does
     #[arg(long)]
     brief: bool,
     /// In the matrix, only this cell of docs/kernels.md; may be repeated
@@ -143,7 +162,7 @@ fn scenarios(words: &[String], arguments: &Arguments) -> Result<()> {
     all.retain(|(_, name)| !(*unguarded && is_in(NEED_NO_GUARD, name)));
     let is_brief = |(tier, name): &(&str, String)| match *tier {
         "kubernetes" | "yarn" => is_in(BRIEF_CLUSTER, name),
-        _ => !name.starts_with(CARGO_INSTALL),
+        _ => !is_in(NOT_BRIEF, name),
     };
     all.retain(|it| !brief || is_brief(it));
     ensure!(!all.is_empty(), "there are no scenarios to run");
