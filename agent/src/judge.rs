@@ -10,7 +10,7 @@ use levee_policies::interval::Interval;
 use levee_policies::ledger::History;
 use levee_policies::settings::Mode;
 use levee_policies::snapshot::Snapshot;
-use levee_policies::throttle::{Notice, Outcome, Throttle};
+use levee_policies::throttle::{Limit, Notice, Outcome, Throttle};
 use levee_policies::units::CgroupId;
 use levee_policies::{cache, cpu, disk, stall};
 use serde::{Deserialize, Serialize};
@@ -41,8 +41,15 @@ impl<State: Default> Slot<State> {
     }
 
     pub fn enforced(&self, mode: Mode) -> &[Throttle] {
-        let enforces = mode == Mode::Enforce && self.mode == Some(mode);
-        if enforces { &self.outcome.throttles } else { &[] }
+        if self.enforces(mode) { &self.outcome.throttles } else { &[] }
+    }
+
+    fn for_newborns(&self, mode: Mode) -> &[Limit] {
+        if self.enforces(mode) { &self.outcome.for_newborns } else { &[] }
+    }
+
+    fn enforces(&self, mode: Mode) -> bool {
+        mode == Mode::Enforce && self.mode == Some(mode)
     }
 }
 
@@ -86,7 +93,17 @@ impl Judge {
     /// No rule has a throttle, whether enforced or observed.
     pub fn is_idle(&self) -> bool {
         let outcomes = [&self.cpu.outcome, &self.disk.outcome, &self.cache.outcome];
-        outcomes.iter().all(|it| it.throttles.is_empty())
+        outcomes.iter().all(|it| it.throttles.is_empty() && it.for_newborns.is_empty())
+    }
+
+    /// The limits that each offline workload gets from its birth until the rules have seen it.
+    pub fn for_newborns(&self, config: &Config) -> Vec<&Limit> {
+        let limits = [
+            self.cpu.for_newborns(config.cpu.mode),
+            self.disk.for_newborns(config.disk.mode),
+            self.cache.for_newborns(config.cache.mode),
+        ];
+        limits.into_iter().flatten().collect()
     }
 
     /// `snapshot` is the end of `interval`.

@@ -14,6 +14,7 @@ mod doctor;
 pub mod flight;
 pub mod journal;
 pub mod judge;
+mod oom_priority;
 pub mod platform;
 pub mod privileges;
 pub mod probes;

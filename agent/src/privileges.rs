@@ -15,6 +15,7 @@ use crate::sys;
 
 const CAP_KILL: u32 = 5;
 pub const CAP_IPC_LOCK: u32 = 14;
+pub const CAP_SYS_PTRACE: u32 = 19;
 pub const CAP_SYS_NICE: u32 = 23;
 pub const CAP_SYS_RESOURCE: u32 = 24;
 const ALL_ON_FAULT: MlockAllFlags =

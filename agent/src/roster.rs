@@ -13,6 +13,7 @@ use nix::sys::signal::Signal;
 
 use crate::cgroup::Cgroup;
 use crate::platform::{OfflineRoot, Survey, Terms, Threshold};
+use crate::sense::numa::NumaNodes;
 use crate::sense::scope::Scope;
 
 /// A workload, with the handle through which it is read and ended.
@@ -56,6 +57,14 @@ impl Member {
         self.cgroup.signal(Signal::SIGTERM, |_| true).map(drop)
     }
 
+    /// Makes the processes that an eviction would end the first choice of the kernel's OOM killer.
+    pub fn raise_oom_scores(&self) -> io::Result<()> {
+        match self.parts() {
+            Some(parts) => self.cgroup.raise_oom_scores(&Vec::from_iter(&parts)),
+            None => self.cgroup.raise_oom_scores(&[&self.cgroup]),
+        }
+    }
+
     fn parts(&self) -> Option<Vec<Cgroup>> {
         (self.terms.as_ref()?.parts)(&self.cgroup)
     }
@@ -67,19 +76,35 @@ pub fn short_names(name: &Name) -> [&str; 2] {
     [last, last.strip_suffix(".service").or(last.strip_suffix(".scope")).unwrap_or(last)]
 }
 
-/// A cgroup with a memory limit that holds both online and offline work, or with a threshold.
+/// A pool of memory other than the node's: a cgroup with a memory limit that holds both online and
+/// offline work, a platform's threshold, or a limit of the host's.
 #[derive(Clone, Debug)]
 pub struct SharedLimit {
+    /// The root, for a limit of the host's.
     pub cgroup: Arc<Cgroup>,
     pub threshold: Option<Threshold>,
+    pub host_limit: Option<HostLimit>,
     /// Its index among the probe's lines.
     pub line: u32,
 }
 
+/// Something that a service can run out of while the host still has memory.
+#[derive(Clone, Debug, PartialEq)]
+pub enum HostLimit {
+    /// The NUMA nodes that a service is bound to.
+    Numa(NumaNodes),
+    /// The commit limit, under strict overcommit.
+    Commit,
+}
+
 impl SharedLimit {
     pub fn name(&self) -> Name {
-        let own = || format!("/{}", self.cgroup.name()).into();
-        self.threshold.as_ref().map_or_else(own, |threshold| threshold.name.clone())
+        match (&self.threshold, &self.host_limit) {
+            (Some(threshold), _) => threshold.name.clone(),
+            (None, Some(HostLimit::Numa(nodes))) => format!("numa:{nodes}").into(),
+            (None, Some(HostLimit::Commit)) => Name::new("commit"),
+            (None, None) => format!("/{}", self.cgroup.name()).into(),
+        }
     }
 
     pub fn is_same(&self, other: &Self) -> bool {
@@ -97,6 +122,12 @@ pub struct Roster {
     lone: Vec<Arc<Cgroup>>,
     pub limits: Vec<SharedLimit>,
     pub scope: Option<Scope>,
+    /// The cgroup that stands for the node.
+    pub root: Option<Arc<Cgroup>>,
+    /// The branches that have a memory limit and hold no offline work.
+    pub online_limits: Vec<Arc<Cgroup>>,
+    /// Those of [`Self::offline_tops`] that the undo journal covers. Nothing else may be held.
+    pub journalled: HashSet<CgroupId>,
 }
 
 impl Roster {
@@ -108,12 +139,31 @@ impl Roster {
         let mut roster = Self { members, roots, branches, scope, ..Self::default() };
         let lone = roster.offline().filter(|member| roster.root_of(member).is_none());
         roster.lone = lone.map(|member| member.cgroup.clone()).collect();
+        // The root of the hierarchy is the node itself.
+        let (root, below): (Vec<_>, Vec<_>) =
+            survey.branches.iter().partition(|it| it.path().parent().is_none());
+        roster.root = root.first().copied().cloned();
+        let (mixed, online): (Vec<_>, Vec<_>) = below
+            .into_iter()
+            .filter(|it| it.limit().is_some())
+            .partition(|it| roster.has_offline_in(it));
+        roster.online_limits = online.into_iter().cloned().collect();
+
+        let limit = |cgroup: &Arc<Cgroup>, threshold, host_limit| SharedLimit {
+            cgroup: cgroup.clone(),
+            threshold,
+            host_limit,
+            line: 0,
+        };
+        let thresholds =
+            survey.thresholds.iter().map(|(cgroup, it)| limit(cgroup, Some(it.clone()), None));
         let shared =
-            survey.branches.iter().filter(|it| roster.is_shared(it) && it.limit().is_some());
-        let thresholds = survey.thresholds.iter().map(|(cgroup, it)| (cgroup, Some(it.clone())));
-        let wanted: Vec<_> = (thresholds.chain(shared.map(|cgroup| (cgroup, None))))
-            .map(|(cgroup, threshold)| SharedLimit { cgroup: cgroup.clone(), threshold, line: 0 })
-            .collect();
+            mixed.into_iter().filter(|it| roster.has_online_in(it)).map(|it| limit(it, None, None));
+        let of_host = survey
+            .host_limits
+            .iter()
+            .filter_map(|it| Some(limit(root.first()?, None, Some(it.clone()))));
+        let wanted: Vec<_> = thresholds.chain(shared).chain(of_host).collect();
 
         let old = |new: &SharedLimit| Some(previous.limits.iter().find(|it| it.is_same(new))?.line);
         let mut free = (NODE_LINE + 1..MAX_LINES)
@@ -123,7 +173,7 @@ impl Roster {
                 Some(line) => roster.limits.push(SharedLimit { line, ..limit.clone() }),
                 None => survey.warnings.push(format!(
                     "the limit of {} is not guarded: at most {} shared limits are",
-                    limit.cgroup.name(),
+                    limit.name(),
                     MAX_LINES - 1
                 )),
             }
@@ -131,30 +181,47 @@ impl Roster {
         roster
     }
 
-    fn is_shared(&self, branch: &Cgroup) -> bool {
-        let inside = |cgroup: &Cgroup| cgroup.path().starts_with(branch.path());
-        let has = |offline: bool| {
-            self.members
-                .iter()
-                .any(|it| it.workload.offline.is_some() == offline && inside(&it.cgroup))
-        };
-        // The root of the hierarchy is the node itself.
-        branch.path().parent().is_some()
-            && (has(true) || self.roots.iter().any(|root| inside(&root.cgroup)))
-            && has(false)
+    /// Whether it is an offline root, or has one or an offline workload below it.
+    pub fn has_offline_in(&self, branch: &Cgroup) -> bool {
+        let mut offline = self.roots.iter().map(|root| &root.cgroup).chain(&self.lone);
+        offline.any(|it| it.path().starts_with(branch.path()))
     }
 
-    /// A bit for the node, and for each shared limit that `path` lies within.
+    fn has_online_in(&self, branch: &Cgroup) -> bool {
+        let mut online = self.members.iter().filter(|member| member.workload.offline.is_none());
+        online.any(|member| member.cgroup.path().starts_with(branch.path()))
+    }
+
+    /// A bit for the node, and for each shared limit that charges below `path` draw on.
     pub fn lines_of(&self, path: &Path) -> u32 {
-        let within = self.limits.iter().filter(|limit| path.starts_with(limit.cgroup.path()));
+        let charged = self.limits.iter().filter(|it| it.host_limit != Some(HostLimit::Commit));
+        let within = charged.filter(|limit| path.starts_with(limit.cgroup.path()));
         within.fold(1 << NODE_LINE, |lines, limit| lines | 1 << limit.line)
+    }
+
+    /// The one of [`Self::offline_tops`] that an offline cgroup is, or lies below.
+    pub fn top_of(&self, cgroup: &Cgroup) -> CgroupId {
+        // A root comes before those that are nested in it.
+        let mut roots = self.roots.iter().map(|root| &*root.cgroup);
+        roots.find(|root| cgroup.path().starts_with(root.path())).unwrap_or(cgroup).id()
+    }
+
+    /// Cgroup v1 has no freezer that Levee can use.
+    pub fn can_freeze(&self) -> bool {
+        self.root.as_ref().is_some_and(|root| !root.is_legacy())
+    }
+
+    /// Whether the workload may be frozen or stopped.
+    pub fn may_hold(&self, member: &Member) -> bool {
+        member.workload.offline.as_ref().is_some_and(|traits| !traits.never_hold)
+            && self.journalled.contains(&self.top_of(&member.cgroup))
     }
 
     pub fn root_of(&self, member: &Member) -> Option<&OfflineRoot> {
         self.roots.iter().find(|root| member.cgroup.path().parent() == Some(root.cgroup.path()))
     }
 
-    pub fn offline(&self) -> impl Iterator<Item = &Member> {
+    pub fn offline(&self) -> impl Iterator<Item = &Member> + Clone {
         self.members.iter().filter(|member| member.workload.offline.is_some())
     }
 
@@ -163,25 +230,51 @@ impl Roster {
         self.branches.iter().chain(self.roots.iter().map(|root| &root.cgroup))
     }
 
-    /// The offline roots, and the offline workloads that are below none.
+    /// The outermost offline roots, and the offline workloads that are below none.
     pub fn offline_tops(&self) -> impl Iterator<Item = &Arc<Cgroup>> {
-        self.roots.iter().map(|root| &root.cgroup).chain(&self.lone)
+        let roots = self.roots.iter().map(|root| &root.cgroup);
+        roots.filter(|root| self.top_of(root) == root.id()).chain(&self.lone)
     }
 
     /// The offline workloads, with those born below a root since the roster was made. The reflex
     /// must not blame an older workload for a newborn's growth, however late the control loop is.
     pub fn offline_now(&self) -> Vec<Member> {
-        let mut members: Vec<_> = self.offline().cloned().collect();
-        let known: HashSet<_> = self.members.iter().map(|member| member.workload.id).collect();
+        self.offline().cloned().chain(self.newborns(false)).collect()
+    }
+
+    /// An offline workload by the id that the probe gave it. For a slice that was born since the
+    /// roster was made, that is the slice's own.
+    pub fn find_offline(&self, id: CgroupId) -> Option<Member> {
+        match self.member(id) {
+            Some(member) => member.workload.offline.is_some().then(|| member.clone()),
+            None => self.newborns(true).into_iter().find(|member| member.workload.id == id),
+        }
+    }
+
+    /// Whether it lies below an offline root, and was born since the roster was made.
+    pub fn is_newborn(&self, cgroup: &Cgroup) -> bool {
+        self.member(cgroup.id()).is_none() && self.top_of(cgroup) != cgroup.id()
+    }
+
+    fn newborns(&self, with_slices: bool) -> Vec<Member> {
+        let workloads = self.members.iter().map(|member| member.workload.id);
+        let known: HashSet<_> =
+            workloads.chain(self.roots.iter().map(|it| it.cgroup.id())).collect();
+        let mut newborns = Vec::new();
         for root in &self.roots {
             let children = root.cgroup.children().unwrap_or_default();
             let unknown = children.into_iter().filter(|(id, _)| !known.contains(id));
-            for cgroup in unknown.filter_map(|(_, name)| root.cgroup.open(name).ok()) {
-                let traits = (root.describe)(cgroup.path());
-                members.push(Member::new(Arc::new(cgroup), Some(traits)));
+            let mut unseen: Vec<_> = unknown.flat_map(|(_, name)| root.cgroup.open(name)).collect();
+            while let Some(cgroup) = unseen.pop() {
+                if !with_slices && (root.is_nested_root)(cgroup.path()) {
+                    unseen.extend(cgroup.open_children());
+                } else {
+                    let traits = (root.describe)(cgroup.path());
+                    newborns.push(Member::new(Arc::new(cgroup), Some(traits)));
+                }
             }
         }
-        members
+        newborns
     }
 
     pub fn member(&self, id: CgroupId) -> Option<&Member> {

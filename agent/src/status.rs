@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use levee_policies::capacity::{Capacity, Resources};
 use levee_policies::decision::Rule;
-use levee_policies::scratch::Volume;
+use levee_policies::scratch::{Inodes, Volume};
 use levee_policies::settings::Mode;
 use levee_policies::snapshot::Snapshot;
 use levee_policies::taints::Taint;
@@ -40,6 +40,8 @@ pub struct Status {
     pub gain: Option<Resources>,
     pub load_per_core: f64,
     pub scratch: Vec<Volume>,
+    #[serde(default)]
+    pub scratch_inodes: Vec<Inodes>,
     pub disk_heavy_jobs: Vec<Name>,
     pub throttles: Vec<InForce>,
     /// What is left of it.

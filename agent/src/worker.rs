@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::mpsc::{self, Receiver, SyncSender};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender};
 use std::time::Duration;
 use std::{io, thread};
 
@@ -46,9 +46,9 @@ impl<T: Send + 'static> Worker<T> {
         self.lost.load(Relaxed)
     }
 
-    /// Waits for the backlog to be done, but not for a hung disk.
-    pub fn finish(self, patience: Duration) {
+    /// Waits for the backlog to be done, but not for a hung disk. Returns whether it was done.
+    pub fn finish(self, patience: Duration) -> bool {
         drop(self.jobs);
-        let _ = self.finished.recv_timeout(patience);
+        self.finished.recv_timeout(patience) != Err(RecvTimeoutError::Timeout)
     }
 }

@@ -43,6 +43,9 @@ facts! {
     TaskProcess = Offset("task_struct", "tgid"),
     TaskLeader = Offset("task_struct", "group_leader"),
     TaskStarted = Offset("task_struct", "start_boottime"),
+    TaskParent = Offset("task_struct", "real_parent"),
+    TaskSignals = Offset("task_struct", "signal"),
+    SignalsOomScore = Offset("signal_struct", "oom_score_adj"),
 
     TypedTaskHelper = Value("bpf_func_id", "BPF_FUNC_get_current_task_btf"),
     CssSetSubsystems = Offset("css_set", "subsys"),
@@ -56,6 +59,7 @@ facts! {
     StatInactiveAnon = Value("node_stat_item", "NR_INACTIVE_ANON"),
     StatUnevictable = Value("node_stat_item", "NR_UNEVICTABLE"),
     StatSlab = Value("node_stat_item", "NR_SLAB_UNRECLAIMABLE_B"),
+    NumaNodeStats = Offset("pglist_data", "vm_stat"),
 
     TaskQueued = Offset("task_struct", "sched_info.last_queued"),
     TaskCfsQueue = Offset("task_struct", "se.cfs_rq"),

@@ -19,10 +19,14 @@ pub const UNPLACED: u64 = 0;
 /// Charges between two wake-ups of the reflex. With no such gap, work that churns near the line
 /// wakes it hundreds of times a second.
 pub const WAKE_GAP: u64 = 8 << 20;
-/// A held task that charges this much more is inside a call that a stop does not interrupt.
-pub const OVERRUN_CHARGE: u64 = 1 << 20;
-/// How far past the line the node must also be before such a task is killed.
-pub const OVERRUN_DEFICIT: u64 = 32 << 20;
+/// Ancestors that are noted for a stopped process. Each `sudo` adds two, and each `su` one.
+pub const MAX_ANCESTORS: usize = 8;
+/// NUMA nodes whose counters the probe adds up for one line.
+pub const MAX_NUMA_NODES: usize = 8;
+/// The `oom_score_adj` of offline work, which is the highest that the kernel allows.
+pub const OFFLINE_OOM_SCORE: i16 = 1000;
+/// The least time between two reports that a workload has a process without that score.
+pub const OOM_SCORE_ALARM_GAP_NS: u64 = 250_000_000;
 
 /// One run of a probe in this many is timed. A prime, so that tasks which take turns are not always
 /// timed in the same phase.
@@ -49,6 +53,8 @@ impl Mark {
     pub const KILL: u32 = 1 << 4;
     /// Never written: what the probe finds for a task that has no mark within [`MAX_DEPTH`].
     pub const TOO_DEEP: u32 = 1 << 5;
+    /// The probe reports a task that lacks [`OFFLINE_OOM_SCORE`].
+    pub const OOM_FIRST: u32 = 1 << 6;
 }
 
 /// The credit of one memory line. The agent maps it, and no field needs a read-modify-write from
@@ -63,8 +69,8 @@ pub struct Line {
     pub spent_holdable: AtomicU64,
     pub wake_at: AtomicU64,
     pub hold_at: AtomicU64,
-    /// The node's pinned memory (anonymous, unevictable, unreclaimable slab) at which headroom
-    /// is gone. Below it the probe renews the credit by itself.
+    /// The pinned memory (anonymous, unevictable, unreclaimable slab) at which headroom is gone,
+    /// on the node or on `numa_nodes`. Below it the probe renews the credit by itself.
     pub pinned_ceiling: AtomicU64,
     /// Until this time, and below this much pinned memory, spending alone wakes nobody.
     pub quiet_until: AtomicU64,
@@ -73,6 +79,41 @@ pub struct Line {
     pub exhausted: AtomicU64,
     /// Charges that no workload's counters show, since they were too deep or a map was full.
     pub uncounted: AtomicU64,
+    /// The probe asks for a freeze once less credit than this is left.
+    pub freeze_below: AtomicU64,
+    /// What a workload may charge while it waits to be frozen. Zero where nothing can be frozen.
+    pub lead: AtomicU64,
+    /// A running total of what workloads have charged after a freeze was asked for.
+    pub spent_unfrozen: AtomicU64,
+    /// Once `spent_unfrozen` reaches this, the reflex is late and the probe stops processes.
+    pub late_at: AtomicU64,
+    /// How far past the line the node must be for the probe's last resort.
+    pub overrun: AtomicU64,
+    /// The NUMA nodes that the line guards, one in each byte as its number plus one. Zero for
+    /// any other line.
+    pub numa_nodes: AtomicU64,
+
+    // The remaining fields are used on the node's line only.
+    /// Counts the requests for a freeze, so that the reflex can look for new ones with no system call.
+    pub freeze_requests: AtomicU64,
+    /// Counts the processes that the probe has stopped.
+    pub stops_made: AtomicU64,
+    /// Set to `stops_made` by the reflex once nothing is left to repair. While the two differ, the
+    /// probe notes who sends stop signals.
+    pub stops_settled: AtomicU64,
+    /// When an allocation last found that reclaim made no progress.
+    pub reclaim_failed_at: AtomicU64,
+}
+
+/// The probe's request that the reflex freeze a workload, keyed by that workload.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct FreezeRequest {
+    pub asked_at: u64,
+    /// Charged since `asked_at`.
+    pub charged: u64,
+    /// The line that is about to run out.
+    pub line: u64,
 }
 
 /// A process that the probe has stopped, keyed by its process id.
@@ -90,11 +131,32 @@ pub struct Hold {
     pub line: u32,
     /// Non-zero once the probe has killed it.
     pub killed: u32,
+    /// The part of `charged` that cannot have been page cache.
+    pub overran: u64,
+    /// At `held_at`: the line's pinned memory, and what tasks that cannot be held had spent.
+    pub pinned_then: u64,
+    pub unholdable_then: u64,
+    /// Process ids, the parent first. Unused places are zero.
+    pub ancestors: [u32; MAX_ANCESTORS],
 }
 
 impl Hold {
     /// As `killed`: the alarm that should have said so was lost.
     pub const UNREPORTED: u32 = 2;
+}
+
+/// Who has sent a process stop signals since its last `SIGCONT`, keyed by its process id. The
+/// probe's own signals are left out.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct StopSignals {
+    /// When the process started, as in [`Hold`].
+    pub started: u64,
+    /// When it sent itself one, or zero.
+    pub by_itself_at: u64,
+    /// The last other process to send one, and its signal. The signal is zero if none has.
+    pub sender: u32,
+    pub signal: u32,
 }
 
 /// Running totals of one workload.
@@ -113,6 +175,10 @@ pub struct Counters {
     /// The offline workload that has lately filled most of its waits, and by what margin.
     pub blocker: u64,
     pub blocker_lead: u64,
+    /// Each thread counts once for each second in which it stalled.
+    pub stalled_threads: u64,
+    /// When the probe last raised [`Alarm::OOM_SCORE`] for it.
+    pub oom_score_alarm_at: u64,
 }
 
 /// The probes, as indices into the array of their costs.
@@ -185,8 +251,12 @@ impl Alarm {
     pub const OOM_NODE: u32 = 2;
     /// The kernel killed `pid` at the limit of the cgroup in `detail`.
     pub const OOM_LIMIT: u32 = 3;
-    /// The kernel killed `pid` for a cpuset, a memory policy or SysRq.
+    /// The kernel killed `pid` for SysRq.
     pub const OOM_OTHER: u32 = 4;
+    /// The kernel killed `pid` because the NUMA nodes of a cpuset or a memory policy were full.
+    pub const OOM_NUMA: u32 = 5;
+    /// A process of `workload` lacks [`OFFLINE_OOM_SCORE`].
+    pub const OOM_SCORE: u32 = 6;
 }
 
 /// Things that the probes could not do. Each is an index into an array of counts.
@@ -216,4 +286,4 @@ macro_rules! plain_data {
 }
 
 #[cfg(feature = "user")]
-plain_data!(Mark, Hold, Counters, Cost, DiskKey, DiskCounters);
+plain_data!(Mark, FreezeRequest, Hold, StopSignals, Counters, Cost, DiskKey, DiskCounters);

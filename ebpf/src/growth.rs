@@ -4,12 +4,14 @@ use aya_ebpf::Global;
 use aya_ebpf::helpers::bpf_get_current_task_btf;
 use aya_ebpf::macros::{fentry, kprobe};
 use aya_ebpf::programs::{FEntryContext, ProbeContext};
-use levee_common::{Fact, Loss, MAX_DEPTH, Mark, Signal};
+use levee_common::{
+    Alarm, Counters, Fact, Loss, MAX_DEPTH, Mark, OFFLINE_OOM_SCORE, OOM_SCORE_ALARM_GAP_NS, Signal,
+};
 
 use crate::cost::counted;
 use crate::kernel::{Direct, Probed, Reader, cgroup_of, current_task, fact, has, memory_css, now};
 use crate::line;
-use crate::maps::{add, counters, lose};
+use crate::maps::{add, counters, lose, raise};
 use crate::place::place;
 
 #[unsafe(no_mangle)]
@@ -50,10 +52,24 @@ fn charge<R: Reader>(task: u64, counter: u64, pages: u64) {
     } else if let Some(counters) = counters(place.workload) {
         add(&mut counters.charged, bytes);
         counters.charged_at = now();
+        if place.is(Mark::OOM_FIRST) {
+            check_oom_score::<R>(task, place.workload, counters);
+        }
     } else {
         line::note_uncounted();
     }
     line::spend(&place, bytes);
+}
+
+/// A probe cannot set the score, so it tells the agent which workload needs it.
+#[inline(always)]
+fn check_oom_score<R: Reader>(task: u64, workload: u64, counters: &mut Counters) {
+    let score: i16 = R::field(R::follow(task, Fact::TaskSignals), Fact::SignalsOomScore);
+    let time = counters.charged_at;
+    if score != OFFLINE_OOM_SCORE && time - counters.oom_score_alarm_at >= OOM_SCORE_ALARM_GAP_NS {
+        counters.oom_score_alarm_at = time;
+        raise(&Alarm { kind: Alarm::OOM_SCORE, time, workload, ..Alarm::default() });
+    }
 }
 
 #[inline(always)]

@@ -75,6 +75,12 @@ pub fn now() -> u64 {
     unsafe { bpf_ktime_get_ns() }
 }
 
+/// When a task's process started (`CLOCK_BOOTTIME`), which tells it from a later one with its id.
+#[inline(always)]
+pub fn started(task: u64) -> u64 {
+    Probed::field(Probed::follow(task, Fact::TaskLeader), Fact::TaskStarted)
+}
+
 #[inline(always)]
 pub fn is_legacy() -> bool {
     LEGACY.load() != 0

@@ -1,4 +1,4 @@
-//! Levee's probes: one file for each signal, and one for the memory line.
+//! Levee's probes: one file for each signal, and the memory line with its holds.
 //!
 //! The agent loads each program separately, so a kernel may refuse any of them.
 #![cfg_attr(target_arch = "bpf", no_std, no_main, feature(asm_experimental_arch))]
@@ -10,6 +10,8 @@ mod cost;
 mod disk;
 #[cfg(target_arch = "bpf")]
 mod growth;
+#[cfg(target_arch = "bpf")]
+mod hold;
 #[cfg(target_arch = "bpf")]
 mod kernel;
 #[cfg(target_arch = "bpf")]
@@ -23,7 +25,11 @@ mod oom;
 #[cfg(target_arch = "bpf")]
 mod place;
 #[cfg(target_arch = "bpf")]
+mod reclaim;
+#[cfg(target_arch = "bpf")]
 mod stall;
+#[cfg(target_arch = "bpf")]
+mod stops;
 
 /// The kernel offers its probing helpers only to programs with a GPL-compatible licence.
 #[cfg(target_arch = "bpf")]

@@ -1,8 +1,7 @@
 //! OOM: each kill by the kernel, its victim, and which limit ran out.
 
-use aya_ebpf::helpers::bpf_get_current_pid_tgid;
 use aya_ebpf::macros::{btf_tracepoint, map};
-use aya_ebpf::maps::LruHashMap;
+use aya_ebpf::maps::Array;
 use aya_ebpf::programs::BtfTracePointContext;
 use levee_common::{Alarm, Fact, Signal};
 
@@ -14,23 +13,25 @@ use crate::place::{Place, place};
 const CONSTRAINT_NONE: u32 = 0;
 const ORDER_SYSRQ: i32 = -1;
 
-/// The `oom_control` of each thread's latest visit to the OOM killer.
+/// The `oom_control` of the latest visit to the OOM killer. The kernel allows one at a time.
 #[map]
-static OOM_CONTROLS: LruHashMap<u32, u64> = LruHashMap::with_max_entries(1024, 0);
+static OOM_CONTROL: Array<u64> = Array::with_max_entries(1, 0);
 
 function_entry!(Oom, oom_fentry, oom_kprobe, out_of_memory(0));
 
 /// `out_of_memory(oc)`, which does not always kill.
 #[inline(always)]
 fn out_of_memory(control: u64) {
-    let _ = OOM_CONTROLS.insert(bpf_get_current_pid_tgid() as u32, control, 0);
+    if let Some(latest) = OOM_CONTROL.get_ptr_mut(0) {
+        // SAFETY: the value stays valid while the program runs.
+        unsafe { *latest = control };
+    }
 }
 
 /// `mark_victim(task or pid, ...)`, which always fires within `out_of_memory`.
 #[btf_tracepoint]
 pub fn victim_tracepoint(context: BtfTracePointContext) -> i32 {
-    // SAFETY: the value is copied at once, and stays valid while the program runs.
-    if let Some(control) = unsafe { OOM_CONTROLS.get(bpf_get_current_pid_tgid() as u32) }.copied() {
+    if let Some(control @ 1..) = OOM_CONTROL.get(0).copied() {
         counted(Signal::Oom, || victim(control, &context));
     }
     0
@@ -59,12 +60,12 @@ fn victim(control: u64, context: &BtfTracePointContext) {
     let (kind, detail) = if memcg != 0 {
         let cgroup = Probed::follow(memcg + fact(Fact::MemcgCss), Fact::CssCgroup);
         (Alarm::OOM_LIMIT, cgroup_id::<Probed>(cgroup))
-    } else if Probed::field::<u32>(control, Fact::OomConstraint) == CONSTRAINT_NONE
-        && Probed::field::<i32>(control, Fact::OomOrder) != ORDER_SYSRQ
-    {
+    } else if Probed::field::<i32>(control, Fact::OomOrder) == ORDER_SYSRQ {
+        (Alarm::OOM_OTHER, 0)
+    } else if Probed::field::<u32>(control, Fact::OomConstraint) == CONSTRAINT_NONE {
         (Alarm::OOM_NODE, 0)
     } else {
-        (Alarm::OOM_OTHER, 0)
+        (Alarm::OOM_NUMA, 0)
     };
     let pid = Probed::field(task, Fact::TaskProcess);
     raise(&Alarm { kind, pid, time: now(), workload, detail });

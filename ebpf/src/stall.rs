@@ -4,7 +4,7 @@
 
 use aya_ebpf::helpers::bpf_get_current_pid_tgid;
 use aya_ebpf::macros::map;
-use aya_ebpf::maps::LruHashMap;
+use aya_ebpf::maps::{Array, HashMap};
 use levee_common::Fact;
 
 use crate::kernel::{Probed, Reader, cgroup_of, current_task, function_entry, now};
@@ -23,9 +23,15 @@ struct Stall {
     token: u64,
 }
 
-/// The outermost stall of each thread.
+/// The outermost stall of each thread. An LRU map would recycle live entries on a host with more
+/// than 64 CPUs, since each CPU reserves a batch.
 #[map]
-static STALLS: LruHashMap<u32, Stall> = LruHashMap::with_max_entries(8192, 0);
+static STALLS: HashMap<u32, Stall> = HashMap::with_max_entries(8192, 0);
+
+const RECENT_THREADS: u32 = 4096;
+/// A thread and the second in which it last stalled, at a place that its id chooses.
+#[map]
+static LAST_STALLED: Array<u64> = Array::with_max_entries(RECENT_THREADS, 0);
 
 function_entry!(Stall, stall_enter_fentry, stall_enter_kprobe, enter(0));
 function_entry!(Stall, stall_leave_fentry, stall_leave_kprobe, leave(0));
@@ -51,8 +57,20 @@ fn leave(token: u64) {
     let _ = STALLS.remove(thread());
     let place = place::<Probed>(cgroup_of::<Probed>(current_task()));
     if let Some(counters) = counters(place.workload) {
-        add(&mut counters.stalled, now() - stall.since);
+        let time = now();
+        add(&mut counters.stalled, time - stall.since);
+        if is_first_this_second(time) {
+            add(&mut counters.stalled_threads, 1);
+        }
     }
+}
+
+#[inline(always)]
+fn is_first_this_second(time: u64) -> bool {
+    let stamp = u64::from(thread()) << 32 | (time / 1_000_000_000);
+    // SAFETY: the value stays valid while the program runs.
+    let swap = |slot: *mut u64| unsafe { slot.replace(stamp) };
+    LAST_STALLED.get_ptr_mut(thread() % RECENT_THREADS).map(swap) != Some(stamp)
 }
 
 #[inline(always)]

@@ -16,7 +16,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::decision::Figures;
-use crate::eviction::throttling_case;
+use crate::eviction::{inherited_case, throttling_case};
 use crate::interval::{Interval, Pair};
 use crate::settings::{Mode, parsed};
 use crate::snapshot::Pool;
@@ -31,6 +31,8 @@ const GRAIN: Bytes = Bytes::mib(4);
 const SMALL: f64 = 1.5;
 /// The allowances that a rereading workload gains in each second.
 const EASE: f64 = 0.1;
+/// A job that has not begun to fill the cache by this age loses the cap that it was born with.
+const PROBATION: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -83,6 +85,19 @@ struct Cap {
     reading_at: Moment,
     /// The room that a precaution leaves. `None` once refaults have cut it to the allowance.
     room: Option<Bytes>,
+    /// Its workload was born with it, and it has not been announced.
+    #[serde(default)]
+    is_provisional: bool,
+}
+
+/// Why jobs that begin are capped.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct Learned {
+    grounds: Figures,
+    is_precaution: bool,
+    since: Moment,
+    /// When a capped workload last took in cache.
+    reading_at: Moment,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -90,6 +105,8 @@ pub struct State {
     caps: BTreeMap<CgroupId, Cap>,
     /// When each online workload last lost pages to a shortage that was not its own.
     robbed_at: BTreeMap<CgroupId, Moment>,
+    #[serde(default)]
+    learned: Option<Learned>,
 }
 
 pub fn step(
@@ -128,8 +145,12 @@ pub fn step(
         let (workload, Some(usage)) = (&pair.after.workload, pair.after.memory) else { continue };
         let is_culprit =
             parts.iter().any(|it| it.sample.workload.id == workload.id && it.amount >= least);
-        let new = |room| Cap { since: now, reading_at: now, room };
-        let (mut cap, grounds) = match old_caps.remove(&workload.id) {
+        let new = |room| Cap { since: now, reading_at: now, room, is_provisional: false };
+        let inherited = state.learned.as_ref().filter(|_| pair.is_newborn()).map(|learned| Cap {
+            is_provisional: true,
+            ..new(learned.is_precaution.then_some(allowance))
+        });
+        let (mut cap, grounds) = match old_caps.remove(&workload.id).or(inherited) {
             Some(cap) if cap.room.is_none() || harm.is_none() || !is_culprit => (cap, None),
             _ if is_culprit && harm.is_some() => (new(None), harm.as_ref()),
             _ if is_culprit && threat.is_some() => (new(Some(cached(pair))), threat.as_ref()),
@@ -143,13 +164,35 @@ pub fn step(
                 cap.room.map(|it| it.max(allowance) + allowance.times(EASE * interval.seconds));
         }
         let room = cap.room.unwrap_or_default().max(allowance).min(memory.total);
-        let memory_bytes = Bytes((usage.total() + room).0.next_multiple_of(GRAIN.0));
+        let memory_bytes = in_grains(usage.total() + room);
         let throttle =
             Throttle { workload: workload.clone(), limit: Limit::Cache { memory_bytes } };
         if let Some(figures) = grounds {
             let case = throttling_case(&parts, least, figures);
             outcome.notices.push(Notice::Throttled(throttle.clone(), case));
             outcome.harm |= harm.is_some();
+            let (grounds, is_precaution) = (figures.clone(), harm.is_none());
+            state.learned = Some(Learned { grounds, is_precaution, since: now, reading_at: now });
+        }
+        if cap.is_provisional {
+            let is_filling = is_reading(pair) && cached(pair) >= allowance.times(0.5);
+            // A cap would slow a job that allocates, for nothing.
+            let is_needless =
+                now.since(cap.since) >= PROBATION || usage.total() >= allowance.times(0.5);
+            match &state.learned {
+                Some(learned) if is_filling => {
+                    cap.is_provisional = false;
+                    outcome.notices.push(Notice::Throttled(
+                        throttle.clone(),
+                        inherited_case(&learned.grounds),
+                    ));
+                }
+                Some(_) if !is_needless => {}
+                _ => continue,
+            }
+        }
+        if let Some(learned) = state.learned.as_mut().filter(|_| !cap.is_provisional) {
+            learned.reading_at = learned.reading_at.max(cap.reading_at);
         }
         if now.since(cap.reading_at) >= settings.lift_after.0 {
             outcome.notices.push(Notice::Lifted(throttle, Lift::NeedEnded));
@@ -160,7 +203,17 @@ pub fn step(
             outcome.throttles.push(throttle);
         }
     }
+    state.learned.take_if(|it| {
+        now.since(it.reading_at) >= settings.lift_after.0
+            || now.since(it.since) >= settings.expire_after.0
+    });
+    let memory_bytes = in_grains(allowance.min(memory.total));
+    outcome.for_newborns.extend(state.learned.iter().map(|_| Limit::Cache { memory_bytes }));
     outcome
+}
+
+fn in_grains(size: Bytes) -> Bytes {
+    size.0.checked_next_multiple_of(GRAIN.0).map_or(size, Bytes)
 }
 
 fn cached(pair: &Pair<'_>) -> Bytes {

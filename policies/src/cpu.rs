@@ -6,12 +6,12 @@
 //! A quota doubles again whenever the wait has stayed under half of the threshold, so between half
 //! and the whole of it nothing moves.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
 use crate::decision::{Figures, Rule};
-use crate::eviction::{Docket, Escalation, throttling_case};
+use crate::eviction::{Docket, Escalation, inherited_case, throttling_case};
 use crate::interval::{Interval, Pair};
 use crate::settings::{Mode, parsed};
 use crate::snapshot::Workload;
@@ -23,6 +23,11 @@ const AIM: f64 = 0.75;
 const MILDEST_CUT: f64 = 0.5;
 /// The kernel's, with the usual period.
 const LEAST_QUOTA: Millicores = Millicores(10);
+/// The kernel hands a quota out in slices of 5 ms, and a throttled thread may keep a kernel lock
+/// until its CPU gets one. With this much for each CPU, that takes half a second at most.
+const LEAST_PER_CORE: Millicores = Millicores(10);
+/// A workload that uses this many cores beyond twice its quota is not held to it.
+const OVERDRAFT: f64 = 0.1;
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -61,6 +66,15 @@ pub struct State {
     harmed_since: Option<Moment>,
     calm_since: Option<Moment>,
     escalation: Escalation,
+    /// The quota for jobs that begin, and the harm that it was learned from.
+    #[serde(default)]
+    learned: Option<(Millicores, Figures)>,
+    /// Those of `quotas` that have had theirs from birth, and have not been announced.
+    #[serde(default)]
+    provisional: BTreeSet<CgroupId>,
+    /// Those of `quotas` that have been reported for ignoring theirs.
+    #[serde(default)]
+    unaffected: BTreeSet<CgroupId>,
 }
 
 pub fn step(
@@ -76,6 +90,7 @@ pub fn step(
     }
     let offline: BTreeMap<_, _> = interval.offline().map(|it| (it.after.workload.id, it)).collect();
     state.quotas.retain(|id, _| offline.contains_key(id));
+    state.pass_on(&offline, &mut outcome);
 
     let waits = interval.online().filter_map(|pair| Some((pair, wait(pair)?)));
     let worst = waits.max_by(|(_, a), (_, b)| a.0.total_cmp(&b.0));
@@ -96,13 +111,29 @@ pub fn step(
         state.squeeze(settings, (share, figures), &offline, docket, &mut outcome);
     }
     if has_lasted(&mut state.calm_since, calm, settings.ease_every) {
-        let cores = interval.after.cpu.map_or(0.0, |cpu| cpu.cores);
-        state.ease(cores, &offline, &mut outcome);
+        state.ease(cores(docket), &offline, &mut outcome);
     }
+    state.provisional.retain(|id| state.quotas.contains_key(id));
+    state.unaffected.retain(|id| state.quotas.contains_key(id));
     state.escalation.watch(harmed.is_some(), now);
     outcome.unrelieved = state.escalation.has_given_up();
     outcome.throttles = state.quotas.values().map(throttle).collect();
+    let learned = state.learned.iter();
+    outcome.for_newborns =
+        learned.map(|(quota, _)| Limit::Cpu { quota_millicores: *quota }).collect();
     outcome
+}
+
+fn cores(docket: &Docket<'_>) -> f64 {
+    docket.snapshot.cpu.map_or(0.0, |cpu| cpu.cores)
+}
+
+fn wait_caused(pair: &Pair<'_>) -> Option<f64> {
+    pair.rate(|it| it.signals.wait_caused_seconds)
+}
+
+fn binds(quota: Millicores, pair: &Pair<'_>) -> bool {
+    pair.cores_used().is_some_and(|used| used >= quota.cores() / 2.0)
 }
 
 /// Its wait behind offline work, against the cores that it asked for, or one if that is more.
@@ -119,6 +150,32 @@ fn throttle((workload, quota): &(Workload, Millicores)) -> Throttle {
 type Offline<'a> = BTreeMap<CgroupId, &'a Pair<'a>>;
 
 impl State {
+    /// Gives each newborn the learned quota. After its first whole interval it loses that if it is
+    /// a bystander.
+    fn pass_on(&mut self, offline: &Offline<'_>, outcome: &mut Outcome) {
+        let Some((quota, figures)) = &self.learned else { return };
+        let caused = || offline.values().filter_map(|pair| wait_caused(pair));
+        let (least, is_anyone_blamed) = (material(caused()), caused().any(|time| time > 0.0));
+        for (id, pair) in offline {
+            let entry = self.quotas.get(id);
+            if pair.is_newborn() && entry.is_none() {
+                self.quotas.insert(*id, (pair.after.workload.clone(), *quota));
+                self.provisional.insert(*id);
+            } else if let Some(entry) =
+                entry.filter(|it| self.provisional.contains(id) && binds(it.1, pair))
+            {
+                self.provisional.remove(id);
+                if is_anyone_blamed && wait_caused(pair) < Some(least) {
+                    self.quotas.remove(id);
+                } else {
+                    outcome
+                        .notices
+                        .push(Notice::Throttled(throttle(entry), inherited_case(figures)));
+                }
+            }
+        }
+    }
+
     fn squeeze(
         &mut self,
         settings: &Settings,
@@ -127,52 +184,70 @@ impl State {
         docket: &Docket<'_>,
         outcome: &mut Outcome,
     ) {
-        let part = |pair: &&Pair<'_>| pair.rate(|it| it.signals.wait_caused_seconds);
         let parts: Vec<_> = (offline.values())
-            .filter_map(|pair| Some(Part { sample: pair.after, amount: part(pair)? }))
+            .filter_map(|pair| Some(Part { sample: pair.after, amount: wait_caused(pair)? }))
             .collect();
-        let culprits = culprits(&parts);
         let least = material(parts.iter().map(|part| part.amount));
         let factor = (AIM * settings.above.0 / share.0).min(MILDEST_CUT);
-        let (floor, mut at_floor) = (settings.floor.max(LEAST_QUOTA), true);
-        for Part { sample, .. } in &culprits {
-            let id = sample.workload.id;
-            let Some(used) = offline[&id].cores_used().map(Millicores::of_cores) else { continue };
+        let floor = settings.floor.max(LEAST_QUOTA).max(LEAST_PER_CORE.times(cores(docket)));
+        let (mut at_floor, mut limited, mut largest) = (true, Vec::new(), None);
+        for part in culprits(&parts) {
+            outcome.harm = true;
+            let id = part.sample.workload.id;
+            // Without a CPU cgroup of its own, as on cgroup v1, its quota will be reported as failed.
+            let used = offline[&id].cores_used().map_or(floor, Millicores::of_cores);
             let old = self.quotas.get(&id).map(|(_, quota)| *quota);
-            at_floor &= old.is_some_and(|old| old <= floor);
-            let quota = used.min(old.unwrap_or(used)).times(factor).max(floor);
-            let entry = (sample.workload.clone(), quota);
-            if old.is_none() {
+            let entry = (
+                part.sample.workload.clone(),
+                used.min(old.unwrap_or(used)).times(factor).max(floor),
+            );
+            if self.provisional.remove(&id) || old.is_none() {
                 let case = throttling_case(&parts, least, &figures);
                 outcome.notices.push(Notice::Throttled(throttle(&entry), case));
             }
+            let has_failed = docket.snapshot.has_failed(id, &throttle(&entry).limit);
+            let is_ignored = settings.mode == Mode::Enforce
+                && old.is_some_and(|old| used.cores() > 2.0 * old.cores() + OVERDRAFT);
+            if has_failed || is_ignored {
+                self.escalation.give_up();
+                let kept = self.quotas.entry(id).or_insert(entry);
+                if !has_failed && self.unaffected.insert(id) {
+                    outcome.notices.push(Notice::NoEffect(throttle(kept), figures.clone()));
+                }
+                continue;
+            }
+            at_floor &= old.is_some_and(|old| old <= floor);
+            largest = largest.max(Some(entry.1));
+            limited.push(part);
             self.quotas.insert(id, entry);
         }
-        outcome.harm = !culprits.is_empty();
+        self.learned = largest.map(|quota| (quota, figures.clone())).or(self.learned.take());
 
-        // The wait that victims cause ends when they do.
-        let blame = |staying: bool| -> f64 {
-            let counted = parts.iter().filter(|it| !staying || !docket.is_leaving(it.sample));
-            counted.map(|part| part.amount).sum()
+        // The wait that victims cause ends when they do, and a quota that does not work is no grounds.
+        let is_blamed = |part: &&Part<'_>| {
+            let id = part.sample.workload.id;
+            !docket.is_leaving(part.sample)
+                && (part.amount < least || limited.iter().any(|it| it.sample.workload.id == id))
         };
-        let will_last = share.0 * blame(true) > settings.above.0 * blame(false);
+        let blamed: f64 = parts.iter().filter(is_blamed).map(|part| part.amount).sum();
+        let will_last =
+            share.0 * blamed > settings.above.0 * parts.iter().map(|it| it.amount).sum::<f64>();
         // A throttle that is only observed cannot show whether it would have been enough.
-        if at_floor && will_last && settings.mode == Mode::Enforce {
-            self.escalation.breach(docket, (Rule::Cpu, figures), &culprits, outcome);
+        if at_floor && will_last && !limited.is_empty() && settings.mode == Mode::Enforce {
+            self.escalation.breach(docket, (Rule::Cpu, figures), &limited, outcome);
         }
     }
 
     fn ease(&mut self, cores: f64, offline: &Offline<'_>, outcome: &mut Outcome) {
+        let doubled = |quota: Millicores| Some(quota.times(2.0)).filter(|it| it.cores() < cores);
+        self.learned = self.learned.take().and_then(|(quota, why)| Some((doubled(quota)?, why)));
         self.quotas.retain(|id, entry| {
-            let quota = entry.1.cores();
-            let binds = offline[id].cores_used().is_some_and(|used| used >= quota / 2.0);
-            let stays = binds && quota * 2.0 < cores;
-            if stays {
-                entry.1 = entry.1.times(2.0);
-            } else {
+            let is_needed = offline[id].is_newborn() || binds(entry.1, offline[id]);
+            let eased = doubled(entry.1).filter(|_| is_needed);
+            if eased.is_none() && !self.provisional.contains(id) {
                 outcome.notices.push(Notice::Lifted(throttle(entry), Lift::NeedEnded));
             }
-            stays
+            eased.map(|quota| entry.1 = quota).is_some()
         });
     }
 }

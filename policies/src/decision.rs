@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::scratch::Volume;
+use crate::scratch::{Inodes, Volume};
 use crate::settings::Mode;
 use crate::snapshot::{Candidate, Pool};
 use crate::throttle::Limit;
@@ -36,10 +36,14 @@ pub enum Rule {
     StopAll,
     /// An operator asked, and the drain period is over.
     NeedToStop,
+    /// The kernel failed to reclaim memory while the victim grew, although there seemed to be headroom.
+    Reclaim,
+    /// Memory that no cgroup is charged for kept growing, and the victim was its likeliest taker.
+    Suspect,
 }
 
 impl Rule {
-    pub const ALL: [Self; 11] = [
+    pub const ALL: [Self; 13] = [
         Self::Reserve,
         Self::Slope,
         Self::Stall,
@@ -51,6 +55,8 @@ impl Rule {
         Self::Scratch,
         Self::StopAll,
         Self::NeedToStop,
+        Self::Reclaim,
+        Self::Suspect,
     ];
 
     /// Whether it is an ExtremeKill.
@@ -84,15 +90,22 @@ pub struct Eviction {
 impl Eviction {
     /// It answers a memory emergency.
     pub fn is_urgent(&self) -> bool {
+        use Rule::{Overrun, Reclaim, Reserve, Slope, Stall, Suspect};
         self.rule.is_extreme()
-            || matches!(self.rule, Rule::Reserve | Rule::Slope | Rule::Stall | Rule::Overrun)
+            || matches!(self.rule, Reserve | Slope | Stall | Overrun | Reclaim | Suspect)
+    }
+
+    /// The victim's own growth caused a shortage of memory.
+    pub fn is_for_own_growth(&self) -> bool {
+        self.victim.culprit
+            || matches!(self.rule, Rule::Stall | Rule::Overrun | Rule::LastResort | Rule::Reclaim)
     }
 
     /// Whether the victim's platform can be asked first. One that is being ended for overrunning
-    /// its hold cannot wait. Threads that were already in a fault when it was held are no reason.
+    /// its hold cannot wait, nor can anything once reclaim fails. Threads that were already in a fault when it was held are no reason.
     pub fn can_wait(&self) -> bool {
         let is_out_of_hand = match self.rule {
-            Rule::Overrun | Rule::LastResort => true,
+            Rule::Overrun | Rule::LastResort | Rule::Reclaim => true,
             rule => rule.is_extreme() && self.victim.overrunning,
         };
         self.mode == Mode::Enforce && !is_out_of_hand
@@ -101,7 +114,7 @@ impl Eviction {
     /// Whether it stands although the platform refuses: in a memory emergency, when the victim is
     /// the cause or has been chosen again because no other will do.
     pub fn insists(&self) -> bool {
-        let others_may_do = matches!(self.rule, Rule::Reserve | Rule::Slope)
+        let others_may_do = matches!(self.rule, Rule::Reserve | Rule::Slope | Rule::Suspect)
             && !self.victim.culprit
             && !self.victim.refused;
         self.is_urgent() && !others_may_do
@@ -129,6 +142,21 @@ pub struct Figures {
     pub returning_bytes: Option<Bytes>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub falling_bytes_per_second: Option<Bytes>,
+    /// How far ahead of the reserve growing work was frozen.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub lead_bytes: Option<Bytes>,
+    /// What has been taken since earlier evictions with no cgroup being charged for it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub unaccounted_bytes: Option<Bytes>,
+    /// A victim whose own growth caused the shortage.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub grown_workload: Option<Name>,
+    /// Its job, if that has lately been evicted for the same reason.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub repeat_offender: Option<Name>,
+    /// What a victim's end has not given back.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub left_bytes: Option<Bytes>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub stalled_workload: Option<Name>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -156,8 +184,16 @@ pub struct Figures {
     /// The victim's job's use of it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub scratch_bytes: Option<Bytes>,
+    /// The same two, where it is the inodes that run out.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub inodes: Option<Inodes>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub scratch_inodes: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub limit: Option<Limit>,
+    /// The job has had the limit from its birth, for harm that earlier jobs did.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub inherited: Option<bool>,
 }
 
 /// One offline workload that a rule weighed.

@@ -166,6 +166,11 @@ pub(crate) fn throttling_case(parts: &[Part<'_>], least: f64, figures: &Figures)
     Case { figures: figures.clone(), candidates: explain(parts, verdict) }
 }
 
+/// The grounds for a limit that a job has had from its birth.
+pub(crate) fn inherited_case(figures: &Figures) -> Case {
+    Case { figures: Figures { inherited: Some(true), ..figures.clone() }, candidates: Vec::new() }
+}
+
 /// One rule's progress from breaches to evictions to giving up.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Escalation {
@@ -187,6 +192,11 @@ impl Escalation {
 
     pub fn has_given_up(&self) -> bool {
         self.gave_up
+    }
+
+    /// Call when harm goes on because a limit does not work, which is no fault of its workload's.
+    pub fn give_up(&mut self) {
+        self.gave_up = true;
     }
 
     /// Call for each breach that no throttle can answer.

@@ -1,15 +1,33 @@
 //! Two snapshots side by side, from which the slower rules take their rates.
 
+use std::sync::LazyLock;
+
 use rustc_hash::FxHashMap;
 
-use crate::snapshot::{Device, Sample, Snapshot, Transfers};
-use crate::units::{Moment, Percent};
+use crate::snapshot::{Device, Sample, Signals, Snapshot, Transfers, Workload};
+use crate::units::{CgroupId, Moment, Name, Percent};
+
+/// What a job was before it began: every running total is zero.
+static UNBORN: LazyLock<Sample> = LazyLock::new(|| Sample {
+    workload: Workload { id: CgroupId(0), name: Name::new(""), offline: None },
+    populated: false,
+    memory: Some(Default::default()),
+    swap_bytes: None,
+    cache: Some(Default::default()),
+    cpu: Some(Default::default()),
+    limit_hits: Some(0),
+    signals: Signals {
+        wait_caused_seconds: Some(0.0),
+        disks: Some(Vec::new()),
+        ..Signals::default()
+    },
+});
 
 pub struct Interval<'a> {
     pub before: &'a Snapshot,
     pub after: &'a Snapshot,
     pub seconds: f64,
-    /// The workloads that are in both.
+    /// The workloads that are in both, and the offline ones that were born in between.
     pub pairs: Vec<Pair<'a>>,
 }
 
@@ -27,7 +45,9 @@ impl<'a> Interval<'a> {
         let earlier: FxHashMap<_, _> =
             before.workloads.iter().map(|sample| (sample.workload.id, sample)).collect();
         let pair = |after: &'a Sample| {
-            Some(Pair { before: earlier.get(&after.workload.id)?, after, seconds })
+            let is_born = after.workload.offline.is_some() && !earlier.is_empty();
+            let before = earlier.get(&after.workload.id).copied().or(is_born.then(|| &*UNBORN))?;
+            Some(Pair { before, after, seconds })
         };
         let pairs = after.workloads.iter().filter_map(pair).collect();
         (seconds > 0.0).then_some(Self { before, after, seconds, pairs })
@@ -62,6 +82,11 @@ impl<'a> Interval<'a> {
 }
 
 impl Pair<'_> {
+    /// It had no processes at the start of the interval.
+    pub fn is_newborn(&self) -> bool {
+        !self.before.populated
+    }
+
     /// How much a running total rose in each second.
     pub fn rate(&self, total: impl Fn(&Sample) -> Option<f64>) -> Option<f64> {
         Some((total(self.after)? - total(self.before)?).max(0.0) / self.seconds)

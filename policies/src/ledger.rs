@@ -18,7 +18,8 @@ use crate::units::{Bytes, CgroupId, Moment, Name};
 /// The kernel uncharges pages just before it frees them, so a fall in a victim's usage is
 /// believed only once it is this old.
 const SETTLE: Duration = Duration::from_millis(20);
-/// A victim whose usage rises by this much has been started again in the same cgroup.
+/// A victim whose usage rises by this much, beyond the error in its counters, has been started
+/// again in the same cgroup.
 const REVIVAL: Bytes = Bytes::mib(16);
 
 /// A job is "evicted often" after this many evictions within `LATELY`.
@@ -31,7 +32,7 @@ const LOOK_AT_LEAVERS: Duration = Duration::from_millis(250);
 /// After a platform's refusal, others are preferred for this long.
 const REFUSAL: Duration = Duration::from_secs(30);
 
-/// Which jobs have been evicted lately.
+/// Which jobs have been evicted lately, other than for their own growth.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct History(VecDeque<(Name, Moment)>);
 
@@ -109,6 +110,8 @@ pub struct Ledger {
     entries: BTreeMap<CgroupId, Entry>,
     refusals: BTreeMap<CgroupId, Moment>,
     pub history: History,
+    /// How far off a reading of a victim's usage may be.
+    pub stat_error: Bytes,
 }
 
 impl Ledger {
@@ -128,7 +131,9 @@ impl Ledger {
         if was_leaving {
             return Some(Admission::Hastened);
         }
-        self.history.note(victim.workload.job(), now);
+        if !eviction.is_for_own_growth() {
+            self.history.note(victim.workload.job(), now);
+        }
         Some(Admission::New)
     }
 
@@ -182,6 +187,11 @@ impl Ledger {
         self.was_killed(id) || self.stage(id) == Some(Stage::Asking { urgent: true })
     }
 
+    /// It would have been evicted, were its rule enforced.
+    pub fn is_imagined(&self, id: CgroupId) -> bool {
+        self.stage(id) == Some(Stage::Imagined)
+    }
+
     pub fn was_killed(&self, id: CgroupId) -> bool {
         self.entries.get(&id).is_some_and(Entry::is_killed)
     }
@@ -221,7 +231,7 @@ impl Ledger {
                 return true;
             }
             entry.looked = now;
-            let fate = entry.step(look(id), deadline, now);
+            let fate = entry.step(look(id), deadline, REVIVAL + self.stat_error, now);
             fates.extend(fate.map(|fate| (id, fate)));
             !matches!(fate, Some(Fate::Gone { .. }))
         });
@@ -264,7 +274,13 @@ impl Entry {
         matches!(self.stage, Stage::Dying | Stage::Stuck)
     }
 
-    fn step(&mut self, sighting: Sighting, deadline: Duration, now: Moment) -> Option<Fate> {
+    fn step(
+        &mut self,
+        sighting: Sighting,
+        deadline: Duration,
+        revival: Bytes,
+        now: Moment,
+    ) -> Option<Fate> {
         let Sighting::Populated(usage) = sighting else {
             return Some(Fate::Gone { may_strand: self.may_strand });
         };
@@ -278,7 +294,7 @@ impl Entry {
         }
         if let Some(usage) = usage {
             let lowest = self.lowest.map_or(usage, |lowest| lowest.min(usage));
-            if usage > lowest + REVIVAL {
+            if usage > lowest + revival {
                 return Some(Fate::Gone { may_strand: false });
             }
             self.lowest = Some(lowest);

@@ -1,7 +1,8 @@
 //! Large-disk eviction: ending the job that fills a scratch disk.
 //!
-//! Past the warning level, each job's directories on the disk are added up, in bytes, and the
-//! largest job goes if it exceeds a threshold. Levee deletes nothing, so the disk may stay full
+//! Past the warning level, each job's directories and unlinked files on the disk are added up, and
+//! the largest job goes if it exceeds a threshold. Bytes and inodes are judged alike, and apart.
+//! Levee deletes nothing, so the disk may stay full
 //! afterwards. Another job then goes only if it has grown since: one full disk must not end every
 //! job on it in turn.
 
@@ -66,6 +67,14 @@ impl Volume {
     pub fn used(&self) -> Percent {
         Percent::ratio(self.used_bytes.0 as f64, self.total_bytes.0 as f64)
     }
+
+    /// As full as its inodes are, if they are fuller. No file can be made once either has run out.
+    pub fn or_fuller(&self, inodes: &[Inodes]) -> Self {
+        let own = inodes.iter().filter(|it| it.device == self.device);
+        let used_bytes =
+            own.map(|it| it.used().of(self.total_bytes)).fold(self.used_bytes, Bytes::max);
+        Self { used_bytes, ..self.clone() }
+    }
 }
 
 /// What each running job uses of one volume. A scan that hit its bounds has counted too little.
@@ -73,6 +82,67 @@ impl Volume {
 pub struct Scan {
     pub volume: Volume,
     pub jobs: BTreeMap<Name, Bytes>,
+}
+
+/// The inodes of a filesystem that has a fixed number.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Inodes {
+    /// As those of its [`Volume`].
+    pub name: Name,
+    pub device: String,
+    pub total: u64,
+    pub used: u64,
+}
+
+impl Inodes {
+    pub fn used(&self) -> Percent {
+        Percent::ratio(self.used as f64, self.total as f64)
+    }
+}
+
+/// How many inodes each running job has on one volume.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct InodeScan {
+    pub volume: Volume,
+    pub inodes: Inodes,
+    pub jobs: BTreeMap<Name, u64>,
+}
+
+impl InodeScan {
+    /// Takes what a scan has counted. A job in `unfinished` has more files than a scan may look
+    /// at, so those jobs are held to share the inodes that no other was seen to have.
+    pub fn new(
+        volume: Volume,
+        inodes: Inodes,
+        mut jobs: BTreeMap<Name, u64>,
+        unfinished: &[Name],
+    ) -> Self {
+        let unseen = inodes.used.saturating_sub(jobs.values().sum());
+        for job in unfinished {
+            *jobs.entry(job.clone()).or_default() += unseen / unfinished.len() as u64;
+        }
+        Self { volume, inodes, jobs }
+    }
+
+    /// The same scan, with each inode standing for an equal part of the volume.
+    pub fn in_bytes(&self) -> Scan {
+        let size =
+            |count: &u64| self.volume.total_bytes.times(*count as f64 / self.inodes.total as f64);
+        let volume = Volume {
+            device: inode_key(&self.inodes),
+            used_bytes: size(&self.inodes.used),
+            ..self.volume.clone()
+        };
+        Scan {
+            volume,
+            jobs: self.jobs.iter().map(|(job, count)| (job.clone(), size(count))).collect(),
+        }
+    }
+}
+
+/// Keeps a volume's inodes apart from its bytes in [`State`].
+fn inode_key(inodes: &Inodes) -> String {
+    format!("{} inodes", inodes.device)
 }
 
 /// The scan behind the last eviction from each volume that is still too full.
@@ -89,11 +159,45 @@ impl State {
         let has_room = |it: &&Volume| it.used() < settings.above;
         volumes.filter(has_room).for_each(|volume| drop(self.0.remove(&volume.device)));
     }
+
+    pub fn watch_inodes(&mut self, settings: &Settings, inodes: &[Inodes]) {
+        let has_room = inodes.iter().filter(|it| it.used() < settings.above);
+        has_room.for_each(|it| drop(self.0.remove(&inode_key(it))));
+    }
+}
+
+/// As [`step`], for a volume that is running out of inodes.
+pub fn step_inodes(
+    state: &State,
+    settings: &Settings,
+    scan: &InodeScan,
+    docket: &Docket<'_>,
+) -> Vec<Eviction> {
+    let figures = |job: &Name, _| Figures {
+        inodes: Some(scan.inodes.clone()),
+        scratch_inodes: scan.jobs.get(job).copied(),
+        ..Figures::default()
+    };
+    evict_largest(state, settings, &scan.in_bytes(), figures, docket)
 }
 
 /// One eviction for each workload of the job that has to go.
 pub fn step(state: &State, settings: &Settings, scan: &Scan, docket: &Docket<'_>) -> Vec<Eviction> {
-    let Scan { volume, jobs } = scan;
+    let figures = |_: &Name, size| Figures {
+        volume: Some(scan.volume.clone()),
+        scratch_bytes: Some(size),
+        ..Figures::default()
+    };
+    evict_largest(state, settings, scan, figures, docket)
+}
+
+fn evict_largest(
+    state: &State,
+    settings: &Settings,
+    Scan { volume, jobs }: &Scan,
+    figures: impl Fn(&Name, Bytes) -> Figures,
+    docket: &Docket<'_>,
+) -> Vec<Eviction> {
     if settings.mode == Mode::Off {
         return Vec::new();
     }
@@ -117,7 +221,6 @@ pub fn step(state: &State, settings: &Settings, scan: &Scan, docket: &Docket<'_>
         })
         .max_by_key(|(_, size)| **size);
     let Some((job, size)) = largest else { return Vec::new() };
-    let figures =
-        Figures { volume: Some(volume.clone()), scratch_bytes: Some(*size), ..Figures::default() };
+    let figures = figures(job, *size);
     docket.evict(&parts, |it| it.workload.job() == job, (Rule::Scratch, settings.mode), figures)
 }

@@ -110,6 +110,9 @@ pub struct Memory {
     /// How long a victim's memory counts as on its way back.
     #[serde(deserialize_with = "parsed")]
     pub return_deadline: Span,
+    /// Whether offline processes get the highest `oom_score_adj`, so that the kernel's OOM killer
+    /// picks them first.
+    pub oom_priority: bool,
     pub extreme_kill: ExtremeKill,
     pub drop_off: DropOff,
     pub stall: Stall,
@@ -124,6 +127,7 @@ impl Default for Memory {
             max_hold: Span::secs(2),
             return_time: Span::millis(100),
             return_deadline: Span::secs(10),
+            oom_priority: true,
             extreme_kill: ExtremeKill::default(),
             drop_off: DropOff::default(),
             stall: Stall::default(),
@@ -190,6 +194,9 @@ pub struct Stall {
     /// How much an offline workload must have grown meanwhile.
     #[serde(deserialize_with = "parsed")]
     pub min_growth: Bytes,
+    /// How much those workloads must have grown together: a size, or a share of memory.
+    #[serde(deserialize_with = "parsed")]
+    pub min_total_growth: Amount,
 }
 
 impl Default for Stall {
@@ -199,6 +206,7 @@ impl Default for Stall {
             above: Percent(10.0),
             lasting: Span::secs(3),
             min_growth: Bytes::mib(16),
+            min_total_growth: Amount::Share(Percent(0.5)),
         }
     }
 }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use crate::throttle::Limit;
 use crate::units::{Bytes, CgroupId, Headroom, Millicores, Moment, Name, Percent};
 
 /// Memory that online and offline work share: the node's, or a limited cgroup's.
@@ -71,6 +72,14 @@ impl Usage {
     pub fn total(&self) -> Bytes {
         self.private_bytes + self.shared_bytes
     }
+
+    pub fn times(self, factor: f64) -> Self {
+        Self {
+            private_bytes: self.private_bytes.times(factor),
+            shared_bytes: self.shared_bytes.times(factor),
+            shared_mapped_bytes: self.shared_mapped_bytes.times(factor),
+        }
+    }
 }
 
 /// A workload as victim choice sees it.
@@ -78,7 +87,7 @@ impl Usage {
 pub struct Candidate {
     pub workload: Workload,
     pub usage: Option<Usage>,
-    /// It has charged memory within the last moments, or may have.
+    /// It has added to its shared memory within the last moments, or may have.
     pub growing: bool,
     pub held: bool,
     /// It keeps charging although it is held.
@@ -86,7 +95,7 @@ pub struct Candidate {
     pub evicted_often: bool,
     /// Its platform has lately refused to evict it.
     pub refused: bool,
-    /// It has just grown so much that it is a cause of the shortage.
+    /// Its growth is a cause of the shortage.
     pub culprit: bool,
 }
 
@@ -129,6 +138,9 @@ impl Candidate {
 pub struct Signals {
     pub charged_bytes: Option<Bytes>,
     pub stalled_seconds: Option<f64>,
+    /// Each thread counts once for each second in which it stalled.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub stalled_threads: Option<u64>,
     pub waited_seconds: Option<f64>,
     pub waited_behind_offline_seconds: Option<f64>,
     pub wait_caused_seconds: Option<f64>,
@@ -192,6 +204,14 @@ impl Transfers {
         }
     }
 
+    pub fn plus(self, other: Self) -> Self {
+        Self {
+            bytes: self.bytes + other.bytes,
+            operations: self.operations.saturating_add(other.operations),
+            latency_seconds: self.latency_seconds.zip(other.latency_seconds).map(|(a, b)| a + b),
+        }
+    }
+
     pub fn mean_latency(self) -> Option<f64> {
         Some(self.latency_seconds.filter(|_| self.operations > 0)? / self.operations as f64)
     }
@@ -205,6 +225,9 @@ pub struct Cpu {
     pub throttled_periods: u64,
     /// Cores that nothing else may use.
     pub dedicated_millicores: Millicores,
+    /// The part of `used_seconds` that was spent in the kernel.
+    #[serde(default)]
+    pub kernel_seconds: f64,
 }
 
 /// A workload's page cache now, and running totals.
@@ -227,7 +250,7 @@ pub struct Sample {
     pub swap_bytes: Option<Bytes>,
     pub cache: Option<Cache>,
     pub cpu: Option<Cpu>,
-    /// How often it has run into a memory limit of its own.
+    /// How often it has run into a memory limit that no offline work shares: its own, or one above it.
     pub limit_hits: Option<u64>,
     pub signals: Signals,
 }
@@ -236,7 +259,7 @@ pub struct Sample {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Snapshot {
     pub at: Moment,
-    /// Pages that the kernel has scanned because the node, not one cgroup, was short.
+    /// Rises whenever the kernel reclaims because the node, and not one cgroup, is short.
     pub node_reclaim: Option<u64>,
     pub cpu: Option<NodeCpu>,
     /// Disks and partitions, by `MAJOR:MINOR`.
@@ -245,9 +268,30 @@ pub struct Snapshot {
     /// The node was calm for most of the time since the last snapshot, and has just been stirred.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub ends_rest: bool,
+    /// The node's size.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub memory_total_bytes: Option<Bytes>,
+    /// The limits that rules have asked for and that could not be set.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub failed_limits: Vec<(CgroupId, Limit)>,
 }
 
 impl Snapshot {
+    /// Whether a limit of this kind could not be set on the workload, whatever its value.
+    pub fn has_failed(&self, workload: CgroupId, limit: &Limit) -> bool {
+        self.failed_limits.iter().any(|(id, failed)| *id == workload && failed.is_like(limit))
+    }
+
+    /// The same figures of the node, with other workloads.
+    pub fn with_workloads(&self, workloads: Vec<Sample>) -> Self {
+        Self {
+            devices: self.devices.clone(),
+            failed_limits: self.failed_limits.clone(),
+            workloads,
+            ..*self
+        }
+    }
+
     /// The offline workloads that have processes.
     pub fn running_offline(&self) -> impl Iterator<Item = &Sample> {
         self.workloads.iter().filter(|it| it.populated && it.workload.offline.is_some())

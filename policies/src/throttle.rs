@@ -2,6 +2,10 @@
 //!
 //! Each returns, at every step, all the limits that it wants in force. One that it no longer lists
 //! is undone, so a throttle cannot outlive its reason.
+//!
+//! A queue of short jobs does the same harm as one long job, and each would be gone before a rule
+//! had judged it. So while a rule needs a limit, every job that begins gets it too. Such a limit is
+//! provisional: it is announced once it holds the job back, and dropped if it never does.
 
 use std::fmt::{self, Display};
 
@@ -41,6 +45,17 @@ pub enum Limit {
 
 impl Limit {
     pub const KINDS: [&str; 5] = ["idle", "cpu", "disk", "cache", "memory"];
+
+    /// Whether it limits the same thing, whatever its value.
+    pub fn is_like(&self, other: &Self) -> bool {
+        match (self, other) {
+            (
+                Self::Disk { device, direction, .. },
+                Self::Disk { device: its, direction: way, .. },
+            ) => (device, direction) == (its, way),
+            _ => self.kind() == other.kind(),
+        }
+    }
 
     pub fn kind(&self) -> &'static str {
         let [idle, cpu, disk, cache, memory] = Self::KINDS;
@@ -82,6 +97,8 @@ pub enum Notice {
     Lifted(Throttle, Lift),
     /// Evictions have not helped, and the rule makes no more.
     NoRelief(Rule, Figures),
+    /// The limit has been set, but the workload goes on as if it had not.
+    NoEffect(Throttle, Figures),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -97,11 +114,13 @@ pub enum Lift {
 #[derive(Clone, Debug, Default)]
 pub struct Outcome {
     pub throttles: Vec<Throttle>,
+    /// For each offline workload that begins before the next step.
+    pub for_newborns: Vec<Limit>,
     pub notices: Vec<Notice>,
     pub evictions: Vec<Eviction>,
     /// Online work has just been found harmed, which is a DropOff.
     pub harm: bool,
-    /// Evictions have brought no relief, which calls for a taint.
+    /// Evictions have brought no relief, or a limit does not work. That calls for a taint.
     pub unrelieved: bool,
 }
 

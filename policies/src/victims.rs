@@ -1,8 +1,9 @@
 //! Choosing whom to evict.
 //!
 //! The problem is to cover a need, in bytes, with the least harm. Candidates are taken by lowest
-//! priority, then largest relief, until the need is covered; then any that the others make
-//! unnecessary is dropped. Online workloads are never looked at.
+//! priority, then those whose growth caused the shortage, then largest relief, until the need is
+//! covered. Any that the others make unnecessary is then dropped. Online workloads are never
+//! looked at.
 
 use std::cmp::Reverse;
 
@@ -30,17 +31,29 @@ impl Need {
 
 /// The unprotected workloads to evict, in order. Empty if evicting would not help.
 pub fn ordinary<'a>(all: &'a [Candidate], protect: &Protect, need: Need) -> Vec<&'a Candidate> {
-    let mut ranked: Vec<_> = measured(all).filter(|(_, t, _)| !protect.covers(t)).collect();
+    ordinary_among(all, |_| true, protect, need)
+}
+
+/// As [`ordinary`], of the candidates that `picks` accepts.
+pub(crate) fn ordinary_among<'a>(
+    all: &'a [Candidate],
+    picks: impl Fn(&Candidate) -> bool,
+    protect: &Protect,
+    need: Need,
+) -> Vec<&'a Candidate> {
+    let is_open = |candidate, traits| picks(candidate) && !protect.covers(traits);
+    let mut ranked: Vec<_> = measured(all).filter(|(it, traits, _)| is_open(it, traits)).collect();
     ranked.sort_by_key(|(candidate, traits, relief)| {
         // Halving moves an often evicted job behind its equals, but not behind small bystanders.
-        let size = if candidate.evicted_often { relief.times(0.5) } else { *relief };
-        (candidate.goes_last(), traits.priority, Reverse(size), candidate.workload.id)
+        let Candidate { evicted_often, culprit, workload, .. } = candidate;
+        let size = if *evicted_often && !culprit { relief.times(0.5) } else { *relief };
+        (candidate.goes_last(), traits.priority, !culprit, Reverse(size), workload.id)
     });
     let all_of_them: Bytes = ranked.iter().map(|(_, _, relief)| *relief).sum();
     if all_of_them < need.least() {
         // An unmeasured workload goes only if it is seen at the line and nothing else will do.
         return offline(all)
-            .filter(|(it, traits)| it.usage.is_none() && it.held && !protect.covers(traits))
+            .filter(|(it, traits)| it.usage.is_none() && it.held && is_open(it, traits))
             .min_by_key(|(it, traits)| (traits.priority, it.workload.id))
             .map(|(candidate, _)| candidate)
             .into_iter()

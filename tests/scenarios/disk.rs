@@ -7,7 +7,7 @@ use anyhow::Result;
 use levee_tests::{Load, Node, SLOW_DISK, Task, Workload, kernel, mib, wait_until};
 
 /// Far above an undisturbed read, and far below one that queues behind a flood.
-const WELL_MICROSECONDS: i64 = 20_000;
+pub const WELL_MICROSECONDS: i64 = 20_000;
 
 pub fn wait_until_well(service: &Workload) -> Result<()> {
     wait_until("the service to be well", || {
@@ -17,7 +17,7 @@ pub fn wait_until_well(service: &Workload) -> Result<()> {
     })
 }
 
-fn wait_until_capped(job: &Workload, key: &str) -> Result<()> {
+pub fn wait_until_capped(job: &Workload, key: &str) -> Result<()> {
     wait_until("a cap", || Ok(job.figure("io.max", key).is_ok()))
 }
 

@@ -7,6 +7,8 @@ use nix::sys::signal::Signal;
 /// How far a runaway may go. The benchmark holds the tight targets; this only has to show that the
 /// line, and not the kernel or a lucky poll, stopped it.
 pub const MARGIN: i64 = mib(48);
+/// How far ahead of the reserve a grower is frozen in this guest.
+pub const LEAD: i64 = mib(8);
 
 /// Lets a runaway loose, and checks that it ends at the reserve: neither early nor late.
 pub fn ends_at_the_reserve(node: &Node, offender: &Workload, load: Load) -> Result<()> {
@@ -127,9 +129,8 @@ fn m3_evicts_a_reader_that_turns_to_allocating() -> Result<()> {
     assert!(reader.peak()? < usage_as_cache + mib(150), "its usage should stay flat");
     assert_eq!(node.agent()?.victims()?, ["batch/reader"]);
     let available = &node.agent()?.wait_for_record("evict")?["figures"]["pool"]["available_bytes"];
-    assert!(
-        available.as_i64().is_some_and(|it| (node.reserve - MARGIN..=node.reserve).contains(&it))
-    );
+    let at_the_line = node.reserve - MARGIN..=node.reserve + LEAD;
+    assert!(available.as_i64().is_some_and(|it| at_the_line.contains(&it)));
     assert_eq!(node.kernel_oom_kills()?, 0);
     Ok(())
 }

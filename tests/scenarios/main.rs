@@ -9,6 +9,7 @@ mod control;
 mod cpu;
 mod disk;
 mod faults;
+mod field;
 mod incidents;
 mod lifecycle;
 mod line;

@@ -28,11 +28,6 @@ fn m9_ignores_a_service_that_thrashes_and_dies_at_its_own_limit() -> Result<()> 
     Ok(())
 }
 
-fn with_swap(node: &Node, device: &str) -> Result<()> {
-    run(&format!("busybox mkswap {device}"))?;
-    node.change(&format!("busybox swapon {device}"), &format!("busybox swapoff {device}"))
-}
-
 fn acted_with_swap_left(node: &Node) -> Result<()> {
     assert!(kernel::figure("/proc/meminfo", "SwapFree:")? << 10 > mib(1024));
     assert_eq!(node.agent()?.victims()?, ["batch/offender"]);
@@ -43,13 +38,7 @@ fn acted_with_swap_left(node: &Node) -> Result<()> {
 #[test]
 fn m11_evicts_at_the_reserve_however_much_zram_is_left() -> Result<()> {
     let node = Node::new()?;
-    for module in
-        ["mm/zsmalloc", "lib/lz4/lz4_compress", "lib/lz4/lz4hc_compress", "drivers/block/zram/zram"]
-    {
-        kernel::load_module(module)?;
-    }
-    kernel::write("/sys/block/zram0/disksize", "4G")?;
-    with_swap(&node, "/dev/zram0")?;
+    node.swap_to_zram()?;
     let node = node.guard("")?;
     let service = node.after("service", Load::bulk(mib(1000)))?;
 
@@ -63,11 +52,11 @@ fn m11_evicts_at_the_reserve_however_much_zram_is_left() -> Result<()> {
 fn m11_evicts_a_grower_that_pushes_a_service_into_swap() -> Result<()> {
     let node = Node::new()?;
     run("fallocate --length 3G /scratch/swap")?;
-    with_swap(&node, "/scratch/swap")?;
+    node.swap_to("/scratch/swap")?;
     // Cache that the kernel keeps in preference to anonymous memory. It counts as available, so
     // the reserve is never reached and only the stalls tell of the shortage.
     let cache = node.idle("cache")?;
-    cache.set("memory.min", mib(1000))?;
+    cache.set("memory.low", mib(1000))?;
     cache.run(Load::Read(node.sparse_file(mib(900))?, 1))?;
     let bystander = node.after("batch/bystander", Load::resident(mib(30)))?;
     let service = node.after("service", Load::resident(mib(400)))?;

@@ -16,21 +16,45 @@ pub const SLOW_IOPS: f64 = 500.0;
 impl Node {
     /// A device-mapper volume on a partition of the slow disk.
     pub fn mapped_volume(&self) -> Result<PathBuf> {
-        fs::write("/tmp/partitions", "start=2048,size=2097152")?;
-        let table = fs::File::open("/tmp/partitions")?;
-        let mut sfdisk = std::process::Command::new("sfdisk");
-        ensure!(sfdisk.args(["--quiet", SLOW_DISK]).stdin(table).status()?.success());
-        let partition = format!("{SLOW_DISK}1");
-        wait_until("the partition", || Ok(Path::new(&partition).exists()))?;
-        if !Path::new("/sys/module/dm_mod").exists() {
-            kernel::load_module("drivers/md/dm-mod")?;
-        }
+        let partition = &self.slow_partitions(1)?[0];
+        kernel::load_module("drivers/md/dm-mod")?;
         fs::write("/tmp/table", format!("0 2097152 linear {partition} 0"))?;
         self.change(
             "dmsetup --noudevsync create volume /tmp/table",
             "dmsetup --noudevsync remove volume",
         )?;
         Ok("/dev/dm-0".into())
+    }
+
+    /// New partitions of the slow disk, of a gibibyte each.
+    pub fn slow_partitions(&self, count: usize) -> Result<Vec<String>> {
+        fs::write("/tmp/partitions", "size=2097152\n".repeat(count))?;
+        let table = fs::File::open("/tmp/partitions")?;
+        let mut sfdisk = std::process::Command::new("sfdisk");
+        let options = ["--quiet", "--wipe=always", "--wipe-partitions=always", SLOW_DISK];
+        ensure!(sfdisk.args(options).stdin(table).status()?.success());
+        let partitions: Vec<_> = (1..=count).map(|number| format!("{SLOW_DISK}{number}")).collect();
+        wait_until("the partitions", || Ok(partitions.iter().all(|it| Path::new(it).exists())))?;
+        Ok(partitions)
+    }
+
+    /// Swaps to a device or a file until the scenario ends.
+    pub fn swap_to(&self, device: &str) -> Result<()> {
+        run(&format!("busybox mkswap {device}"))?;
+        self.change(&format!("busybox swapon {device}"), &format!("busybox swapoff {device}"))
+    }
+
+    pub fn swap_to_zram(&self) -> Result<()> {
+        let modules = [
+            "mm/zsmalloc",
+            "lib/lz4/lz4_compress",
+            "lib/lz4/lz4hc_compress",
+            "drivers/block/zram/zram",
+        ];
+        modules.into_iter().try_for_each(kernel::load_module)?;
+        kernel::write("/sys/block/zram0/reset", 1)?;
+        kernel::write("/sys/block/zram0/disksize", "4G")?;
+        self.swap_to("/dev/zram0")
     }
 
     /// A new ext4 on the slow disk, mounted with these options.

@@ -39,6 +39,19 @@ pub fn enter(path: &str, pid: u32) -> Result<()> {
     homes(path).iter().try_for_each(|home| write(home.join("cgroup.procs"), pid))
 }
 
+pub fn is_frozen(path: &str) -> bool {
+    read(cgroup(path).join("cgroup.freeze")).is_ok_and(|it| it == "1")
+}
+
+/// The processes directly in a cgroup.
+pub fn pids(path: &str) -> Result<Vec<i32>> {
+    Ok(read(file(path, "cgroup.procs"))?.lines().map(str::parse).collect::<Result<_, _>>()?)
+}
+
+pub fn is_stopped(pid: i32) -> bool {
+    procfs::process::Process::new(pid).and_then(|it| it.stat()).is_ok_and(|it| it.state == 'T')
+}
+
 /// The value of `name=value` on the kernel's command line.
 pub fn argument(name: &str) -> Option<String> {
     let value = |it: &String| Some(it.strip_prefix(name)?.strip_prefix('=')?.to_owned());
@@ -110,6 +123,10 @@ pub fn oom_kills() -> Result<i64> {
 /// By its path among the kernel's modules. The guest has no index of them.
 /// One that this kernel has built in has no file.
 pub fn load_module(path: &str) -> Result<()> {
+    let name = path.rsplit('/').next().unwrap_or(path).replace('-', "_");
+    if Path::new("/sys/module").join(name).join("initstate").exists() {
+        return Ok(());
+    }
     let release = read("/proc/sys/kernel/osrelease")?;
     let files =
         ["ko", "ko.xz"].map(|kind| format!("/usr/lib/modules/{release}/kernel/{path}.{kind}"));

@@ -24,7 +24,7 @@ pub use agent::{
     Agent, Outcome, PROBES_OFF, TAINTED, http_get, levee, levee_json, try_levee, unless_unguarded,
 };
 pub use disk::{SLOW_DISK, SLOW_IOPS};
-pub use load::{Load, Pages, Task};
+pub use load::{Holding, Load, Pages, Task};
 pub use node::{Node, RESERVE};
 pub use report::{Samples, Scorecard, publish, table};
 pub use witness::Witness;

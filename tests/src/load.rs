@@ -65,6 +65,37 @@ pub enum Load {
     IgnoreSigterm,
     /// Makes this many cgroups below a parent, and charges memory in each. Says whether they stay.
     Wander(String, u32, bool),
+    /// Takes this much memory in some other way than by touching private pages, and keeps it.
+    Hold(Holding, i64),
+    /// Touches this much with bytes that do not compress.
+    Noise(i64),
+    /// Takes a mebibyte in this way after each rest of this many milliseconds, for ever.
+    Leak(Holding, u64),
+}
+
+/// The ways in which a process can hold memory or disk space.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Holding {
+    PageTables,
+    Pipe,
+    Socket,
+    SharedAnonymous,
+    Memfd,
+    /// A file in this directory that stays open.
+    UnlinkedOpen(PathBuf),
+    /// The same, but only mapped.
+    UnlinkedMapped(PathBuf),
+    /// A file on a tmpfs that it has mounted in a namespace of its own.
+    PrivateTmpfs,
+    /// An attached System V segment, and whether it is marked for removal.
+    Segment(bool),
+    MessageQueue,
+    /// From the hugepage pool.
+    HugePages,
+    /// The receive ring of a packet socket, which no cgroup is charged for.
+    PacketRing,
+    /// This file's page cache, which a pipe refers to so that the kernel cannot reclaim it.
+    SplicedCache(PathBuf),
 }
 
 /// One round of a background thread's work.
@@ -80,6 +111,8 @@ pub enum Task {
     Scan(PathBuf),
     /// Appends this much to a file through the cache.
     Append(PathBuf, i64),
+    /// Writes 4 KiB to somewhere in a file, bypassing the cache.
+    Scribble(PathBuf),
     /// Appends 4 KiB to a file, and syncs it.
     Commit(PathBuf),
 }
@@ -97,6 +130,10 @@ impl Load {
     /// A command of plain words.
     pub fn exec(command: &str) -> Self {
         Self::Exec(command.split_whitespace().map(Into::into).collect())
+    }
+
+    pub fn shell(script: &str) -> Self {
+        Self::Exec(vec!["bash".into(), "-c".into(), script.into()])
     }
 
     pub fn spinners(count: u32) -> Self {

@@ -158,6 +158,15 @@ impl Node {
         run(command).map(|_| self.at_end(undo))
     }
 
+    /// Changes a kernel setting until the scenario ends.
+    pub fn sysctl(&self, name: &str, value: impl std::fmt::Display) -> Result<()> {
+        let old = kernel::read(format!("/proc/sys/{}", name.replace('.', "/")))?;
+        self.change(
+            &format!("busybox sysctl {name}={value}"),
+            &format!("busybox sysctl {name}={old}"),
+        )
+    }
+
     pub fn at_end(&self, command: &str) {
         self.undo.borrow_mut().push(command.into());
     }

@@ -5,7 +5,7 @@ use std::io::{BufRead, BufReader, Write};
 use std::os::fd::AsFd;
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
-use std::process::{Child, ChildStdin, ChildStdout, Command, Stdio};
+use std::process::{Child, ChildStdin, ChildStdout, Command, ExitStatus, Stdio};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
@@ -29,9 +29,12 @@ pub struct Workload {
 impl Workload {
     /// Starts an idle process in a cgroup that exists.
     pub fn spawn(name: &str) -> Result<Self> {
-        let mut command = Command::new(Path::new(PROGRAMS).join("load"));
-        let mut process =
-            command.args(["--in", name]).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
+        Self::spawn_by(name, Command::new(Path::new(PROGRAMS).join("load")).args(["--in", name]))
+    }
+
+    /// The same through a `command` that runs `load`, and whose process then stands for it.
+    pub fn spawn_by(name: &str, command: &mut Command) -> Result<Self> {
+        let mut process = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
         let (orders, answers) =
             process.stdin.take().zip(process.stdout.take()).context("no pipes")?;
         let answers = BufReader::new(answers).into();
@@ -59,7 +62,8 @@ impl Workload {
         Ok(self.receive()?.parse().ok())
     }
 
-    fn receive(&self) -> Result<String> {
+    /// The next line of its output, which is empty at the end.
+    pub fn receive(&self) -> Result<String> {
         let mut answers = self.answers.borrow_mut();
         let mut ready = [PollFd::new(answers.get_ref().as_fd(), PollFlags::POLLIN)];
         let answered = poll(&mut ready, PollTimeout::try_from(2 * patience())?)? > 0;
@@ -82,9 +86,13 @@ impl Workload {
         Ok(kill(Pid::from_raw(self.pid()), signal)?)
     }
 
-    /// Alive, not dying, and not stopped.
+    /// Alive, not dying, and neither stopped nor frozen.
     pub fn is_running(&self) -> bool {
-        self.state().is_some_and(|state| state != 'T')
+        self.state().is_some_and(|state| state != 'T') && !self.is_frozen()
+    }
+
+    pub fn is_frozen(&self) -> bool {
+        kernel::is_frozen(&self.name)
     }
 
     pub fn is_stopped(&self) -> bool {
@@ -110,7 +118,7 @@ impl Workload {
     pub fn wait_until_held(&self) -> Result<()> {
         wait_until(&format!("{} to be held", self.name), || {
             ensure!(!self.is_dead(), "it died instead");
-            Ok(self.is_stopped())
+            Ok(self.is_stopped() || self.is_frozen())
         })
     }
 
@@ -138,8 +146,12 @@ impl Workload {
     }
 
     pub fn wait_until_exited(&self) -> Result<()> {
+        self.exit_status().map(drop)
+    }
+
+    /// Waits for its end.
+    pub fn exit_status(&self) -> Result<ExitStatus> {
         wait_for(&format!("{} to exit", self.name), || Ok(self.process.borrow_mut().try_wait()?))
-            .map(drop)
     }
 
     /// The number after `key` in one of its cgroup's files.

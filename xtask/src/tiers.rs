@@ -14,12 +14,13 @@ use crate::setup::{self, Need};
 use crate::shell::{Run, cargo, step, target_dir};
 use crate::{kubernetes, matrix, yarn};
 
-const TIERS: [&str; 10] = [
+const TIERS: [&str; 11] = [
     "unit",
     "guest",
     "host",
     "policy",
     "faults",
+    "field",
     "operate",
     "matrix",
     "kubernetes",
@@ -72,7 +73,7 @@ fn tier_of(program: &'static str, scenario: &str) -> &'static str {
 
 #[derive(Args)]
 pub struct Arguments {
-    /// `unit` (with lints), `guest`, `host`, `policy`, `faults`, `operate`, `matrix`, `kubernetes`,
+    /// `unit` (with lints), `guest`, `host`, `policy`, `faults`, `field`, `operate`, `matrix`, `kubernetes`,
     /// `yarn`, `all` of those, or `soak`. Any other word picks the scenarios whose names contain it
     /// [default: unit guest]
     #[arg(value_name = "TIER|SCENARIO")]
@@ -84,6 +85,9 @@ pub struct Arguments {
     /// must then fail, and is reported if it does not
     #[arg(long)]
     unguarded: bool,
+    /// Run the guest scenarios with this binary as the agent, such as an earlier release's
+    #[arg(long, value_name = "FILE")]
+    agent: Option<PathBuf>,
     /// Leave out most of the matrix, Kubernetes and YARN, and some slow scenarios, as CI does
     #[arg(long)]
     brief: bool,
@@ -141,7 +145,8 @@ fn scenarios(words: &[String], arguments: &Arguments) -> Result<()> {
     let cells = if *brief && cell.is_empty() { &brief_cells[..] } else { cell };
     let plan = matrix::Plan::new(cells, kernel.as_deref(), *record)?;
     setup::ensure(&[Need::Build, Need::Guests])?;
-    let programs = build::everything()?;
+    let mut programs = build::everything()?;
+    programs.extend(arguments.agent.clone().map(|agent| ("levee".into(), agent)));
     let mut all = Vec::new();
     for program in ["scenarios", "kubernetes", "yarn"] {
         all.extend(list_of(&programs, program)?.into_iter().map(|it| (tier_of(program, &it), it)));
@@ -184,6 +189,7 @@ fn scenarios(words: &[String], arguments: &Arguments) -> Result<()> {
                 &set,
                 *unguarded,
             ),
+            "field" => on_a_host((tier, System::FIELD), &programs, &set, *unguarded),
             _ => on_a_host((tier, System::HOST), &programs, &set, *unguarded),
         }
     };
@@ -214,7 +220,9 @@ fn on_a_host(
 ) -> Result<()> {
     let guest = Guest::prepare(system)?.with(programs)?;
     let (mut wrong, slowness) = (Vec::new(), if tier == "soak" { 10 } else { 1 });
-    for boot in [Boot::BARE, Boot::PSI_OFF, Boot::SYSTEMD] {
+    for boot in
+        [Boot::BARE, Boot::PSI_OFF, Boot::SYSTEMD, Boot::NUMA, Boot::MULTIPATH, Boot::LEGACY]
+    {
         let wanted = scenarios.iter().filter(|scenario| Boot::of(scenario) == boot);
         let job = |name: &String| Job::scenario("scenarios", name, unguarded).slower(slowness);
         wrong.extend(guest.run_all(boot, &wanted.map(job).collect::<Vec<_>>())?);

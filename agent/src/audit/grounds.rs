@@ -7,7 +7,17 @@ use levee_policies::units::Bytes;
 pub fn reason(rule: Rule, figures: &Figures) -> String {
     let standing = standing(figures);
     match rule {
-        Rule::Reserve => standing,
+        Rule::Reserve => match (&figures.repeat_offender, &figures.grown_workload) {
+            (Some(job), _) => format!("{standing}, and {job} has caused that again"),
+            (None, Some(grown)) => format!("{standing}, after {grown} grew"),
+            (None, None) => standing,
+        },
+        Rule::Reclaim => {
+            format!("it grew while the kernel failed to reclaim memory, although {standing}")
+        }
+        Rule::Suspect => {
+            format!("{standing}, and it was by far the busiest in the kernel meanwhile")
+        }
         Rule::Slope => format!(
             "{standing}, falling by {} a second with nothing to hold it",
             figures.falling_bytes_per_second.unwrap_or_default()
@@ -25,6 +35,12 @@ pub fn reason(rule: Rule, figures: &Figures) -> String {
         ),
         Rule::Cpu | Rule::Disk => format!("{}, with the throttle at its floor", harm(figures)),
         Rule::StopAll => format!("{}, and evictions brought no relief", harm(figures)),
+        Rule::Scratch if let Some(inodes) = &figures.inodes => format!(
+            "its job is disk-heavy: it has {} inodes on {}, where {} of them are in use",
+            figures.scratch_inodes.unwrap_or_default(),
+            inodes.name,
+            inodes.used()
+        ),
         Rule::Scratch => figures.volume.as_ref().map_or(String::new(), |volume| {
             let size = figures.scratch_bytes.unwrap_or_default();
             format!(
@@ -65,6 +81,13 @@ pub fn harm(figures: &Figures) -> String {
 
 pub fn standing(figures: &Figures) -> String {
     let mut text = figures.pool.as_ref().map(describe).unwrap_or_default();
+    if let Some(lead) = figures.lead_bytes {
+        text += &format!(", with offline work still growing within {lead} of it");
+    }
+    if let Some(taken) = figures.unaccounted_bytes {
+        text +=
+            &format!(", with {taken} taken since earlier evictions that no cgroup is charged for");
+    }
     if let Some(returning) = figures.returning_bytes.filter(|bytes| *bytes > Bytes::ZERO) {
         text += &format!(", with {returning} to come from earlier victims");
     }

@@ -1,19 +1,20 @@
 //! The log's files: JSON lines, rotated by size.
 
 use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader, ErrorKind, Write};
+use std::io::{self, BufReader, ErrorKind, Write};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use levee_policies::units::Bytes;
 
 use super::Record;
-use crate::state_dir::{Versioned, create_private_dir, private_file};
+use crate::state_dir::{Versioned, create_private_dir, json_lines, private_file};
 
 const FORMAT: u32 = 1;
 /// Rotated files that are kept beside the current one.
 const OLDER_FILES: usize = 3;
+const MAX_ERRORS: usize = 10;
 
 pub struct AuditLog {
     path: PathBuf,
@@ -68,7 +69,8 @@ impl AuditLog {
     }
 }
 
-/// Every line, oldest first. One that cannot be understood is an error that spoils no other.
+/// Every line, oldest first. One that cannot be understood is an error that spoils no other. Past
+/// the first few of a file, one error stands for all the rest.
 pub fn read(path: &Path) -> Result<Vec<Result<Record>>> {
     let mut records = Vec::new();
     for path in (0..=OLDER_FILES).rev().map(|age| aged(path, age)) {
@@ -77,9 +79,17 @@ pub fn read(path: &Path) -> Result<Vec<Result<Record>>> {
             Err(error) if error.kind() == ErrorKind::NotFound => continue,
             file => file.with_context(failed)?,
         };
-        for (index, line) in BufReader::new(file).split(b'\n').enumerate() {
-            let record = Versioned::parse(&line.with_context(failed)?, FORMAT);
-            records.push(record.with_context(|| format!("{}:{}", path.display(), index + 1)));
+        let mut damaged = 0;
+        for line in json_lines(BufReader::new(file)) {
+            let (number, line) = line.with_context(failed)?;
+            let record = Versioned::parse(&line, FORMAT);
+            damaged += usize::from(record.is_err());
+            if record.is_ok() || damaged <= MAX_ERRORS {
+                records.push(record.with_context(|| format!("{}:{number}", path.display())));
+            }
+        }
+        if damaged > MAX_ERRORS {
+            records.push(Err(anyhow!("{} more lines of {}", damaged - MAX_ERRORS, path.display())));
         }
     }
     Ok(records)

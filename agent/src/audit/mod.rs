@@ -47,17 +47,34 @@ pub enum Action {
     Pause,
     Resume,
     Reload,
+    /// A process that had stopped itself because of a hold was resumed.
+    Repair,
+    /// A job that keeps causing a shortage is kept frozen for a while.
+    BackOff,
+    /// Some of a victim's memory did not come back.
+    LeftBehind,
+    /// A limit could not be set, or has no effect.
+    NotThrottled,
 }
 
 impl Action {
     /// Whether it is worth a recording.
     pub fn is_incident(self) -> bool {
         use Action::{
-            Evict, ExtremeKill, KernelOom, NoRelief, OverBudget, Refused, Stuck, Throttle,
+            Evict, ExtremeKill, KernelOom, NoRelief, NotThrottled, OverBudget, Refused, Stuck,
+            Throttle,
         };
         matches!(
             self,
-            Evict | ExtremeKill | KernelOom | NoRelief | OverBudget | Refused | Stuck | Throttle
+            Evict
+                | ExtremeKill
+                | KernelOom
+                | NoRelief
+                | NotThrottled
+                | OverBudget
+                | Refused
+                | Stuck
+                | Throttle
         )
     }
 

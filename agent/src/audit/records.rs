@@ -10,12 +10,12 @@ use levee_policies::settings::Mode;
 use levee_policies::snapshot::Workload;
 use levee_policies::taints::Taint;
 use levee_policies::throttle::{Lift, Notice, Throttle};
-use levee_policies::units::Name;
+use levee_policies::units::{Bytes, Name};
 
 use super::grounds::{describe, harm, reason, standing};
 use super::{Action, Record};
 use crate::journal::Undone;
-use crate::reflex::PoolStatus;
+use crate::reflex::{BackingOff, PoolStatus};
 
 impl Record {
     pub fn of_eviction(eviction: &Eviction, reaction: Option<Duration>) -> Self {
@@ -128,7 +128,13 @@ impl Record {
         match notice {
             Notice::Throttled(it, case) => {
                 let why = harm(&case.figures);
-                let summary = format!("{mood}limited {} to {}: {why}", it.workload.name, it.limit);
+                let since = if case.figures.inherited.is_some() {
+                    " from its start, as earlier jobs were"
+                } else {
+                    ""
+                };
+                let summary =
+                    format!("{mood}limited {} to {}{since}: {why}", it.workload.name, it.limit);
                 about(it, Self::new(Action::Throttle, summary).on(case))
             }
             Notice::Lifted(it, lift) => {
@@ -144,10 +150,53 @@ impl Record {
                 );
                 about(it, Self::new(Action::Unthrottle, summary))
             }
+            Notice::NoEffect(it, figures) => {
+                let (name, why) = (&it.workload.name, harm(figures));
+                let summary =
+                    format!("the limit of {} has no effect on {name}, and {why}", it.limit);
+                about(
+                    it,
+                    Self { figures: figures.clone(), ..Self::new(Action::NotThrottled, summary) },
+                )
+            }
             Notice::NoRelief(rule, figures) => {
                 let record = Self::new(Action::NoRelief, reason(Rule::StopAll, figures));
                 Self { rule: Some(rule.to_string()), figures: figures.clone(), ..record }
             }
+        }
+    }
+
+    /// In place of the record of a throttle that a rule has asked for.
+    pub fn of_failed_throttle(throttle: &Throttle, case: &Case, why: &str) -> Self {
+        let Throttle { workload, limit } = throttle;
+        let summary = format!(
+            "could not limit {} to {limit} ({why}): {}",
+            workload.name,
+            harm(&case.figures)
+        );
+        let made =
+            Self::of_notice(&Notice::Throttled(throttle.clone(), case.clone()), Mode::Enforce);
+        Self { action: Action::NotThrottled, summary, ..made }
+    }
+
+    pub fn of_back_off(waiting: &BackingOff) -> Self {
+        let (workload, job) = (Some(waiting.workload.clone()), Some(waiting.job.clone()));
+        Self { workload, job, ..Self::new(Action::BackOff, waiting.to_string()) }
+    }
+
+    pub fn of_left_behind(workload: &Workload, left: Bytes, is_surprise: bool) -> Self {
+        let why = match is_surprise {
+            true => "it was counted on, so something else must hold it",
+            false => "files on a tmpfs and shared memory segments outlive a job",
+        };
+        Self {
+            workload: Some(workload.name.clone()),
+            job: Some(workload.job().clone()),
+            figures: Figures { left_bytes: Some(left), ..Figures::default() },
+            ..Self::new(
+                Action::LeftBehind,
+                format!("{left} of {} has not come back: {why}", workload.name),
+            )
         }
     }
 

@@ -4,7 +4,7 @@ use levee_policies::snapshot::Cpu;
 use levee_policies::units::Millicores;
 use procfs::process::Process;
 
-use super::{Cgroup, keyed};
+use super::{Cgroup, keyed, number_list};
 
 /// They bound the time spent on one workload.
 const MAX_DESCENDANTS: usize = 32;
@@ -23,8 +23,13 @@ impl Cgroup {
         Some(Cpu {
             used_seconds: keyed(stat, "usage_usec")? as f64 / 1e6,
             throttled_periods: throttled_above + own.unwrap_or(0) + below,
+            kernel_seconds: keyed(stat, "system_usec").unwrap_or(0) as f64 / 1e6,
             ..Cpu::default()
         })
+    }
+
+    pub fn kernel_seconds(&self) -> Option<f64> {
+        Some(self.counter("cpu.stat", "system_usec")? as f64 / 1e6)
     }
 
     pub fn throttled_periods(&self) -> u64 {
@@ -58,19 +63,12 @@ impl Cgroup {
     }
 
     fn cpuset_size(&self) -> Option<u64> {
-        let count = |range: &str| {
-            let (first, last) = range.split_once('-').unwrap_or((range, range));
-            (last.parse::<u64>().ok()? + 1).checked_sub(first.parse().ok()?)
-        };
-        self.read("cpuset.cpus.effective").ok()?.trim().split(',').map(count).sum()
+        Some(number_list(&self.read("cpuset.cpus.effective").ok()?)?.len() as u64)
     }
 
     /// The nearest first.
     fn descendants(&self) -> Vec<Self> {
-        let children = |parent: &Self| -> Vec<Self> {
-            let names = parent.children().unwrap_or_default().into_iter().take(MAX_DESCENDANTS);
-            names.filter_map(|(_, name)| parent.open(name).ok()).collect()
-        };
+        let children = |parent: &Self| Vec::from_iter(parent.open_children().take(MAX_DESCENDANTS));
         let (mut found, mut visited) = (children(self), 0);
         while visited < found.len() && found.len() < MAX_DESCENDANTS {
             found.extend(children(&found[visited]));

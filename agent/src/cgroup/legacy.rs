@@ -7,6 +7,7 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 
 use levee_policies::units::CgroupId;
 use nix::errno::Errno;
@@ -14,7 +15,7 @@ use nix::fcntl::openat;
 use nix::sys::stat::{Mode, fstat};
 
 use super::tree::Twin;
-use super::{Cgroup, DIRECTORY, read, write};
+use super::{Cgroup, DIRECTORY, keyed, read, write};
 
 /// No limit is shown as the most pages that a counter can hold.
 const UNLIMITED: u64 = 1 << 62;
@@ -52,7 +53,10 @@ impl Cgroup {
                 totals.chain(["slab_reclaimable ", &kernel]).collect()
             }
             "cpu.stat" => {
-                format!("usage_usec {}\n{}", number(&twin("cpuacct.usage")?)? / 1000, twin(file)?)
+                let used = number(&twin("cpuacct.usage")?)? / 1000;
+                let ticks = twin("cpuacct.stat").ok().and_then(|it| keyed(&it, "system"));
+                let in_kernel = ticks.unwrap_or(0) * (1_000_000 / procfs::ticks_per_second());
+                format!("usage_usec {used}\nsystem_usec {in_kernel}\n{}", twin(file)?)
             }
             "cpu.max" => {
                 let quota = twin("cpu.cfs_quota_us")?.trim().replace("-1", "max");
@@ -84,6 +88,25 @@ impl Cgroup {
                 write(self.twin(Twin::Io)?, file, &format!("{disk} {}", rate.replace("max", "0")))
             }
             _ => write(&self.dir, file, value),
+        }
+    }
+
+    /// Fails if the twin that has `file` holds a process from outside this cgroup. Nothing makes
+    /// the hierarchies agree, and such a process may be online.
+    pub fn ensure_twin_matches(&self, file: &str) -> io::Result<()> {
+        let kind = match file.split('.').next() {
+            Some("cpu") if self.is_legacy() => Twin::Cpu,
+            Some("io") if self.is_legacy() => Twin::Io,
+            _ => return Ok(()),
+        };
+        // The twin is opened as a v2 cgroup, so that its files are read as they are.
+        let twin = Self::new(self.twin(kind)?.try_clone()?, self.path.clone(), Arc::default())?;
+        let strangers = || io::Result::Ok(&twin.pids()? - &self.pids()?);
+        // A process that was being born, moved or reaped is no stranger at the second look.
+        let first = strangers()?;
+        match first.is_empty() || first.is_disjoint(&strangers()?) {
+            true => Ok(()),
+            false => Err(io::Error::other("other work shares its path in that hierarchy")),
         }
     }
 

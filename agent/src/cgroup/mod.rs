@@ -4,10 +4,13 @@
 //! same name is never mistaken for the old one.
 
 mod cpu;
+mod freezer;
 mod kept;
 mod legacy;
 mod memory;
+mod oom_score;
 mod processes;
+mod protection;
 mod stats;
 mod tree;
 
@@ -24,12 +27,16 @@ use nix::dir::{Dir, Type};
 use nix::fcntl::{OFlag, openat};
 use nix::libc;
 use nix::sys::stat::{Mode, fstat};
+use rustix::fs::{XattrFlags, fgetxattr, fremovexattr, fsetxattr};
 
 use self::tree::Tree;
 
 pub use kept::KeptFiles;
-pub use stats::{keyed, lines, number};
+pub use protection::ProtectedCache;
+pub use stats::{keyed, lines, number, number_list};
 
+/// Nesting beyond this is not visited, which keeps a workload from exhausting the stack.
+const MAX_NESTING: usize = 64;
 const DIRECTORY: OFlag = OFlag::O_DIRECTORY.union(OFlag::O_CLOEXEC);
 
 #[derive(Debug)]
@@ -86,6 +93,40 @@ impl Cgroup {
             }
         }
         Ok(children)
+    }
+
+    /// Its children, other than those that vanish before they are opened.
+    pub fn open_children(&self) -> impl Iterator<Item = Self> {
+        self.children().unwrap_or_default().into_iter().flat_map(|(_, name)| self.open(name))
+    }
+
+    /// Calls `visit` for this cgroup and for each one below it, parents first.
+    pub fn walk(&self, visit: &mut impl FnMut(&Self)) {
+        self.walk_down(MAX_NESTING, visit);
+    }
+
+    fn walk_down(&self, levels: usize, visit: &mut impl FnMut(&Self)) {
+        visit(self);
+        if levels > 0 {
+            self.open_children().for_each(|child| child.walk_down(levels - 1, visit));
+        }
+    }
+
+    /// An extended attribute of its directory. Levee keeps there what it must undo, since an
+    /// attribute needs no disk, outlives the agent, and goes with the cgroup.
+    fn note(&self, name: &str) -> Option<String> {
+        let mut value = [0; 16];
+        let length = fgetxattr(&self.dir, name, &mut value[..]).ok()?;
+        String::from_utf8(value[..length].into()).ok()
+    }
+
+    fn set_note(&self, name: &str, value: &str) -> io::Result<()> {
+        Ok(fsetxattr(&self.dir, name, value.as_bytes(), XattrFlags::empty())?)
+    }
+
+    fn remove_note(&self, name: &str) {
+        // It fails if there is no such note, or no such cgroup any more.
+        let _ = fremovexattr(&self.dir, name);
     }
 
     pub fn read(&self, file: &str) -> io::Result<String> {

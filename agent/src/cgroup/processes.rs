@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::io;
 
-use nix::errno::Errno;
+use nix::libc;
 use nix::sys::signal::Signal;
 
 use super::{Cgroup, is_gone, keyed};
@@ -11,8 +11,8 @@ use crate::sys::PidFd;
 
 /// Process handles that are open at once.
 const BATCH: usize = 256;
-/// Nesting beyond this is not listed, which keeps a workload from exhausting the stack.
-const MAX_NESTING: usize = 64;
+/// Rounds of killing a frozen cgroup's processes, each of which may find a fork that was under way.
+const KILL_ROUNDS: usize = 4;
 
 impl Cgroup {
     /// False once the cgroup has been removed, and true if that cannot be told.
@@ -30,55 +30,84 @@ impl Cgroup {
     /// Kills the subtree. Returns false if the kernel could not do it in one step, in which case a
     /// fork may have escaped and the caller must repeat the call until the cgroup is empty.
     pub fn kill(&self) -> io::Result<bool> {
-        if self.write("cgroup.kill", "1").is_ok() {
+        // On some kernels `cgroup.kill` also kills whatever is later cloned into the cgroup, which
+        // is how systemd starts a service's `ExecStopPost=`.
+        let is_service = self.path.extension().is_some_and(|it| it == "service");
+        if (is_service && self.kill_while_frozen().is_ok_and(|is_whole| is_whole))
+            || self.write("cgroup.kill", "1").is_ok()
+        {
             return Ok(true);
         }
         self.signal(Signal::SIGKILL, |_| true).map(|_| false)
     }
 
+    /// Returns whether every process has been killed.
+    fn kill_while_frozen(&self) -> io::Result<bool> {
+        self.freeze()?;
+        let kill_all = || {
+            let mut killed = BTreeSet::new();
+            for _ in 0..KILL_ROUNDS {
+                let listed = self.pids()?;
+                if listed.is_subset(&killed) {
+                    // Processes outside our PID namespace are not listed.
+                    return Ok(!killed.is_empty() || !self.is_populated());
+                }
+                self.signal(Signal::SIGKILL, |pid| {
+                    listed.contains(&pid) && !killed.contains(&pid)
+                })?;
+                killed.extend(listed);
+            }
+            Ok(false)
+        };
+        let outcome = kill_all();
+        self.thaw().and(outcome)
+    }
+
     /// Signals those processes of the subtree that `wanted` picks, and returns their number.
     pub fn signal(&self, signal: Signal, wanted: impl Fn(i32) -> bool) -> io::Result<usize> {
+        let send = |handle: PidFd| Ok(handle.signal(signal)?);
+        self.for_each_process(wanted, |pid| Ok(PidFd::open(pid)?), send)
+    }
+
+    /// Acts on those processes of the subtree that `wanted` picks, each through a handle that
+    /// `open` makes for it, and returns their number. Every one is tried before a failure is reported.
+    pub(super) fn for_each_process<Handle>(
+        &self,
+        wanted: impl Fn(i32) -> bool,
+        open: impl Fn(i32) -> io::Result<Handle>,
+        act: impl Fn(Handle) -> io::Result<()>,
+    ) -> io::Result<usize> {
         let pids: Vec<_> = self.pids()?.into_iter().filter(|pid| wanted(*pid)).collect();
-        let mut signalled = 0;
+        let (mut count, mut outcome) = (0, Ok(()));
         for batch in pids.chunks(BATCH) {
-            let handles: Vec<_> = batch.iter().map(|pid| (pid, PidFd::open(*pid))).collect();
+            let handles: Vec<_> = batch.iter().map(|pid| (pid, open(*pid))).collect();
             // An id may have changed hands since the first listing. One that is listed again after
             // its handle was opened is ours, or else the handle is that of a dead process.
             let still_here = self.pids()?;
             for (_, handle) in handles.into_iter().filter(|(pid, _)| still_here.contains(pid)) {
-                match handle.and_then(|handle| handle.signal(signal)) {
-                    Ok(()) => signalled += 1,
-                    Err(Errno::ESRCH) => {}
-                    Err(error) => return Err(error.into()),
+                match handle.and_then(&act) {
+                    Ok(()) => count += 1,
+                    Err(error) if error.raw_os_error() == Some(libc::ESRCH) => {}
+                    Err(error) => outcome = Err(error),
                 }
             }
         }
-        Ok(signalled)
+        outcome.map(|()| count)
     }
 
     pub fn pids(&self) -> io::Result<BTreeSet<i32>> {
-        let mut pids = BTreeSet::new();
-        self.collect_pids(&mut pids, MAX_NESTING)?;
-        Ok(pids)
+        let (mut pids, mut outcome) = (BTreeSet::new(), Ok(()));
+        self.walk(&mut |cgroup| match cgroup.read("cgroup.procs") {
+            Ok(listed) => pids.extend(parse_pids(&listed)),
+            Err(error) if cgroup.id == self.id && !is_gone(&error) => outcome = Err(error),
+            // A threaded cgroup refuses the read: its parent has listed its processes.
+            Err(_) => {}
+        });
+        outcome.map(|()| pids)
     }
+}
 
-    fn collect_pids(&self, pids: &mut BTreeSet<i32>, nesting: usize) -> io::Result<()> {
-        let listed = match self.read("cgroup.procs") {
-            Err(error) if is_gone(&error) => return Ok(()),
-            listed => listed?,
-        };
-        // Processes outside our PID namespace are listed as 0.
-        pids.extend(
-            listed.lines().filter_map(|pid| pid.parse::<i32>().ok()).filter(|pid| *pid > 0),
-        );
-        for (_, name) in self.children().unwrap_or_default() {
-            if nesting > 0
-                && let Ok(child) = self.open(name)
-            {
-                // A threaded cgroup refuses the read: its parent has listed its processes.
-                let _ = child.collect_pids(pids, nesting - 1);
-            }
-        }
-        Ok(())
-    }
+/// Processes outside our PID namespace are listed as 0, and left out.
+fn parse_pids(listed: &str) -> impl Iterator<Item = i32> {
+    listed.lines().filter_map(|pid| pid.parse().ok()).filter(|pid| *pid > 0)
 }

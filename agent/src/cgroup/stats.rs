@@ -19,6 +19,23 @@ pub fn number(digits: &[u8]) -> Option<u64> {
     str::from_utf8(digits).ok()?.parse().ok()
 }
 
+/// The numbers in a list of ranges, such as `0-3,8`.
+pub fn number_list(text: &str) -> Option<Vec<u32>> {
+    let range = |text: &str| {
+        let (first, last) = text.split_once('-').unwrap_or((text, text));
+        Some(first.parse::<u32>().ok()?..=last.parse().ok()?)
+    };
+    Some(
+        text.trim()
+            .split(',')
+            .map(range)
+            .collect::<Option<Vec<_>>>()?
+            .into_iter()
+            .flatten()
+            .collect(),
+    )
+}
+
 /// The number of `key=number` in a line of such pairs.
 fn assigned(line: &str, key: &str) -> Option<u64> {
     line.split(' ').find_map(|pair| pair.strip_prefix(key)?.strip_prefix('=')?.parse().ok())

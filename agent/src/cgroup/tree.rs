@@ -17,6 +17,16 @@ pub struct Tree {
     /// The root's own path in the hierarchy. It is empty unless the root is a scope.
     pub base: PathBuf,
     pub legacy: Option<Arc<Legacy>>,
+    pub options: MountOptions,
+}
+
+/// The mount options of cgroup v2 that change what its memory files mean.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct MountOptions {
+    /// `memory_recursiveprot`: a cgroup's `memory.min` covers children that have none.
+    pub recursive_protection: bool,
+    /// `memory_hugetlb_accounting`: `memory.current` includes pages of the hugepage pool.
+    pub charges_hugetlb: bool,
 }
 
 /// The other hierarchies of cgroup v1.
@@ -46,7 +56,12 @@ impl Cgroup {
             "cgroup v2 is not mounted, nor v1 with the memory controller: boot with \
              systemd.unified_cgroup_hierarchy=1, or run `mount -t cgroup2 none /sys/fs/cgroup`",
         )?;
-        Self::root_at(&mount.mount_point)
+        let options = MountOptions {
+            recursive_protection: mount.super_options.contains_key("memory_recursiveprot"),
+            charges_hugetlb: mount.super_options.contains_key("memory_hugetlb_accounting"),
+        };
+        let tree = Arc::new(Tree { options, ..Tree::default() });
+        Ok(Self::new(open_dir(&mount.mount_point)?, PathBuf::new(), tree)?)
     }
 
     pub fn root_at(mount: &Path) -> Result<Self> {
@@ -81,7 +96,7 @@ impl Cgroup {
         }
         ensure!(base.parent().is_some(), "the scope {scope:?} is the whole host: leave it out");
         let dir = self.open(&base).with_context(|| format!("cannot open the scope {base:?}"))?.dir;
-        let tree = Arc::new(Tree { base, legacy: self.tree.legacy.clone() });
+        let tree = Arc::new(Tree { base, legacy: self.tree.legacy.clone(), ..*self.tree });
         Ok(Self::new(dir, PathBuf::new(), tree)?)
     }
 

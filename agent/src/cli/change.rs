@@ -15,6 +15,8 @@ use crate::platform::yarn;
 use crate::sense::scope::Allowance;
 use crate::serve::socket::{self, Command};
 use crate::state_dir::{self, Lock, StateDir};
+use crate::status::Status;
+use crate::throttler::CANNOT_RESTORE;
 
 #[derive(Args)]
 pub struct TaintArguments {
@@ -90,7 +92,11 @@ fn deliver(dir: &StateDir, command: Command) -> Result<&'static str> {
     let is_known = !dir.is_chosen() || dir.runtime.try_exists().unwrap_or(true);
     ensure!(is_known, "no agent has kept its files in {}", dir.runtime.display());
     let Lock::Ours(_lock) = dir.try_lock()? else {
-        let stays = socket::ask(dir, &command)?.paused && command == Command::Resume;
+        let status = socket::ask(dir, &command)?;
+        if command == Command::Pause {
+            ensure_lifted(&status)?;
+        }
+        let stays = status.paused && command == Command::Resume;
         return Ok(if stays {
             " A pause that was set through the node's platform still holds."
         } else {
@@ -102,6 +108,19 @@ fn deliver(dir: &StateDir, command: Command) -> Result<&'static str> {
     checkpoint.store(&dir.checkpoint())?;
     audit(dir, &records);
     Ok(" No agent is running; the next one will start so.")
+}
+
+/// The agent answers in time even while a write to a cgroup hangs or fails.
+fn ensure_lifted(status: &Status) -> Result<()> {
+    let names: Vec<_> = status.throttles.iter().map(|it| it.cgroup.as_str()).collect();
+    let failures = status.warnings.iter().filter(|it| it.starts_with(CANNOT_RESTORE));
+    let left = Vec::from_iter(names.into_iter().chain(failures.map(String::as_str)));
+    ensure!(
+        left.is_empty(),
+        "the agent is paused, but has yet to lift some limits, and keeps trying: {}",
+        left.join("; ")
+    );
+    Ok(())
 }
 
 pub fn reset(arguments: ResetArguments, out: &mut impl Write) -> Result<()> {
@@ -136,6 +155,24 @@ pub fn reset(arguments: ResetArguments, out: &mut impl Write) -> Result<()> {
     let Undone { processes, throttles } = undone;
     writeln!(out, "Resumed {processes} process(es) and lifted {throttles} throttle(s).{taints}")?;
     if all { restore_size(&dir, out) } else { Ok(()) }
+}
+
+/// Undoes what a dead agent has left in force, if there is any such thing, and says so.
+pub fn undo_if_stopped(dir: &StateDir) {
+    if journal::has_leftovers(dir)
+        && let Ok(Lock::Ours(_lock)) = dir.try_lock()
+    {
+        match journal::undo(dir).map(Record::of_undo) {
+            Ok(None) => {}
+            Ok(Some(record)) => {
+                eprintln!("levee: {}", record.summary);
+                audit(dir, &[record]);
+            }
+            Err(error) => {
+                eprintln!("levee: work may have been left stopped or throttled: {error:#}")
+            }
+        }
+    }
 }
 
 pub fn restore_size(dir: &StateDir, out: &mut impl Write) -> Result<()> {

@@ -18,7 +18,7 @@ use levee_policies::units::Span;
 
 use super::Location;
 use crate::cgroup::Cgroup;
-use crate::platform::host::PathPattern;
+use crate::platform::host::{PathPattern, slice_path};
 use crate::serve::socket::{self, Command};
 use crate::state_dir::StateDir;
 use crate::status::Status;
@@ -104,10 +104,10 @@ fn await_admission(dir: &StateDir, wait: Option<Option<Span>>) -> Result<Status>
 
 /// systemd owns its slices, so it is the one to make the cgroup.
 fn in_scope(root: &str, slice: &str, name: &str) -> Result<process::Command> {
-    let stem = slice.trim_end_matches(".slice");
-    let parents: String =
-        stem.match_indices('-').map(|(at, _)| format!("{}.slice/", &stem[..at])).collect();
-    ensure!(parents + slice == root, "{root} is not a slice of the system's service manager");
+    ensure!(
+        slice_path(slice).join("/") == root,
+        "{root} is not a slice of the system's service manager"
+    );
     let help = process::Command::new("systemd-run")
         .arg("--help")
         .output()

@@ -3,14 +3,14 @@
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 use levee_policies::units::Name;
 use serde_json::json;
 
 use super::Location;
 use crate::config::Text;
-use crate::flight::{self, Comparison, Recording};
+use crate::flight::{self, Comparison, Damage, Recording};
 
 #[derive(Args)]
 pub struct Arguments {
@@ -57,6 +57,27 @@ pub fn run(arguments: Arguments, out: &mut impl Write) -> Result<()> {
         std::fs::write(html, page).with_context(|| format!("writing {}", html.display()))?;
     }
 
+    print(&recording, &comparisons, name.as_deref(), json, out)?;
+    if let Some(html) = html.filter(|_| !json) {
+        writeln!(out, "Wrote {}", html.display())?;
+    }
+    if let Some(Damage { first_line, lines }) = recording.damage {
+        let file = file.display();
+        bail!(
+            "{file} was replayed without its {lines} damaged line(s), the first of which is line {first_line}"
+        );
+    }
+    Ok(())
+}
+
+/// `name` is that of the configuration that was tried.
+fn print(
+    recording: &Recording,
+    comparisons: &[Comparison],
+    name: Option<&str>,
+    json: bool,
+    out: &mut impl Write,
+) -> Result<()> {
     let (id, time) = (Name::new(&recording.header.id), Name::new(&recording.header.time));
     let differing = comparisons.iter().filter(|it| it.differs()).count();
     if json {
@@ -64,9 +85,9 @@ pub fn run(arguments: Arguments, out: &mut impl Write) -> Result<()> {
             json!({"id": id, "time": time, "differing": differing, "decisions": comparisons});
         return Ok(writeln!(out, "{report}")?);
     }
-    let name = name.as_deref().unwrap_or("the recorded configuration");
+    let name = name.unwrap_or("the recorded configuration");
     writeln!(out, "Incident {id} of {time}, replayed with {name}\n")?;
-    for it @ Comparison { decision, .. } in &comparisons {
+    for it @ Comparison { decision, .. } in comparisons {
         writeln!(out, "{:+8.2} s  {}: {}", it.seconds(), it.describe(), decision.summary)?;
     }
     writeln!(out, "\n{differing} of {} decision(s) would differ.", comparisons.len())?;
@@ -76,7 +97,7 @@ pub fn run(arguments: Arguments, out: &mut impl Write) -> Result<()> {
             "After the first difference the node would have behaved otherwise, so trust that one most."
         )?;
     }
-    Ok(html.iter().try_for_each(|html| writeln!(out, "Wrote {}", html.display()))?)
+    Ok(())
 }
 
 fn find(wanted: Option<PathBuf>, dir: &Path) -> Result<PathBuf> {

@@ -10,10 +10,12 @@ use levee_policies::units::Amount;
 use tracing::Level;
 use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
 
+use super::change;
 use crate::config::{Config, Listen, LogFormat, Origin, Text, watch};
 use crate::control::{self, Source};
 use crate::platform::host::PathPattern;
 use crate::privileges;
+use crate::state_dir::StateDir;
 
 #[derive(Args, Default)]
 pub struct Arguments {
@@ -54,7 +56,20 @@ pub struct Arguments {
 
 pub fn run(arguments: Arguments) -> Result<()> {
     // Before any warning, so that a bad file is the first thing that its author reads.
-    let first = arguments.config()?;
+    let first = arguments.config();
+    let (state_dir, dry_run) = match &first {
+        Ok((config, _)) => (config.state_dir.clone(), config.dry_run),
+        Err(_) => (arguments.state_dir.clone(), arguments.dry_run),
+    };
+    let outcome = first.and_then(|first| run_with(first, arguments));
+    // A supervisor may only ever start the agent again, and each start would fail the same way.
+    if outcome.is_err() && !dry_run {
+        change::undo_if_stopped(&StateDir::new(state_dir.as_deref()));
+    }
+    outcome
+}
+
+fn run_with(first: (Config, Origin), arguments: Arguments) -> Result<()> {
     let weaknesses = privileges::harden();
     let _log = start_logging(arguments.log_level.unwrap_or(Level::INFO), first.0.log_format);
     weaknesses.iter().for_each(|warning| tracing::warn!("{warning}"));

@@ -56,8 +56,17 @@ fn write(status: Status, out: &mut impl Write) -> io::Result<()> {
         writeln!(out, "Offers:  {} ({} model; {})", it.offered, it.model, it.grounds())?;
     }
     for volume in &status.scratch {
-        writeln!(out, "Scratch: {} is {} full", volume.name, volume.used())?;
+        let inodes = status.scratch_inodes.iter().find(|it| it.device == volume.device);
+        let inodes = inodes.map(|it| format!(", with {} of its inodes in use", it.used()));
+        writeln!(
+            out,
+            "Scratch: {} is {} full{}",
+            volume.name,
+            volume.used(),
+            inodes.unwrap_or_default()
+        )?;
     }
+    memory.backing_off.iter().try_for_each(|waiting| writeln!(out, "Waiting: {waiting}"))?;
     for InForce { cgroup, limit } in &status.throttles {
         writeln!(out, "Limit:   {cgroup} has {limit}")?;
     }

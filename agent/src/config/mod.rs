@@ -8,6 +8,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
+use levee_policies::decision::Rule;
 use levee_policies::settings::{self, Mode, one_of, parsed};
 use levee_policies::units::Name;
 use levee_policies::{cache, capacity, cpu, disk, eviction, scratch, taints};
@@ -124,6 +125,25 @@ impl Config {
             .for_each(restrain);
         }
         config
+    }
+
+    /// How far a rule may go in evicting.
+    pub fn mode_of(&self, rule: Rule) -> Mode {
+        match rule {
+            Rule::Reserve | Rule::Slope | Rule::Overrun | Rule::Reclaim | Rule::Suspect => {
+                self.memory.mode
+            }
+            Rule::Stall => self.memory.mode.min(self.memory.stall.mode),
+            Rule::ExtremeKill | Rule::LastResort => {
+                self.memory.mode.min(self.memory.extreme_kill.mode)
+            }
+            Rule::Cpu => self.cpu.mode,
+            Rule::Disk => self.disk.mode,
+            Rule::Scratch => self.scratch.mode,
+            Rule::StopAll if self.eviction.stop_all => self.cpu.mode.max(self.disk.mode),
+            Rule::StopAll => Mode::Off,
+            Rule::NeedToStop => self.taints.need_to_stop.mode,
+        }
     }
 
     /// Puts back what a running agent cannot change, and returns the keys that differed.

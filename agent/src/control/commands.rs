@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use anyhow::Result;
-use tokio::sync::oneshot;
+use anyhow::{Result, ensure};
+use tokio::sync::{mpsc, oneshot};
 use tokio::time::timeout;
 
 use super::capacity::Offer;
@@ -19,7 +19,11 @@ use crate::throttler::Orders;
 const PATIENCE: Duration = Duration::from_secs(5);
 
 impl Control {
-    pub(super) fn obey(&mut self, Order { command, done }: Order) {
+    pub(super) fn obey(
+        &mut self,
+        Order { command, done }: Order,
+        finished: &mpsc::UnboundedSender<oneshot::Sender<()>>,
+    ) {
         self.stir();
         let records = self.store.checkpoint.obey(command);
         self.store.save();
@@ -43,10 +47,11 @@ impl Control {
             }
             Command::Status | Command::Taint { .. } => self.order_throttles(),
         };
-        let stored = self.store.flush();
+        // The reply is the status, which must be made again once the change has been carried out.
+        let (stored, finished) = (self.store.flush(), finished.clone());
         tokio::spawn(async move {
             let _ = timeout(PATIENCE, async { (undone.await, stored.await) }).await;
-            let _ = done.send(());
+            let _ = finished.send(done);
         });
     }
 
@@ -63,6 +68,9 @@ impl Control {
 
     fn try_reload(&mut self) -> Result<String> {
         let (mut config, origin) = (self.source.read)()?;
+        // An editor or a package may take the file away for a moment.
+        let file = &self.origin.text.file;
+        ensure!(file.is_empty() || !origin.text.file.is_empty(), "{file} is missing");
         start::vet(&config, &self.discovery.root)?;
         let kept = config.keep_what_needs_a_restart(&self.configured);
         self.attributes = Attributes::of_this_node(&config.node);

@@ -14,7 +14,9 @@ use crate::cgroup::Cgroup;
 use crate::journal::Journal;
 use crate::platform::{Platforms, Survey};
 use crate::probes::{Marks, Permits};
-use crate::roster::Roster;
+use crate::roster::{HostLimit, Roster};
+use crate::sense::host::has_strict_overcommit;
+use crate::sense::numa::NumaNodes;
 use crate::sense::scope::{Allowance, Scope};
 use crate::sys;
 
@@ -25,7 +27,7 @@ const CHANGES: AddWatchFlags =
 
 /// Whether, and how far, the probe may act.
 pub struct Arming {
-    /// `None` where no signal is armed, and so there is nothing to undo.
+    /// `None` in a dry run, where there is nothing to undo.
     pub journal: Option<Journal>,
     pub memory: settings::Memory,
 }
@@ -44,6 +46,8 @@ pub struct Discovery {
     pub survey: Survey,
     pub platforms: Platforms,
     pub arming: Arming,
+    /// Each set of NUMA nodes that a service is bound to.
+    pub numa_bindings: BTreeSet<NumaNodes>,
 }
 
 impl Discovery {
@@ -62,6 +66,7 @@ impl Discovery {
             survey,
             platforms,
             arming,
+            numa_bindings: BTreeSet::new(),
         })
     }
 
@@ -96,12 +101,14 @@ impl Discovery {
             survey.not_ready =
                 Some("the scope has no size: give it a memory limit, or use `levee allow`".into());
         }
-        let roster = Roster::new(&mut survey, scope, &self.roster);
+        if scope.is_none() {
+            survey.host_limits.extend(has_strict_overcommit().then_some(HostLimit::Commit));
+            survey.host_limits.extend(self.numa_bindings.iter().cloned().map(HostLimit::Numa));
+        }
+        let mut roster = Roster::new(&mut survey, scope, &self.roster);
         let mut warnings: BTreeSet<_> =
             survey.warnings.drain(..).chain(survey.refusals.drain(..)).collect();
-        if let Some(marks) = marks {
-            warnings.extend(self.arm(&roster, marks).into_iter().map(|error| format!("{error:#}")));
-        }
+        warnings.extend(self.arm(&mut roster, marks).into_iter().map(|error| format!("{error:#}")));
         // Whatever is wrong may mend without an event.
         self.scanned_at.take_if(|_| !warnings.is_empty());
         for warning in warnings.difference(&self.warnings) {
@@ -113,15 +120,21 @@ impl Discovery {
         self.survey = survey;
     }
 
-    fn arm(&mut self, roster: &Roster, marks: &mut Marks) -> Vec<anyhow::Error> {
+    fn arm(&mut self, roster: &mut Roster, marks: Option<&mut Marks>) -> Vec<anyhow::Error> {
         let Arming { journal, memory } = &mut self.arming;
         let enforces = memory.mode == Mode::Enforce;
         let cgroups: Vec<_> = roster.offline_tops().filter(|_| enforces).map(|it| &**it).collect();
         let recorded = journal.as_mut().map_or(Ok(()), |journal| journal.record(&cgroups));
-        // With no journal the probe cannot signal, and the marks only say what it would hold.
-        let may_hold = |id| journal.as_ref().is_none_or(|journal| enforces && journal.covers(id));
-        let extreme_kill = memory.extreme_kill.mode;
-        let marked = marks.apply(roster, &Permits { may_hold: &may_hold, extreme_kill });
+        let is_covered =
+            |id: &CgroupId| journal.as_ref().is_some_and(|journal| journal.covers(*id));
+        roster.journalled = cgroups.iter().map(|cgroup| cgroup.id()).filter(is_covered).collect();
+        let permits = Permits {
+            // With no journal the probe cannot signal, and the marks only say what it would hold.
+            may_hold: &|id| journal.is_none() || roster.journalled.contains(&id),
+            extreme_kill: memory.extreme_kill.mode,
+            oom_priority: enforces && memory.oom_priority,
+        };
+        let marked = marks.map_or(Ok(()), |marks| marks.apply(roster, &permits));
         let recorded = recorded.context("new offline work can be evicted but not held");
         [recorded, marked].into_iter().filter_map(Result::err).collect()
     }

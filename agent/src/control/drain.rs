@@ -11,6 +11,7 @@ use levee_policies::taints::Taint;
 
 use super::store::Store;
 use crate::audit::{Action, Record};
+use crate::sys;
 
 const COMMAND_DEADLINE: Duration = Duration::from_secs(300);
 
@@ -63,7 +64,10 @@ impl Drain {
         }
         store.checkpoint.stop_command_ran = true;
         store.save();
-        let summary = match Command::new(program).args(arguments).stdin(Stdio::null()).spawn() {
+        let mut command = Command::new(program);
+        let summary = match sys::without_oom_exemption(command.args(arguments).stdin(Stdio::null()))
+            .spawn()
+        {
             Ok(child) => {
                 self.running = Some((child, Instant::now()));
                 format!("no offline work is left, so {words:?} was started")

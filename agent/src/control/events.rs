@@ -57,7 +57,9 @@ impl Tally {
                         let workload = &eviction.victim.workload;
                         self.totals.offline_workloads +=
                             u64::from(self.counted.insert(workload.id));
-                        self.history.note(workload.job(), sys::now());
+                        if !eviction.is_for_own_growth() {
+                            self.history.note(workload.job(), sys::now());
+                        }
                     }
                 }
                 let happened = eviction.mode == mode;
@@ -76,7 +78,19 @@ impl Tally {
                     Record { workload: Some(workload), ..Record::new(Action::Kill, summary) };
                 (record.unless(failure), None)
             }
-            Event::Asking(_) | Event::Surge => return None,
+            Event::Asking(_) | Event::Surge | Event::OomScore(_) => return None,
+            Event::BackingOff(waiting) => (Record::of_back_off(&waiting), None),
+            Event::LeftBehind { workload, left, is_surprise } => {
+                (Record::of_left_behind(&workload, left, is_surprise), None)
+            }
+            Event::Repaired { workload, pid } => {
+                let workload = name_of(roster, workload.0);
+                let who = workload.as_ref().map_or("offline work", Name::as_str);
+                let summary = format!(
+                    "resumed process {pid}, which had stopped because a process of {who} was held"
+                );
+                (Record { workload, ..Record::new(Action::Repair, summary) }, None)
+            }
             Event::Stuck(name) => {
                 let summary = format!(
                     "{name} was killed but still has processes; its memory no longer counts as returning"
@@ -119,7 +133,10 @@ impl Tally {
             }
             (Alarm::OOM_LIMIT, None) if is_scope => ("the scope's limit ran out".into(), true),
             (Alarm::OOM_LIMIT, None) => ("a limit that is not shared ran out".into(), false),
-            _ => ("a cpuset, a memory policy or SysRq called for it".into(), false),
+            (Alarm::OOM_NUMA, _) => {
+                ("the NUMA nodes of a cpuset or a memory policy were out of memory".into(), true)
+            }
+            _ => ("SysRq called for it".into(), false),
         };
         self.totals.node_oom_kills += u64::from(shared);
         let workload = name_of(roster, alarm.workload);

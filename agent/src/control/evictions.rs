@@ -135,18 +135,10 @@ impl Control {
     fn still_due(&self, id: CgroupId, rule: Rule) -> Option<&Member> {
         let (config, member) = (&self.config, self.discovery.roster.member(id)?);
         let traits = member.workload.offline.as_deref()?;
-        let mode = match rule {
-            Rule::Cpu => config.cpu.mode,
-            Rule::Disk => config.disk.mode,
-            Rule::Scratch => config.scratch.mode,
-            Rule::StopAll if config.eviction.stop_all => config.cpu.mode.max(config.disk.mode),
-            Rule::NeedToStop if self.store.checkpoint.taint(Taint::NeedToStop).is_some() => {
-                config.taints.need_to_stop.mode
-            }
-            _ => Mode::Off,
-        };
+        let is_withdrawn =
+            rule == Rule::NeedToStop && self.store.checkpoint.taint(Taint::NeedToStop).is_none();
         let is_exempt =
             if rule.is_risky() { traits.never_kill } else { config.protect.covers(traits) };
-        (mode == Mode::Enforce && !is_exempt).then_some(member)
+        (config.mode_of(rule) == Mode::Enforce && !is_withdrawn && !is_exempt).then_some(member)
     }
 }

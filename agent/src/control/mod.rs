@@ -13,22 +13,23 @@ mod start;
 mod store;
 mod supervisor;
 mod taints;
+mod throttles;
 mod tick;
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::VecDeque;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use levee_policies::scratch;
 use levee_policies::settings::Mode;
 use levee_policies::snapshot::Snapshot;
+use levee_policies::{growth, scratch, silence};
 use tokio::io::unix::AsyncFd;
 use tokio::signal::unix::{Signal, SignalKind, signal};
-use tokio::sync::{Notify, mpsc, oneshot, watch};
+use tokio::sync::{Notify, mpsc, watch};
 use tokio::time::{Instant, MissedTickBehavior, interval, sleep_until};
-use tracing::{info, warn};
+use tracing::info;
 
 use self::capacity::Offer;
 use self::discovery::Discovery;
@@ -38,13 +39,17 @@ use self::evictions::Evictions;
 use self::rest::Rest;
 use self::store::Store;
 use self::taints::Taints;
+use self::throttles::Throttles;
 use crate::audit::Record;
 use crate::config::{Config, Origin};
 use crate::flight::Flight;
 use crate::judge::Judge;
+use crate::oom_priority::OomPriority;
 use crate::platform::News;
 use crate::probes::{KernelLog, Probes};
 use crate::reflex::{Event, Reflex, Report};
+use crate::roster::Member;
+use crate::sense::inspector::{self, Inspector};
 use crate::sense::machine::Attributes;
 use crate::sense::oom::OomCounters;
 use crate::sense::scratch::{Reading, Scanner};
@@ -79,6 +84,8 @@ struct Control {
     configured: Config,
     config: Config,
     reload_error: Option<String>,
+    /// Why some of what an earlier agent had in force could not be undone.
+    leftovers: Option<String>,
     paused_by_platform: bool,
     attributes: Attributes,
 
@@ -86,6 +93,9 @@ struct Control {
     discovery: Discovery,
     sampler: Sampler,
     scanner: Scanner,
+    inspector: Inspector,
+    growth: growth::History,
+    silence: silence::State,
     speed: Speed,
     oom_counters: OomCounters,
     snapshot: Arc<Snapshot>,
@@ -104,8 +114,8 @@ struct Control {
 
     reflex: Reflex,
     throttler: Throttler,
-    /// The throttler's, which have been logged.
-    warnings: BTreeSet<String>,
+    throttles: Throttles,
+    oom_priority: OomPriority,
     evictions: Evictions,
     tally: Tally,
     store: Store,
@@ -133,6 +143,7 @@ impl Control {
         let mut ticks = interval(TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let (mut next_scan, edited) = (Instant::now(), self.source.changed.clone());
+        let (finished, mut obeyed) = mpsc::unbounded_channel();
 
         loop {
             tokio::select! {
@@ -167,6 +178,7 @@ impl Control {
                     News::Answer { workload, refusal } => self.hear(workload, refusal),
                     News::Record(record) => self.store.audit(*record),
                 },
+                _ = self.throttler.next_report(), if self.throttles.awaits_report() => self.read_throttlers_report(),
                 _ = edited.notified() => self.reload(),
                 Some(order) = orders.recv() => match order.command {
                     Command::Status => {
@@ -178,8 +190,10 @@ impl Control {
                         self.tick(true)?;
                         ticks.reset();
                     }
-                    _ => self.obey(order),
+                    _ => self.obey(order, &finished),
                 },
+                // This thread runs the reader too, once the status below has been sent.
+                Some(done) = obeyed.recv() => drop(done.send(())),
                 _ = hangup.recv() => self.reload(),
                 _ = terminate.recv() => break,
                 _ = interrupt.recv() => break,
@@ -231,13 +245,18 @@ impl Control {
     fn timed_scan(&mut self) -> Instant {
         let began = Instant::now();
         self.scan();
+        if !self.rules.for_newborns(&self.config).is_empty() {
+            self.order_throttles();
+        }
         began + began.elapsed() * SCAN_DUTY
     }
 
     fn scan(&mut self) {
         let marks = self.probes.loaded.as_mut().map(|loaded| &mut loaded.marks);
+        self.discovery.numa_bindings = self.inspector.bindings();
         self.discovery.scan(self.store.checkpoint.allowance, marks);
         self.reflex.link.send_roster(self.discovery.roster.clone());
+        self.cover_with_oom_priority();
     }
 
     fn take_events(&mut self) {
@@ -258,6 +277,8 @@ impl Control {
                 {
                     *failure = self.follow_up(eviction, *asked).err().or(failure.take());
                 }
+                Event::OomScore(workload) => self.oom_priority.check(vec![*workload]),
+                Event::DropOff(_) => self.inspect(),
                 Event::Surge => self.surged = self.config.cache.mode != Mode::Off,
                 _ => {}
             }
@@ -278,13 +299,21 @@ impl Control {
         }
     }
 
-    fn order_throttles(&mut self) -> oneshot::Receiver<()> {
-        let warnings = BTreeSet::from_iter(self.throttler.report().warnings);
-        warnings.difference(&self.warnings).for_each(|warning| warn!("{warning}"));
-        self.warnings = warnings;
-        let orders =
-            orders::orders(&self.rules, &self.config, &self.discovery.roster, &self.report.dying);
-        self.throttler.order(orders)
+    /// Has the inspector look at whatever has changed.
+    fn inspect(&self) {
+        let is_memory_short = self.report.pools.iter().any(|it| it.outlook.drop_off.is_some());
+        let (roster, snapshot) = (self.discovery.roster.clone(), self.snapshot.clone());
+        self.inspector.request(inspector::Request { roster, snapshot, is_memory_short });
+    }
+
+    fn cover_with_oom_priority(&mut self) {
+        let (roster, memory) = (&self.discovery.roster, &self.config.memory);
+        let is_covered = |member: &&Member| {
+            memory.oom_priority
+                && member.workload.offline.as_ref().is_some_and(|traits| !traits.never_kill)
+                && roster.journalled.contains(&roster.top_of(&member.cgroup))
+        };
+        self.oom_priority.cover(roster.offline().filter(is_covered));
     }
 }
 

@@ -1,9 +1,10 @@
 //! Turning what the CPU, disk and cache rules want into the throttler's orders.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
 use levee_policies::settings::Mode;
+use levee_policies::snapshot::Snapshot;
 use levee_policies::throttle::{Limit, Throttle};
 use levee_policies::units::CgroupId;
 
@@ -14,21 +15,21 @@ use crate::roster::Roster;
 use crate::throttler::Orders;
 
 /// A killed workload needs CPU and IO to give its memory back, so the `dying` are not held back.
-pub fn orders(rules: &Judge, config: &Config, roster: &Roster, dying: &[CgroupId]) -> Orders {
+/// `snapshot` is the last that the rules have seen.
+pub fn orders(
+    rules: &Judge,
+    config: &Config,
+    roster: &Roster,
+    snapshot: &Snapshot,
+    dying: &[CgroupId],
+) -> Orders {
     let dying: Vec<_> = dying.iter().filter_map(|id| roster.member(*id)).collect();
     let is_free =
         |it: &Cgroup| dying.iter().all(|dying| !dying.cgroup.path().starts_with(it.path()));
-    // Processes directly in a root are online, so there only its children are made idle.
-    let is_mixed = |it: &Cgroup| {
-        roster.roots.iter().any(|root| root.has_strays && root.cgroup.id() == it.id())
-    };
-    let beside_strays =
-        roster.offline().filter(|it| roster.root_of(it).is_some_and(|root| root.has_strays));
     let terms: BTreeMap<_, _> = (roster.offline())
         .filter_map(|it| Some((it.workload.id, (&it.cgroup, it.terms.as_ref()?))))
         .collect();
-    let idle = (roster.offline_tops().filter(|top| !is_mixed(top)))
-        .chain(beside_strays.map(|member| &member.cgroup))
+    let idle = (wholly_offline(roster).into_iter())
         .filter(|_| config.cpu.mode == Mode::Enforce && config.cpu.idle)
         .map(|cgroup| {
             (cgroup.clone(), terms.get(&cgroup.id()).map_or(Limit::Idle, |it| it.1.idle.clone()))
@@ -44,11 +45,41 @@ pub fn orders(rules: &Judge, config: &Config, roster: &Roster, dying: &[CgroupId
         Some((member.cgroup.clone(), limit.clone()))
     });
     let mut limits: Vec<_> = idle.chain(throttles).collect();
+    let for_newborns = rules.for_newborns(config);
+    if !for_newborns.is_empty() {
+        let judged: HashSet<_> = snapshot.running_offline().map(|it| it.workload.id).collect();
+        for newborn in roster.offline().filter(|it| !judged.contains(&it.workload.id)) {
+            limits.extend(
+                for_newborns.iter().map(|limit| (newborn.cgroup.clone(), (*limit).clone())),
+            );
+        }
+    }
     for (cgroup, terms) in terms.values() {
         terms.limits.iter().for_each(|limit| impose(&mut limits, cgroup, limit));
     }
     limits.retain(|(cgroup, _)| is_free(cgroup));
-    Orders { controllers: controllers(config, roster), limits }
+    Orders { controllers: controllers(config, roster), limits, ..Orders::default() }
+}
+
+/// The outermost cgroups that hold offline work alone. Processes directly in a root are online, so
+/// the children of such a root stand in for it, and for each root above it.
+fn wholly_offline(roster: &Roster) -> Vec<&Arc<Cgroup>> {
+    let has_strays_within = |cgroup: &Cgroup| {
+        roster
+            .roots
+            .iter()
+            .any(|root| root.has_strays && root.cgroup.path().starts_with(cgroup.path()))
+    };
+    let (mut mixed, mut whole): (Vec<_>, Vec<_>) =
+        roster.offline_tops().partition(|it| has_strays_within(it));
+    while let Some(root) = mixed.pop() {
+        let below =
+            roster.roots.iter().map(|it| &it.cgroup).chain(roster.offline().map(|it| &it.cgroup));
+        for child in below.filter(|it| it.path().parent() == Some(root.path())) {
+            if has_strays_within(child) { mixed.push(child) } else { whole.push(child) }
+        }
+    }
+    whole
 }
 
 /// Of two quotas for one cgroup, the lower holds.
@@ -70,7 +101,7 @@ fn controllers(config: &Config, roster: &Roster) -> Vec<(Arc<Cgroup>, &'static s
     }
     let mut wanted = Vec::new();
     for parent in roster.parents() {
-        let holds_offline = || roster.offline_tops().any(|it| it.path().starts_with(parent.path()));
+        let holds_offline = || roster.has_offline_in(parent);
         if config.cpu.mode == Mode::Enforce && holds_offline() {
             wanted.push((parent.clone(), "cpu"));
         }

@@ -30,9 +30,11 @@ impl Control {
         let unsaved =
             "the checkpoint cannot be written, so a restart would lose taints and a pause";
         let warnings = (self.probes.warnings.iter().chain(&self.discovery.warnings))
-            .chain(self.disks.warnings.iter().chain(&self.reload_error))
+            .chain(self.disks.warnings.iter().chain(&self.reload_error).chain(&self.leftovers))
             .cloned()
             .chain(throttles.warnings)
+            .chain(self.oom_priority.warning())
+            .chain(self.weaknesses())
             .chain(losses(&totals))
             .chain(self.store.unreadable.clone())
             .chain(self.store.is_unsaved().then(|| unsaved.into()));
@@ -55,6 +57,7 @@ impl Control {
             capacity,
             load_per_core: self.taints.load.load_per_core,
             scratch: self.disks.volumes.iter().flatten().cloned().collect(),
+            scratch_inodes: self.disks.inodes.clone(),
             disk_heavy_jobs: self.evictions.disk_heavy.iter().map(|(job, _)| job.clone()).collect(),
             throttles: throttles.in_force,
             eviction_budget: self.evictions.budget.left(&self.config.eviction, sys::now()),
@@ -78,6 +81,17 @@ impl Control {
                 .choose(&self.snapshot, |id| self.sampler.populated_at(id)),
             snapshot: self.snapshot.clone(),
         })
+    }
+
+    /// What has turned out, since the start, to work less well than it should.
+    fn weaknesses(&self) -> impl Iterator<Item = String> {
+        let is_demoted = self.reflex.had_real_time && !sys::is_real_time(self.reflex.thread_id);
+        let demoted = "the reflex has lost its real-time priority, which this kernel allows only without the cpu controller";
+        let silent = "the memory probe is attached but never runs, so allocators cannot be held";
+        [(is_demoted, demoted), (self.silence.is_silent(), silent)]
+            .into_iter()
+            .filter(|(holds, _)| *holds)
+            .map(|(_, text)| text.into())
     }
 }
 

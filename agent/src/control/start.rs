@@ -22,12 +22,14 @@ use crate::cgroup::Cgroup;
 use crate::config::{Config, Origin};
 use crate::flight::Flight;
 use crate::journal::{self, Journal, Undone};
+use crate::oom_priority::OomPriority;
 use crate::platform::host::Host;
 use crate::platform::{Outbox, Platform, Platforms};
 use crate::probes::Probes;
 use crate::reflex::Reflex;
+use crate::sense::host::HostSensor;
+use crate::sense::inspector::Inspector;
 use crate::sense::machine::Attributes;
-use crate::sense::node::NodeSensor;
 use crate::sense::scope::{Allowance, Scope};
 use crate::sense::scratch::Scanner;
 use crate::state_dir::{self, Lock, StateDir};
@@ -53,19 +55,24 @@ pub async fn run((config, origin): (Config, Origin), source: Source) -> Result<(
     let store = Store::start(&dir, config.dry_run)?;
     // A dry run changes nothing, so it leaves an earlier agent's journals to `levee reset`.
     let enforces = !config.dry_run;
+    let mut leftovers = None;
     if enforces && let Err(error) = journal::inherit(&dir) {
         warn!("{error:#}");
-        audit(journal::undo(&dir), &store);
+        leftovers = audit(journal::undo(&dir), &store);
     }
     let started = async {
         let servers = (serve::http::bind(config.listen.0).await?, serve::socket::bind(&dir)?);
-        anyhow::Ok((servers, arm((source, origin, config, platforms), root, &dir, store)?))
+        anyhow::Ok((
+            servers,
+            arm((source, origin, config, platforms), root, &dir, store, changed.clone())?,
+        ))
     };
     let started = started.await;
     let undone = enforces.then(|| journal::undo_inherited(&dir));
     let ((http, socket), mut control) = started?;
     control.restart_flight();
-    undone.into_iter().for_each(|undone| audit(undone, &control.store));
+    control.leftovers = undone.and_then(|undone| audit(undone, &control.store)).or(leftovers);
+    control.cover_with_oom_priority();
 
     let (status, latest) = watch::channel(control.status());
     let (orders, pending_orders) = mpsc::channel(4);
@@ -91,10 +98,11 @@ pub fn vet(config: &Config, root: &Arc<Cgroup>) -> Result<Bytes> {
     if let Some(refusal) = Host::new(&config.host).survey(root, &[]).refusals.first() {
         bail!("{refusal}: choose a cgroup that holds only batch work");
     }
-    let (mut sensor, scope) = (NodeSensor::open()?, Scope::of(root, Allowance::default()));
+    let scope = Scope::of(root, Allowance::default());
     ensure!(scope.is_none() || !config.kubernetes.enabled, "a scope is no Kubernetes node");
-    sensor.read(None).context("cannot understand /proc/zoneinfo")?;
-    let total = sensor.read(scope.as_ref()).context("the scope has no memory controller")?.total;
+    let host = HostSensor::open()?.read(true).context("cannot understand /proc/zoneinfo")?.node;
+    let node = scope.map_or(Some(host), |scope| scope.memory(host));
+    let total = node.context("the scope has no memory controller")?.total;
     let reserve = config.memory.node_reserve(total);
     ensure!(
         reserve < total,
@@ -123,11 +131,13 @@ fn lock(config: &Config, dir: &StateDir, root: &Cgroup) -> Result<Vec<File>> {
     Ok(locks)
 }
 
-fn audit(undone: Result<Undone>, store: &Store) {
-    match undone {
-        Ok(undone) => Record::of_undo(undone).into_iter().for_each(|record| store.audit(record)),
-        Err(error) => warn!("work may have been left stopped or throttled: {error:#}"),
-    }
+/// Returns a warning if anything is left.
+fn audit(undone: Result<Undone>, store: &Store) -> Option<String> {
+    let records =
+        undone.map(|undone| Record::of_undo(undone).into_iter().for_each(|it| store.audit(it)));
+    let warning = format!("work may have been left stopped or throttled: {:#}", records.err()?);
+    warn!("{warning}");
+    Some(warning)
 }
 
 fn arm(
@@ -135,6 +145,7 @@ fn arm(
     root: Arc<Cgroup>,
     dir: &StateDir,
     store: Store,
+    changed: Arc<Notify>,
 ) -> Result<Control> {
     let paused_by_platform = platforms.is_paused();
     let config = configured.in_effect(store.checkpoint.paused || paused_by_platform);
@@ -151,13 +162,19 @@ fn arm(
     probes.warnings.iter().for_each(|warning| warn!("{warning}"));
     privileges::shed_heap().context("cannot lock the agent's memory again")?;
 
-    let journal = armed.then(|| Journal::new(dir.journal())).transpose()?;
+    let journal = (!config.dry_run).then(|| Journal::new(dir.journal())).transpose()?;
     let arming = Arming { journal, memory: config.memory.clone() };
     let mut discovery = Discovery::new(root, platforms, arming)?;
     discovery
         .scan(store.checkpoint.allowance, probes.loaded.as_mut().map(|loaded| &mut loaded.marks));
     let reflex = Reflex::start(&config, &mut probes, can_resume, discovery.roster.clone())?;
+    let link = reflex.link.clone();
     Ok(Control {
+        inspector: Inspector::start(move |found| link.send_shared_memories(found), changed)?,
+        growth: Default::default(),
+        silence: Default::default(),
+        oom_priority: OomPriority::start()?,
+        leftovers: None,
         source,
         origin,
         flight: Flight::start(dir.recordings())?,
@@ -187,7 +204,7 @@ fn arm(
         scratch: Default::default(),
         rules: Default::default(),
         drain: Default::default(),
-        warnings: Default::default(),
+        throttles: Default::default(),
         evictions: Default::default(),
         tally: Default::default(),
     })
@@ -196,8 +213,11 @@ fn arm(
 fn disarm(mut control: Control, dir: &StateDir) -> Result<()> {
     control.take_events();
     control.take_records();
-    let Control { config, probes, reflex, throttler, store, flight, .. } = control;
-    let released = reflex.stop(PATIENCE);
+    let Control {
+        config, probes, reflex, throttler, oom_priority, discovery, store, flight, ..
+    } = control;
+    let released = reflex.stop(PATIENCE) & oom_priority.finish(PATIENCE);
+    discovery.arming.journal.into_iter().for_each(|journal| journal.finish(PATIENCE));
     // Throttles first: detaching a probe waits until every runnable task has had a turn.
     throttler.finish(PATIENCE);
     drop(probes);

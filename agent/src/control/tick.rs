@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use anyhow::{Result, bail};
 use levee_policies::interval::Interval;
+use levee_policies::scratch::Volume;
 use levee_policies::snapshot::{Pool, Snapshot};
 use levee_policies::units::{CgroupId, Moment};
 use levee_policies::{cache, scratch};
@@ -16,6 +17,7 @@ use crate::flight::{Decision, Judged};
 use crate::judge::Circumstances;
 use crate::probes::{Probe, Totals};
 use crate::reflex::Weights;
+use crate::sense::snapshot;
 use crate::sys;
 
 /// Ticks without a pass of the reflex after which the agent gives up. Counted rather than timed,
@@ -49,12 +51,27 @@ impl Control {
 
     fn measure(&mut self, totals: (Totals, Moment), ends_rest: bool) {
         self.tally.totals.ticks += 1;
+        self.read_throttlers_report();
         let vmstat = std::fs::read_to_string("/proc/vmstat").unwrap_or_default();
         let Discovery { root, roster, .. } = &self.discovery;
         let snapshot = self.sampler.take(roster, &self.probes, totals, &vmstat, &self.snapshot);
-        let snapshot = Arc::new(Snapshot { ends_rest, ..snapshot });
+        let snapshot = Arc::new(Snapshot {
+            ends_rest,
+            memory_total_bytes: self.report.node().map(|node| node.total_bytes),
+            failed_limits: self.throttles.failed.clone(),
+            ..snapshot
+        });
         let previous = std::mem::replace(&mut self.snapshot, snapshot.clone());
-        self.reflex.link.send_weights(Weights::of(&previous, &snapshot));
+        let pinned = match &roster.scope {
+            Some(scope) => scope.cgroup.charged_usage().map(|usage| usage.total()),
+            None => snapshot::pinned(&vmstat),
+        };
+        pinned.into_iter().for_each(|pinned| self.growth.note(&snapshot, pinned));
+        self.reflex.link.send_weights(Weights::new(&snapshot, self.growth.clone()));
+        self.inspect();
+        if !self.probes.runs(Probe::Memory) {
+            self.oom_priority.check(snapshot.running_offline().map(|it| it.workload.id).collect());
+        }
         self.tally.count_arrivals(&snapshot);
         if !self.probes.runs(Probe::Oom)
             && let Some(mut kills) = self.oom_counters.look(&vmstat, root, roster)
@@ -67,6 +84,7 @@ impl Control {
         }
         self.taints.step_oom(&self.config.taints, None, &self.report, &mut self.store);
         if let Some(interval) = Interval::between(&previous, &snapshot) {
+            self.silence.step(&interval);
             self.judge(&interval);
         }
         self.speed.refresh();
@@ -80,14 +98,12 @@ impl Control {
         let is_known = |id: &mut CgroupId| self.report.refused.contains(id);
         let retries_scratch = self.evictions.scratch_veto.take_if(is_known).is_some();
         let circumstances = self.circumstances(interval.now());
+        let mut ruling = self.rules.step(&self.config, (interval, &self.snapshot), &circumstances);
+        let mut decisions = Decision::of_ruling(&ruling);
+        ruling.notices.drain(..).for_each(|(notice, mode)| self.take_notice(notice, mode));
         let Self { config, store, report, tally, rules, .. } = self;
         let docket = circumstances.docket(config, interval.after);
         let mut evictions = self.drain.step(&config.taints.need_to_stop, &docket, store);
-        let mut ruling = rules.step(config, (interval, &self.snapshot), &circumstances);
-        let mut decisions = Decision::of_ruling(&ruling);
-        for (notice, mode) in &ruling.notices {
-            store.audit(tally.note_notice(notice, *mode));
-        }
         evictions.append(&mut ruling.evictions);
         let mut request = |evictions| {
             let to = (&*self.reflex.link, &*store, &mut tally.totals);
@@ -105,10 +121,12 @@ impl Control {
         disks.dirs.extend(more.cloned());
         self.disks = self.scanner.poll(&disks, interval.after, &self.discovery.roster);
         self.scratch.watch(&config.scratch, self.disks.volumes.iter().flatten());
-        if retries_scratch && self.disks.scans.is_empty() {
+        self.scratch.watch_inodes(&config.scratch, &self.disks.inodes);
+        if retries_scratch && !self.disks.has_scans() {
             self.disks.scans = self.scanner.returned().to_vec();
+            self.disks.inode_scans = self.scanner.returned_inode_scans().to_vec();
         }
-        let mut scans = Vec::new();
+        let (mut scans, mut inode_scans) = (Vec::new(), Vec::new());
         for scan in self.disks.scans.drain(..) {
             let evictions = scratch::step(&self.scratch, &config.scratch, &scan, &docket);
             decisions.extend(evictions.iter().map(Decision::of_eviction));
@@ -117,21 +135,30 @@ impl Control {
                 self.scratch.evicted(scan);
             }
         }
+        for scan in self.disks.inode_scans.drain(..) {
+            let evictions = scratch::step_inodes(&self.scratch, &config.scratch, &scan, &docket);
+            decisions.extend(evictions.iter().map(Decision::of_eviction));
+            inode_scans.push((self.scratch.clone(), scan.clone()));
+            if request(evictions) {
+                self.scratch.evicted(scan.in_bytes());
+            }
+        }
 
         self.offer.step(
             (&config.capacity, self.discovery.survey.configured),
             (interval, report, rules),
             store,
         );
+        let fullness = |it: &Option<Volume>| Some(it.as_ref()?.or_fuller(&self.disks.inodes));
         let findings = Findings {
             interval,
-            volumes: &self.disks.volumes,
+            volumes: &Vec::from_iter(self.disks.volumes.iter().map(fullness)),
             capacity: self.offer.capacity.as_ref(),
             cpu: &rules.cpu.outcome,
             disk: &rules.disk.outcome,
         };
         self.taints.step(config, &findings, store);
-        self.flight.add_tick(interval, Judged { circumstances, scans, decisions });
+        self.flight.add_tick(interval, Judged { circumstances, scans, inode_scans, decisions });
         self.flight.rotate(&self.rules, &self.snapshot);
     }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use levee_policies::decision::Eviction;
 use levee_policies::interval::Interval;
 use levee_policies::ledger::Pending;
-use levee_policies::memory::{self, Brake};
+use levee_policies::memory::{self, Alerts, Brake, Evidence};
 use levee_policies::scratch;
 use levee_policies::settings::{self, Mode, Protect};
 use levee_policies::snapshot::{Candidate, Pool, Sample, Snapshot};
@@ -33,7 +33,7 @@ pub struct Header {
 }
 
 /// The second line: all that the first tick builds on.
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Start {
     pub rules: Judge,
     pub snapshot: Arc<Snapshot>,
@@ -106,6 +106,8 @@ pub enum PoolKind {
     Limit,
     /// A platform's, whose reserve the platform sets.
     Threshold,
+    Numa,
+    Commit,
 }
 
 /// One step of the memory rule for one pool.
@@ -118,10 +120,14 @@ pub struct Pass {
     pub brake: Brake,
     pub overrun_limit: Option<Bytes>,
     pub stranded: bool,
+    #[serde(default)]
+    pub alerts: Alerts,
     /// Before the step.
     pub state: memory::State,
     /// If the rule asked for them.
     pub candidates: Option<Vec<Candidate>>,
+    #[serde(default)]
+    pub evidence: Evidence,
     pub decisions: Vec<Decision>,
 }
 
@@ -146,6 +152,8 @@ pub struct Judged {
     pub circumstances: Circumstances,
     /// Each with the scratch rule's state before it.
     pub scans: Vec<(scratch::State, scratch::Scan)>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub inode_scans: Vec<(scratch::State, scratch::InodeScan)>,
     pub decisions: Vec<Decision>,
 }
 
@@ -168,7 +176,7 @@ impl Tick {
             .peekable();
         let has_changed = |it: &&Sample| same.next_if_eq(&it.workload.id).is_none();
         let workloads = after.workloads.iter().filter(has_changed).cloned().collect();
-        let changes = Snapshot { devices: after.devices.clone(), workloads, ..**after };
+        let changes = after.with_workloads(workloads);
         Self { changes, order: ids(before).ne(ids(after)).then(|| ids(after).collect()), judged }
     }
 
@@ -177,7 +185,7 @@ impl Tick {
         let latest: HashMap<_, _> = all.map(|it| (it.workload.id, it)).collect();
         let order = self.order.clone().unwrap_or_else(|| ids(before).collect());
         let workloads = order.iter().filter_map(|id| latest.get(id).copied().cloned()).collect();
-        Snapshot { devices: self.changes.devices.clone(), workloads, ..self.changes }
+        self.changes.with_workloads(workloads)
     }
 }
 

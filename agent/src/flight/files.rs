@@ -1,7 +1,7 @@
 //! Finding and reading recordings. Each is JSON lines, named after the record that began it.
 
 use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader, ErrorKind, Read};
+use std::io::{self, BufReader, ErrorKind, Read};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -11,7 +11,7 @@ use levee_policies::units::{Bytes, Moment};
 
 use super::entry::{Entry, Header, Pass, Start, Tick};
 use crate::audit::Record;
-use crate::state_dir::Versioned;
+use crate::state_dir::{Versioned, json_lines};
 
 pub const FORMAT: u32 = 1;
 /// Of one file.
@@ -54,10 +54,19 @@ pub struct Recording {
     pub header: Header,
     pub(super) start: Start,
     entries: Vec<Entry>,
+    pub damage: Option<Damage>,
+}
+
+/// The lines of a recording that could not be understood, and have been left out.
+#[derive(Clone, Copy, Debug)]
+pub struct Damage {
+    pub first_line: usize,
+    pub lines: usize,
 }
 
 impl Recording {
-    /// A last line that is not whole is left out: it may still be being written.
+    /// Only the first line must be whole. An unfinished last one is no damage: it may still be being
+    /// written.
     pub fn read(file: &Path) -> Result<Self> {
         let failed = || format!("cannot read {} as a recording", file.display());
         let opened = File::open(file).with_context(failed)?;
@@ -66,24 +75,27 @@ impl Recording {
             "{}: it is larger than {MAX_SIZE}",
             failed()
         );
-        let lines = BufReader::new(opened.take(MAX_SIZE.0)).split(b'\n');
-        Self::parse(&lines.collect::<io::Result<Vec<_>>>().with_context(failed)?)
-            .with_context(failed)
+        Self::parse(json_lines(BufReader::new(opened.take(MAX_SIZE.0)))).with_context(failed)
     }
 
-    fn parse(lines: &[Vec<u8>]) -> Result<Self> {
-        let header =
-            Versioned::parse(lines.first().context("it is empty")?, FORMAT).context("line 1")?;
-        let start =
-            serde_json::from_slice(lines.get(1).context("it has one line")?).context("line 2")?;
-        let mut entries = Vec::new();
-        for (line, number) in lines.iter().zip(1..).skip(2) {
-            match serde_json::from_slice(line) {
-                Err(error) if error.is_eof() && number == lines.len() => {}
-                entry => entries.push(entry.with_context(|| format!("line {number}"))?),
+    fn parse(lines: impl Iterator<Item = io::Result<(usize, Vec<u8>)>>) -> Result<Self> {
+        let mut lines = lines.peekable();
+        let (number, first) = lines.next().context("it is empty")??;
+        let header = Versioned::parse(&first, FORMAT).with_context(|| format!("line {number}"))?;
+        let (mut entries, mut damage) = (Vec::new(), None);
+        let mut skip =
+            |first_line| damage.get_or_insert(Damage { first_line, lines: 0 }).lines += 1;
+        let (number, second) = lines.next().context("it has one line")??;
+        let start = serde_json::from_slice::<Start>(&second).inspect_err(|_| skip(number));
+        while let Some(line) = lines.next() {
+            let (number, text) = line?;
+            match serde_json::from_slice(&text) {
+                Ok(entry) => entries.push(entry),
+                Err(error) if error.is_eof() && lines.peek().is_none() => {}
+                Err(_) => skip(number),
             }
         }
-        Ok(Self { header, start, entries })
+        Ok(Self { header, start: start.unwrap_or_default(), entries, damage })
     }
 
     /// From the incident's first record.

@@ -31,7 +31,7 @@ use crate::sys;
 use crate::worker::Worker;
 
 pub use entry::{Decision, Judged, Pass, PoolKind};
-pub use files::{Recording, find, list};
+pub use files::{Damage, Recording, find, list};
 pub use page::page;
 pub use replay::{Change, Comparison, replay};
 

@@ -61,7 +61,9 @@ pub fn plots(recording: &Recording) -> Vec<Plot> {
     }
     let named: Vec<_> = recording.records().filter_map(|(_, it)| it.workload.as_ref()).collect();
     let mut colours = BTreeMap::new();
-    let plot = |(title, lines): (_, BTreeMap<Name, Points>)| {
+    let plot = |(title, mut lines): (_, BTreeMap<Name, Points>)| {
+        // No real figure is near this, and a chart of a larger one would never finish.
+        lines.values_mut().for_each(|points| points.retain(|(_, value)| value.abs() < 1e15));
         let peak = |points: &Points| points.iter().map(|it| it.1.abs()).fold(0.0, f64::max);
         let mut lines: Vec<_> =
             lines.into_iter().filter(|(_, points)| peak(points) > 0.0).collect();

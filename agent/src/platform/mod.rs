@@ -22,7 +22,7 @@ use tokio::sync::{Notify, mpsc};
 use crate::audit::Record;
 use crate::cgroup::Cgroup;
 use crate::config::Config;
-use crate::roster::Member;
+use crate::roster::{HostLimit, Member};
 use crate::status::Status;
 
 pub use set::Platforms;
@@ -75,6 +75,8 @@ pub struct Survey {
     /// The subtrees that are this platform's alone.
     pub claimed: Vec<PathBuf>,
     pub thresholds: Vec<(Arc<Cgroup>, Threshold)>,
+    /// They are the kernel's and no platform's, so discovery adds them.
+    pub host_limits: Vec<HostLimit>,
     /// The offline roots below which `levee exec` may start work, whether or not they exist yet.
     pub entrances: Vec<String>,
     /// What a scheduler has given out of the capacity that it is offered.
@@ -121,6 +123,8 @@ pub struct OfflineRoot {
     /// has been seen.
     pub newborn: Traits,
     pub describe: Describe,
+    /// Whether a cgroup below it holds workloads, as a nested slice does, and so is not one itself.
+    pub is_nested_root: Arc<dyn Fn(&Path) -> bool + Send + Sync>,
     /// It has processes of its own, which are online.
     pub has_strays: bool,
 }

@@ -76,6 +76,7 @@ impl Probe {
     fn needs(self) -> &'static [Fact] {
         match self {
             Self::Memory => &[
+                TaskProcess, TaskParent, TaskSignals, SignalsOomScore,
                 TaskLeader, TaskStarted, MemorySubsystem, MemcgCss, MemcgCounter,
                 CounterUsage, CounterMax, CounterParent,
                 StatActiveAnon, StatInactiveAnon, StatUnevictable, StatSlab,
@@ -116,6 +117,21 @@ impl Probe {
     }
 }
 
+/// The tracepoints that the memory probe can do without: each one's program, its place in the
+/// kernel, and what is lost if it is refused.
+const HELPERS: [(&str, &str, &str); 2] = [
+    ("signal_tracepoint", "signal_generate", "a wrapper such as su may stay stopped after a hold"),
+    ("retry_tracepoint", "reclaim_retry_zone", "failing reclaim is noticed only by its stalls"),
+];
+
+/// One of those that is not attached.
+#[derive(Clone, Debug)]
+pub struct MissingHelper {
+    pub tracepoint: &'static str,
+    pub loss: &'static str,
+    pub reason: String,
+}
+
 pub(super) struct Attacher<'a> {
     pub ebpf: &'a mut Ebpf,
     pub btf: &'a Btf,
@@ -139,6 +155,14 @@ impl Attacher<'_> {
         self.attach_by(probe, Mechanism::Fentry).or_else(|fentry| {
             self.attach_by(probe, Mechanism::Kprobe).with_context(|| format!("{fentry:#}; then"))
         })
+    }
+
+    pub fn attach_helpers(&mut self) -> Vec<MissingHelper> {
+        let mut attach = |(program, tracepoint, loss)| {
+            let error = self.attach_program(program, tracepoint).err()?;
+            Some(MissingHelper { tracepoint, loss, reason: format!("{tracepoint}: {error:#}") })
+        };
+        HELPERS.into_iter().filter_map(&mut attach).collect()
     }
 
     fn attach_by(&mut self, probe: Probe, mechanism: Mechanism) -> Result<Mechanism> {

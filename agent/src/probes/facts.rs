@@ -10,6 +10,8 @@ use levee_common::{Fact, Source};
 use libbpf_rs::btf::types::{Composite, Enum, FuncProto, MemberAttr, Struct, Typedef};
 use libbpf_rs::btf::{Btf, BtfKind, BtfType, ReferencesType};
 
+use crate::sense::numa::NumaNodes;
+
 const KERNEL_BTF: &str = "/sys/kernel/btf/vmlinux";
 
 /// The table for the probes, indexed by [`Fact`].
@@ -90,10 +92,30 @@ fn is_named(name: Option<&OsStr>, wanted: &str) -> bool {
     name.is_some_and(|name| name == wanted)
 }
 
-/// The address of the node's page counters, unless the kernel hides it.
-pub fn node_stats_address() -> Option<u64> {
-    let symbols = BufReader::new(File::open("/proc/kallsyms").ok()?);
-    let line =
-        symbols.lines().map_while(Result::ok).find(|line| line.ends_with(" vm_node_stat"))?;
-    u64::from_str_radix(line.split(' ').next()?, 16).ok().filter(|address| *address != 0)
+/// The addresses of the kernel's page counters. Each is `None` if the kernel hides it.
+#[derive(Clone, Copy, Default)]
+pub struct Symbols {
+    /// The whole host's.
+    pub node_stats: Option<u64>,
+    /// The table of NUMA nodes, each of which has its own. Only looked for where there are several.
+    pub numa_nodes: Option<u64>,
+}
+
+pub fn symbols() -> Symbols {
+    let (mut found, wants_numa) = (Symbols::default(), NumaNodes::of_this_host().is_some());
+    let lines =
+        File::open("/proc/kallsyms").into_iter().flat_map(|file| BufReader::new(file).lines());
+    for line in lines.map_while(Result::ok) {
+        let address =
+            || u64::from_str_radix(line.split(' ').next()?, 16).ok().filter(|it| *it != 0);
+        if line.ends_with(" vm_node_stat") {
+            found.node_stats = address();
+        } else if wants_numa && line.ends_with(" node_data") {
+            found.numa_nodes = address();
+        }
+        if found.node_stats.is_some() && found.numa_nodes.is_some() == wants_numa {
+            break;
+        }
+    }
+    found
 }

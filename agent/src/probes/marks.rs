@@ -19,6 +19,8 @@ pub struct Permits<'a> {
     pub may_hold: &'a dyn Fn(CgroupId) -> bool,
     /// The probe's last resort is an ExtremeKill.
     pub extreme_kill: Mode,
+    /// Whether the agent wants to hear of a process that lacks the highest `oom_score_adj`.
+    pub oom_priority: bool,
 }
 
 pub struct Marks {
@@ -77,14 +79,19 @@ fn marks(roster: &Roster, permits: &Permits<'_>) -> Vec<(CgroupId, Mark)> {
     let offline = |traits: &Traits, armed_as: CgroupId| {
         let hold = !traits.never_hold && (permits.may_hold)(armed_as);
         let kill = hold && !traits.never_kill && permits.extreme_kill == Mode::Enforce;
-        Mark::OFFLINE | (Mark::HOLD * u32::from(hold)) | (Mark::KILL * u32::from(kill))
+        let oom_first = permits.oom_priority && !traits.never_kill;
+        let flags = [(Mark::HOLD, hold), (Mark::KILL, kill), (Mark::OOM_FIRST, oom_first)];
+        flags
+            .into_iter()
+            .fold(Mark::OFFLINE, |all, (flag, is_set)| all | (flag * u32::from(is_set)))
     };
     let scope = roster.scope.iter().map(|scope| mark(&scope.cgroup, 0));
     let limits = roster.limits.iter().map(|limit| mark(&limit.cgroup, 0));
-    let roots = (roster.roots.iter())
-        .map(|root| mark(&root.cgroup, Mark::PARENT | offline(&root.newborn, root.cgroup.id())));
+    let roots = (roster.roots.iter()).map(|root| {
+        mark(&root.cgroup, Mark::PARENT | offline(&root.newborn, roster.top_of(&root.cgroup)))
+    });
     let members = roster.members.iter().map(|member| {
-        let armed_as = roster.root_of(member).map_or(member.workload.id, |root| root.cgroup.id());
+        let armed_as = roster.top_of(&member.cgroup);
         let flags = member.workload.offline.as_ref().map_or(0, |traits| offline(traits, armed_as));
         mark(&member.cgroup, Mark::WORKLOAD | flags)
     });

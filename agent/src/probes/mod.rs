@@ -11,16 +11,16 @@ use anyhow::{Context, Result, anyhow};
 use aya::maps::{Array, HashMap, Map, MapData, MapError, RingBuf};
 use aya::{Btf, Ebpf, EbpfLoader, include_bytes_aligned};
 use aya_log::EbpfLogger;
-use levee_common::{Counters, Hold, MAX_WORKLOADS, NODE_LINE};
+use levee_common::{Counters, Fact, FreezeRequest, Hold, MAX_WORKLOADS, NODE_LINE, StopSignals};
 use serde::{Deserialize, Serialize};
 
 use self::attach::Attacher;
-use self::facts::Facts;
+use self::facts::{Facts, Symbols};
 use crate::cgroup::Cgroup;
 use crate::config::{ProbeChoice, ProbeSettings};
 use crate::sys::MappedLines;
 
-pub use attach::{Mechanism, Probe};
+pub use attach::{Mechanism, MissingHelper, Probe};
 pub use counters::{CounterMaps, ProbeCost, Totals};
 pub use marks::{Marks, Permits};
 
@@ -45,7 +45,9 @@ pub struct ProbeState {
 pub struct ReflexMaps {
     pub alarms: RingBuf<MapData>,
     pub lines: MappedLines,
+    pub freeze_requests: HashMap<MapData, u64, FreezeRequest>,
     pub holds: HashMap<MapData, u32, Hold>,
+    pub stop_signals: HashMap<MapData, u32, StopSignals>,
     pub counters: HashMap<MapData, u64, Counters>,
 }
 
@@ -64,6 +66,7 @@ pub struct Probes {
     pub warnings: Vec<String>,
     /// The memory probe runs, but cannot read the kernel's own counters.
     pub lacks_symbols: bool,
+    pub missing_helpers: Vec<MissingHelper>,
     pub loaded: Option<Loaded>,
     pub reflex_maps: Option<ReflexMaps>,
     pub log: Option<KernelLog>,
@@ -95,16 +98,19 @@ impl Probes {
         // Listing the kernel's symbols takes as long as all the rest.
         // The host's counters say nothing about a scope.
         let wants_stats = settings.memory != ProbeChoice::Off && !root.is_scoped();
-        let symbols = wants_stats.then(|| thread::spawn(facts::node_stats_address));
+        let symbols = wants_stats.then(|| thread::spawn(facts::symbols));
         let facts = Facts::of_this_kernel()?;
         let btf = Btf::from_sys_fs()?;
-        let node_stats = symbols.and_then(|search| search.join().ok()?);
+        let Symbols { node_stats, numa_nodes } =
+            symbols.and_then(|search| search.join().ok()).unwrap_or_default();
+        let numa_nodes = numa_nodes.filter(|_| facts.has(Fact::NumaNodeStats));
         let mut ebpf = EbpfLoader::new()
             // The probes have no relocations, so the loader needs no BTF.
             .btf(None)
             .override_global("FACTS", &facts.0, true)
             .override_global("PAGE_SIZE", &procfs::page_size(), true)
             .override_global("NODE_STATS", &node_stats.unwrap_or(0), true)
+            .override_global("NUMA_NODES", &numa_nodes.unwrap_or(0), true)
             .override_global("LEGACY", &u32::from(root.is_legacy()), true)
             .override_global("UNMARKED_LINES", &(u32::from(!root.is_scoped()) << NODE_LINE), true)
             .override_global("ARMED", &u32::from(armed), true)
@@ -130,6 +136,11 @@ impl Probes {
                 reason,
             });
         }
+        if probes.runs(Probe::Memory) {
+            probes.missing_helpers = attacher.attach_helpers();
+            let warn = |it: &MissingHelper| format!("{}: {}", it.loss, it.reason);
+            probes.warnings.extend(probes.missing_helpers.iter().map(warn));
+        }
         probes.lacks_symbols = probes.runs(Probe::Memory) && wants_stats && node_stats.is_none();
         if probes.lacks_symbols {
             let cause = "the address of vm_node_stat is hidden";
@@ -141,7 +152,9 @@ impl Probes {
         probes.reflex_maps = Some(ReflexMaps {
             alarms: take(&mut ebpf, "ALARMS")?.try_into()?,
             lines: MappedLines::new(data(&take(&mut ebpf, "LINES")?)?.fd())?,
+            freeze_requests: take(&mut ebpf, "FREEZE_REQUESTS")?.try_into()?,
             holds: take(&mut ebpf, "HOLDS")?.try_into()?,
+            stop_signals: take(&mut ebpf, "STOP_SIGNALS")?.try_into()?,
             counters: Map::HashMap(duplicate(data(&counters)?)?).try_into()?,
         });
         let losses: Array<MapData, u64> = take(&mut ebpf, "LOSSES")?.try_into()?;

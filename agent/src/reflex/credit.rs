@@ -3,7 +3,8 @@
 use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::time::Duration;
 
-use levee_common::{Line, WAKE_GAP};
+use levee_common::{Line, MAX_NUMA_NODES, WAKE_GAP};
+use levee_policies::memory::Alerts;
 use levee_policies::units::{Bytes, Headroom, Moment, Percent};
 
 /// How long the share of charges that cannot be held is averaged over, at the least.
@@ -41,17 +42,39 @@ impl SpendingHistory {
     }
 }
 
-/// `pinned` is the node's pinned memory when `credit` was measured.
-pub fn grant(line: &Line, spent: Spent, credit: Headroom, pinned: Bytes) {
-    let amount = credit.surplus().0;
+/// What the probe may let through on one line.
+pub struct Grant {
+    pub credit: Headroom,
+    /// The pool's pinned memory when `credit` was measured.
+    pub pinned: Bytes,
+    pub alerts: Alerts,
+    /// How far past the line the probe's last resort lies.
+    pub overrun: Bytes,
+}
+
+pub fn grant(line: &Line, spent: Spent, Grant { credit, pinned, alerts, overrun }: Grant) {
+    let (amount, lead, freeze_below) =
+        (credit.surplus().0, alerts.lead, alerts.freeze_below(credit).0);
+    line.freeze_below.store(freeze_below, Relaxed);
+    line.lead.store(lead.0, Relaxed);
+    line.overrun.store(overrun.0, Relaxed);
+    line.late_at.store(line.spent_unfrozen.load(Relaxed) + lead.0, Relaxed);
     line.pinned_ceiling.store(pinned.0.saturating_add_signed(credit.0), Relaxed);
     line.hold_at.store(spent.all + amount, Relaxed);
-    let half = (amount / 2).max(WAKE_GAP);
+    let half = ((amount - freeze_below) / 2).max(WAKE_GAP);
     line.wake_at.store(spent.all + half, Relaxed);
     line.quiet_until.store(spent.at.0 + QUIET.as_nanos() as u64, Relaxed);
     line.quiet_below.store(pinned.0 + half, Relaxed);
-    line.exhausted.store((amount == 0).into(), Relaxed);
+    line.exhausted.store((amount == freeze_below).into(), Relaxed);
     line.active.store(1, Release);
+}
+
+/// Tells the probe whose counters to check. Of more NUMA nodes than fit, it checks none.
+pub fn set_numa_nodes(line: &Line, nodes: &[u32]) {
+    let pack =
+        |packed: u64, node: &u32| Some(packed << 8 | u64::from(u8::try_from(node + 1).ok()?));
+    let packed = nodes.iter().try_fold(0, pack).filter(|_| nodes.len() <= MAX_NUMA_NODES);
+    line.numa_nodes.store(packed.unwrap_or(0), Relaxed);
 }
 
 pub fn withdraw(line: &Line) {

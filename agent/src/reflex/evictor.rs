@@ -1,16 +1,17 @@
 //! Carrying out evictions, and following each victim until it has gone.
 
 use std::collections::BTreeMap;
-use std::io;
 use std::path::Path;
 use std::time::Duration;
 
-use levee_policies::decision::Eviction;
+use levee_policies::decision::{Eviction, Rule};
 use levee_policies::ledger::{Admission, Fate, Ledger, Pending, Sighting};
+use levee_policies::relief::Trust;
 use levee_policies::settings::Mode;
-use levee_policies::units::{CgroupId, Moment};
+use levee_policies::units::{Bytes, CgroupId, Moment};
 
 use super::link::{Event, Link};
+use super::victim::Victim;
 use crate::roster::{Member, Roster};
 use crate::sys;
 
@@ -32,25 +33,27 @@ impl Question {
     }
 }
 
-struct Victim {
-    member: Member,
-    /// The kill may have missed a fork, and is repeated until the cgroup is empty.
-    kill_again: bool,
-}
-
-impl Victim {
-    fn kill(&mut self) -> Option<io::Error> {
-        let outcome = self.member.kill();
-        self.kill_again = !matches!(outcome, Ok(true));
-        outcome.err()
-    }
+/// A killed victim that has gone.
+pub struct Departure {
+    pub member: Member,
+    /// Enough of its memory has stayed behind that the pool may still be at its line.
+    pub has_stranded: bool,
+    /// The shared memory that it has left.
+    pub left_shared: Bytes,
 }
 
 #[derive(Default)]
 pub struct Evictor {
     pub ledger: Ledger,
+    pub trust: Trust,
+    /// The least amount of memory that can be told from none.
+    pub noise: Bytes,
+    /// The host's shared memory at the last reading.
+    pub host_shared: Bytes,
     victims: BTreeMap<CgroupId, Victim>,
     questions: BTreeMap<CgroupId, Question>,
+    /// Killed for their own growth since [`Self::take_offenders`] was last called.
+    offenders: Vec<Member>,
 }
 
 impl Evictor {
@@ -74,7 +77,7 @@ impl Evictor {
         {
             let patience = if eviction.is_urgent() { terms.patience } else { LONGEST_WAIT };
             link.emit(Event::Asking(Box::new(eviction.clone())));
-            self.victims.insert(id, Victim { member: member.clone(), kill_again: false });
+            self.victims.insert(id, Victim::new(member, &eviction));
             let member = member.clone();
             self.questions.insert(id, Question { eviction, member, alarm, asked: now, patience });
         } else if !self.questions.contains_key(&id) {
@@ -140,9 +143,10 @@ impl Evictor {
         let Some(admission) = self.ledger.admit(&eviction, sys::now()) else { return };
         let mut failure = None;
         if let Some(member) = member {
-            let mut victim = Victim { member: member.clone(), kill_again: false };
+            let mut victim = Victim::new(member, &eviction);
             if self.ledger.was_killed(member.workload.id) {
-                failure = victim.kill();
+                failure = victim.kill(self.host_shared);
+                self.offenders.extend(eviction.is_for_own_growth().then(|| member.clone()));
             }
             self.victims.insert(member.workload.id, victim);
         }
@@ -154,6 +158,16 @@ impl Evictor {
         });
     }
 
+    pub fn take_offenders(&mut self) -> Vec<Member> {
+        std::mem::take(&mut self.offenders)
+    }
+
+    /// For a victim of a pool that is not measured in bytes of RAM: that pool's line, and what the
+    /// victim gives back to it.
+    pub fn note_relief(&mut self, id: CgroupId, relief: Option<(u32, Bytes)>) {
+        self.victims.entry(id).and_modify(|victim| victim.pool_relief = relief);
+    }
+
     /// Spares whatever a new configuration has made online, or never to be killed.
     pub fn keep_only_offline(&mut self, roster: &Roster) {
         let traits = |id| roster.member(id)?.workload.offline.as_deref();
@@ -163,37 +177,50 @@ impl Evictor {
         self.withdraw(|it| {
             roster.member(it.victim.workload.id).is_some() && is_spared(it.victim.workload.id)
         });
+        // One that is on no roster may only be too new for it.
+        self.stop_killing(
+            |it| is_spared(it.workload.id) && !roster.is_newborn(&it.cgroup),
+            |_| false,
+        );
     }
 
-    /// Looks at each victim, and returns those that have gone but may have left their memory.
-    pub fn follow(&mut self, deadline: Duration, now: Moment, link: &Link) -> Vec<Member> {
+    /// A kill is repeated until the cgroup is empty, which may be never. This ends that for the
+    /// victims that `is_spared` names, and for those of a rule that `is_off`.
+    pub fn stop_killing(
+        &mut self,
+        is_spared: impl Fn(&Member) -> bool,
+        is_off: impl Fn(Rule) -> bool,
+    ) {
+        for victim in self.victims.values_mut() {
+            victim.kill_again &= !is_spared(&victim.member) && !is_off(victim.rule);
+        }
+    }
+
+    /// Looks at each victim, and returns those that were killed and have gone.
+    pub fn follow(&mut self, deadline: Duration, now: Moment, link: &Link) -> Vec<Departure> {
         let killed: Vec<_> =
             self.victims.keys().copied().filter(|id| self.ledger.was_killed(*id)).collect();
-        let look = |id| match self.victims.get(&id) {
-            Some(victim) if victim.member.is_populated() => {
-                let cgroup = &victim.member.cgroup;
-                if victim.kill_again {
-                    // The first failure has been reported, and a lasting one shows as stuck.
-                    let _ = victim.member.kill();
-                }
-                let usage =
-                    if killed.contains(&id) { cgroup.charged_usage() } else { cgroup.usage() };
-                Sighting::Populated(usage.map(|usage| usage.total()))
+        let look = |id| match self.victims.get_mut(&id) {
+            Some(victim) if killed.contains(&id) => {
+                victim.look_at_killed(self.host_shared, self.noise, now)
+            }
+            Some(Victim { member, .. }) if member.is_populated() => {
+                Sighting::Populated(member.cgroup.usage().map(|usage| usage.total()))
             }
             _ => Sighting::Empty,
         };
-        let mut stranding = Vec::new();
+        let mut departures = Vec::new();
         for (id, fate) in self.ledger.step(look, deadline, now) {
             match fate {
                 Fate::Gone { may_strand } => {
-                    let victim =
-                        self.victims.remove(&id).filter(|_| killed.contains(&id) && may_strand);
-                    stranding.extend(victim.map(|victim| victim.member));
+                    let victim = self.victims.remove(&id).filter(|_| killed.contains(&id));
+                    departures
+                        .extend(victim.map(|it| self.check_return(it, may_strand, now, link)));
                 }
                 Fate::Overdue => {
                     if let Some(victim) = self.victims.get_mut(&id) {
                         let (failure, workload) =
-                            (victim.kill(), victim.member.workload.name.clone());
+                            (victim.kill(self.host_shared), victim.member.workload.name.clone());
                         link.emit(Event::Overdue { workload, failure });
                     }
                 }
@@ -204,12 +231,43 @@ impl Evictor {
                 }
             }
         }
-        stranding
+        departures
     }
 
-    pub fn pending_within(&self, pool: &Path) -> Pending {
+    fn check_return(
+        &mut self,
+        victim: Victim,
+        may_strand: bool,
+        now: Moment,
+        link: &Link,
+    ) -> Departure {
+        let is_surprise = self.trust.check(victim.usage, victim.left, self.noise, now);
+        if victim.left >= self.noise {
+            let (workload, left) = (victim.member.workload.clone(), victim.left);
+            link.emit(Event::LeftBehind { workload, left, is_surprise });
+        }
+        Departure {
+            has_stranded: may_strand || victim.left >= self.noise,
+            left_shared: victim.left_shared(),
+            member: victim.member,
+        }
+    }
+
+    pub fn pending_within(&self, pool: &Path, line: u32) -> Pending {
         let within =
             |id| self.victims.get(&id).is_some_and(|it| it.member.cgroup.path().starts_with(pool));
-        self.ledger.pending(within)
+        let mut pending = self.ledger.pending(within);
+        for (id, victim) in &self.victims {
+            let Some((_, relief)) = victim.pool_relief.filter(|(of, _)| *of == line) else {
+                continue;
+            };
+            let own = self.ledger.pending(|other| other == *id);
+            if own.dying > 0 {
+                pending.returning = pending.returning + (relief - own.returning);
+            } else if self.ledger.is_imagined(*id) {
+                pending.imagined = pending.imagined + (relief - own.imagined);
+            }
+        }
+        pending
     }
 }

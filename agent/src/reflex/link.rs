@@ -1,25 +1,26 @@
-//! What passes between the reflex and the control loop: bounded queues, with no lock.
+//! What passes between the reflex and the control loop: queues, with no lock.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use anyhow::Result;
-use crossbeam_queue::ArrayQueue;
+use crossbeam_queue::{ArrayQueue, SegQueue};
 use levee_common::Alarm;
 use levee_policies::decision::{Case, Eviction};
 use levee_policies::drop_off::Outlook;
 use levee_policies::memory::Outcome;
-use levee_policies::snapshot::Pool;
+use levee_policies::snapshot::{Pool, Workload};
 use levee_policies::units::{Bytes, CgroupId, Name};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use serde::{Deserialize, Serialize};
 
-use super::Weights;
 use super::pool::NODE;
+use super::{BackingOff, Weights};
 use crate::config::Config;
 use crate::flight::Pass;
 use crate::roster::Roster;
+use crate::sense::inspector::SharedMemories;
 
 /// About a third of a megabyte.
 const MAX_QUEUED_CANDIDATES: usize = 4096;
@@ -68,6 +69,22 @@ pub enum Event {
         workload: CgroupId,
         after: Duration,
     },
+    /// A process that had stopped itself because of a hold on `workload` has been resumed.
+    Repaired {
+        workload: CgroupId,
+        pid: u32,
+    },
+    /// A run of a job has begun to wait.
+    BackingOff(Box<BackingOff>),
+    /// A victim has gone, and this much of its memory has not come back.
+    LeftBehind {
+        workload: Workload,
+        left: Bytes,
+        /// More was counted on than has come back.
+        is_surprise: bool,
+    },
+    /// A process of this workload lacks the highest `oom_score_adj`.
+    OomScore(CgroupId),
     KernelOom(Alarm),
     /// The page cache has begun to fill quickly.
     Surge,
@@ -81,7 +98,7 @@ pub struct PoolStatus {
     pub outlook: Outlook,
     /// The reserve is in use, and no eviction can restore it.
     pub unrelieved: bool,
-    /// It is measured as a platform measures it, which says nothing of how full the node is.
+    /// It is a platform's threshold or a limit of the host's, whose use says nothing of how full the node is.
     #[serde(skip)]
     pub is_threshold: bool,
     /// Such a pool with offline work's cache counted as used, if its reserve is reached that way.
@@ -115,6 +132,9 @@ pub struct Report {
     /// As [`Worst::latency_seconds`], added up over the passes.
     #[serde(default)]
     pub latency_seconds_total: f64,
+    /// The runs that are kept frozen because their job keeps causing a shortage.
+    #[serde(default)]
+    pub backing_off: Vec<BackingOff>,
     #[serde(skip)]
     pub free: Bytes,
     /// All that have yet to go, and those of them that have been killed.
@@ -137,7 +157,9 @@ pub struct Link {
     pub(super) roster: ArrayQueue<Arc<Roster>>,
     pub(super) weights: ArrayQueue<Weights>,
     pub(super) report: ArrayQueue<Report>,
-    pub(super) requests: ArrayQueue<Request>,
+    pub(super) shared_memories: ArrayQueue<SharedMemories>,
+    /// None may be lost. The agent gives up on a reflex that has stopped taking them.
+    pub(super) requests: SegQueue<Request>,
     pub(super) stop: AtomicBool,
     pub(super) to_reflex: EventFd,
     events: ArrayQueue<Event>,
@@ -156,7 +178,8 @@ impl Link {
             roster: ArrayQueue::new(1),
             weights: ArrayQueue::new(1),
             report: ArrayQueue::new(1),
-            requests: ArrayQueue::new(256),
+            shared_memories: ArrayQueue::new(1),
+            requests: SegQueue::new(),
             stop: AtomicBool::new(false),
             to_reflex: bell()?,
             events: ArrayQueue::new(4096),
@@ -176,8 +199,12 @@ impl Link {
         self.weights.force_push(weights);
     }
 
+    pub fn send_shared_memories(&self, found: SharedMemories) {
+        self.shared_memories.force_push(found);
+    }
+
     pub fn request(&self, request: Request) {
-        self.requests.force_push(request);
+        self.requests.push(request);
         ring(&self.to_reflex);
     }
 

@@ -3,13 +3,18 @@
 //! It owns the credit, the holds, the memory rules and the ledger of evictions. It never logs,
 //! waits on a victim, or shares a lock with the control loop.
 
+mod candidates;
 mod credit;
 mod evictor;
+mod freezer;
 mod holds;
 mod link;
 mod pass;
 mod pool;
+mod release;
 mod still;
+mod victim;
+mod waits;
 mod weights;
 
 use std::os::fd::AsFd;
@@ -20,21 +25,25 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use aya::maps::{MapData, RingBuf};
-use levee_common::Alarm;
+use levee_common::{Alarm, NODE_LINE};
+use levee_policies::settings::Mode;
 use levee_policies::units::{Bytes, CgroupId, Moment};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::unistd::{Pid, gettid};
 
 use self::evictor::Evictor;
+use self::freezer::Freezer;
 use self::holds::Holds;
 use self::pass::{Guard, Kernel};
 use self::pool::Guarded;
 use crate::config::Config;
 use crate::probes::{Probe, Probes};
 use crate::roster::Roster;
-use crate::sense::node::NodeSensor;
+use crate::sense::host::{HostSensor, this_machine};
 use crate::sys;
 
 pub use link::{Event, Link, PoolStatus, Report, Request, Worst};
+pub use waits::BackingOff;
 pub use weights::Weights;
 
 /// The timer assumes that memory can go this fast each second without the probe seeing it.
@@ -48,6 +57,10 @@ const BUSY_SLEEP: Duration = Duration::from_millis(5);
 
 pub struct Reflex {
     pub link: Arc<Link>,
+    /// The kernel's id of the thread.
+    pub thread_id: Pid,
+    /// It began at real-time priority.
+    pub had_real_time: bool,
     thread: JoinHandle<bool>,
 }
 
@@ -60,14 +73,22 @@ impl Reflex {
         roster: Arc<Roster>,
     ) -> Result<Self> {
         let link = Arc::new(Link::new()?);
+        let (machine, mut evictor) = (this_machine(), Evictor::default());
+        (evictor.noise, evictor.ledger.stat_error) = (machine.least_growth(), machine.stat_error());
         let mut guard = Guard {
             settings: config.memory.clone(),
             protect: config.protect.clone(),
             link: link.clone(),
-            node: NodeSensor::open()?,
+            machine,
+            sensor: HostSensor::open()?,
+            protected: Default::default(),
             kernel: None,
             holds: Holds::default(),
-            evictor: Evictor::default(),
+            freezer: Freezer::default(),
+            waits: Default::default(),
+            evictor,
+            shared_memories: Default::default(),
+            reclaim_failed_at: Moment::default(),
             roster: Arc::default(),
             weights: Weights::default(),
             blindness: Default::default(),
@@ -78,7 +99,8 @@ impl Reflex {
         let alarms = probes.reflex_maps.take().map(|maps| {
             let kernel = Kernel { lines: maps.lines, counters: maps.counters, can_hold };
             guard.kernel = probes.runs(Probe::Memory).then_some(kernel);
-            guard.holds = Holds::new(maps.holds);
+            guard.holds = Holds::new(maps.holds, maps.stop_signals);
+            guard.freezer = Freezer::new(maps.freeze_requests);
             maps.alarms
         });
         guard.set_roster(roster);
@@ -95,16 +117,24 @@ impl Reflex {
                 worst: Worst::default(),
             };
             thread.turn(sys::now());
-            let _ = started.send(priority);
+            let _ = started.send((gettid(), priority));
             thread.run()
         };
         let thread = thread::Builder::new().name("reflex".into()).spawn(run)?;
-        if let Err(error) = has_started.recv().context("the reflex failed at once")? {
-            tracing::warn!(
+        let (thread_id, priority) = has_started.recv().context("the reflex failed at once")?;
+        let had_real_time = sys::is_real_time(thread_id);
+        let weakness = match priority {
+            Err(error) => Some(format!(
                 "the reflex runs at ordinary priority, for want of CAP_SYS_NICE: {error}"
-            );
-        }
-        Ok(Self { link, thread })
+            )),
+            Ok(()) => (!had_real_time).then(|| {
+                "the reflex runs at nice -20, since its cgroup is allowed no real-time priority"
+                    .into()
+            }),
+        };
+        weakness.iter().for_each(|warning| tracing::warn!("{warning}"));
+        probes.warnings.extend(weakness);
+        Ok(Self { link, thread_id, had_real_time, thread })
     }
 
     pub fn has_ended(&self) -> bool {
@@ -152,6 +182,11 @@ impl Thread {
         if let Some(roster) = link.roster.pop() {
             self.guard.set_roster(roster);
         }
+        // Before anything slow, since a grower runs on until then.
+        self.guard.freeze_what_is_asked();
+        if let Some(found) = link.shared_memories.pop() {
+            self.guard.shared_memories = found;
+        }
         if let Some(weights) = link.weights.pop() {
             self.guard.weights = weights;
         }
@@ -190,6 +225,7 @@ impl Thread {
                 Alarm::LAST_RESORT => {
                     self.guard.finish_last_resort(CgroupId(alarm.workload), Bytes(alarm.detail))
                 }
+                Alarm::OOM_SCORE => self.guard.link.emit(Event::OomScore(CgroupId(alarm.workload))),
                 _ => self.guard.link.emit(Event::KernelOom(alarm)),
             }
         }
@@ -197,7 +233,7 @@ impl Thread {
     }
 
     fn serve(&mut self, request: Request) {
-        let Guard { roster, evictor, holds, link, settings, protect, .. } = &mut self.guard;
+        let Guard { roster, evictor, link, settings, protect, .. } = &mut self.guard;
         match request {
             Request::Evict(evictions) => {
                 for eviction in evictions {
@@ -206,11 +242,9 @@ impl Thread {
                     }
                 }
             }
-            Request::ReleaseHolds => {
-                holds.refresh();
-                holds.release(|_| true, sys::now());
-            }
+            Request::ReleaseHolds => drop(self.guard.release_everything()),
             Request::Configure(config) => {
+                evictor.stop_killing(|_| false, |rule| config.mode_of(rule) != Mode::Enforce);
                 (*settings, *protect) = (config.memory, config.protect);
             }
             Request::Answer { workload, refused } => evictor.hear(workload, refused, link),
@@ -218,45 +252,56 @@ impl Thread {
         }
     }
 
-    /// Returns when its timer was to end, and whether anything else ended the wait.
-    fn wait(&self) -> (Moment, bool) {
-        let sleep = self.sleep();
-        let due = Moment(sys::now().0 + sleep.as_nanos() as u64);
+    /// Returns when its timer was to end, and whether anything else ended the wait. Meanwhile it
+    /// watches the jobs that back off, which costs far less than a pass.
+    fn wait(&mut self) -> (Moment, bool) {
+        let due = Moment(sys::now().0 + self.sleep().as_nanos() as u64);
+        while let Some(look) = self.guard.waits.next_look().filter(|look| *look < due) {
+            if self.is_called_by(look) || self.guard.keep_jobs_waiting(&[], sys::now()) {
+                return (due, true);
+            }
+        }
+        (due, self.is_called_by(due))
+    }
+
+    /// Waits for an alarm or a message, but no longer than until `deadline`.
+    fn is_called_by(&self, deadline: Moment) -> bool {
         let bell = &self.guard.link.to_reflex;
         let sources = [Some(bell.as_fd()), self.alarms.as_ref().map(AsFd::as_fd)];
         let mut sources: Vec<_> =
             sources.into_iter().flatten().map(|it| PollFd::new(it, PollFlags::POLLIN)).collect();
+        let milliseconds = deadline.since(sys::now()).as_micros().div_ceil(1000);
         // An interruption only brings the next pass forward.
-        let timeout = PollTimeout::try_from(sleep).unwrap_or(PollTimeout::ZERO);
+        let timeout = PollTimeout::try_from(milliseconds).unwrap_or(PollTimeout::ZERO);
         let was_called = poll(&mut sources, timeout) != Ok(0);
         if was_called {
             let _ = bell.read();
         }
-        (due, was_called)
+        was_called
     }
 
     /// Shorter as headroom shrinks, since some memory is taken without a charge.
     fn sleep(&self) -> Duration {
-        let Guard { holds, evictor, kernel, .. } = &self.guard;
-        if holds.count() > 0 || evictor.ledger.pending(|_| true).dying > 0 {
+        let guard = &self.guard;
+        if guard.held().next().is_some() || guard.evictor.ledger.pending(|_| true).dying > 0 {
             return BUSY_SLEEP;
         }
-        let shortest = if kernel.is_some() { SHORTEST_SLEEP } else { SHORTEST_POLL };
-        Duration::from_secs_f64(self.guard.credit().0 as f64 / FASTEST_GROWTH.0 as f64)
-            .clamp(shortest, LONGEST_SLEEP)
+        // A probe can be attached and never run, if the kernel has inlined its function.
+        let has_probe_run = guard.line(NODE_LINE).is_some_and(|line| line.spent.load(Relaxed) > 0);
+        let shortest = if has_probe_run { SHORTEST_SLEEP } else { SHORTEST_POLL };
+        let longest = if guard.guards_commit() { SHORTEST_SLEEP } else { LONGEST_SLEEP };
+        Duration::from_secs_f64(guard.credit().0 as f64 / FASTEST_GROWTH.0 as f64)
+            .clamp(shortest, longest)
     }
 
     /// Returns whether nothing is held any more.
-    fn disarm(self) -> bool {
-        let Guard { kernel, mut holds, .. } = self.guard;
-        kernel.iter().flat_map(|kernel| kernel.lines.all()).for_each(credit::withdraw);
+    fn disarm(mut self) -> bool {
+        self.guard.kernel.iter().flat_map(|kernel| kernel.lines.all()).for_each(credit::withdraw);
         (0..50).any(|_| {
-            // A probe that was past its check when the lines went still leaves a mark.
+            // A probe that was past its check when the lines went still leaves a mark, and a
+            // wrapper takes a moment to stop itself.
             thread::sleep(4 * BUSY_SLEEP);
-            holds.refresh();
-            let none_left = holds.count() == 0;
-            holds.release(|_| true, sys::now());
-            none_left
+            self.guard.release_everything()
         })
     }
 }

@@ -5,30 +5,35 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use aya::maps::{HashMap, MapData};
-use levee_common::{Counters, Hold, Line, MAX_LINES, NODE_LINE, OVERRUN_DEFICIT, WAKE_GAP};
+use levee_common::{Counters, Line, MAX_LINES, NODE_LINE, WAKE_GAP};
 use levee_policies::decision::{Case, Eviction, Figures, Rule};
-use levee_policies::memory::{self, Brake};
+use levee_policies::margins::Machine;
+use levee_policies::memory::{self, Alerts, Brake};
 use levee_policies::settings::{self, Mode, Protect};
-use levee_policies::snapshot::{Candidate, Usage, Workload};
+use levee_policies::snapshot::{Candidate, Pool, Workload};
 use levee_policies::units::{Bytes, CgroupId, Headroom, Moment, Percent};
 use levee_policies::{drop_off, surge, victims};
 
-use super::credit::{self, Spent};
-use super::evictor::Evictor;
+use super::candidates::{Measured, Shortage};
+use super::credit::{self, Grant, Spent};
+use super::evictor::{Departure, Evictor};
+use super::freezer::Freezer;
 use super::holds::Holds;
 use super::link::{Event, Link, PoolStatus, Report};
-use super::pool::Guarded;
+use super::pool::{Guarded, Measurement, Reading};
 use super::still::Still;
+use super::waits::Waits;
 use super::weights::{Blindness, Weights};
-use crate::flight::Pass;
+use crate::cgroup::ProtectedCache;
+use crate::flight::{Pass, PoolKind};
 use crate::roster::{Member, Roster};
-use crate::sense::node::{NodeMemory, NodeSensor};
+use crate::sense::host::HostSensor;
+use crate::sense::inspector::SharedMemories;
+use crate::sense::node::NodeMemory;
 use crate::sys::{self, MappedLines};
 
-/// A workload that has charged within this time counts as growing.
-const GROWING: Duration = Duration::from_secs(1);
-/// A victim that is this much smaller than was recalled sends the choice back.
-const SHRINKAGE: Bytes = Bytes::mib(1);
+/// A failure of reclaim that is older than this says nothing of the present.
+const RECLAIM_NEWS: Duration = Duration::from_secs(1);
 
 /// The memory probe's side of the line.
 pub struct Kernel {
@@ -42,25 +47,35 @@ pub struct Guard {
     pub settings: settings::Memory,
     pub protect: Protect,
     pub link: Arc<Link>,
-    pub node: NodeSensor,
+    pub machine: Machine,
+    pub sensor: HostSensor,
+    pub protected: ProtectedCache,
     pub kernel: Option<Kernel>,
     pub holds: Holds,
+    pub freezer: Freezer,
+    pub waits: Waits,
     pub evictor: Evictor,
     pub roster: Arc<Roster>,
     pub weights: Weights,
+    pub shared_memories: SharedMemories,
     pub blindness: Blindness,
     pub surge: surge::State,
+    /// The last failure of reclaim that the rules have been told of.
+    pub reclaim_failed_at: Moment,
     pub pools: Vec<Guarded>,
     /// Set if the timer's next passes may be left out.
     pub still: Option<Still>,
 }
 
 /// What one pass knows about all pools.
-struct Round {
-    now: Moment,
+pub struct Round {
+    pub now: Moment,
     alarm: Option<Moment>,
-    node: Option<NodeMemory>,
-    stranding: Vec<Member>,
+    pub reading: Option<Reading>,
+    departures: Vec<Departure>,
+    /// A job that backs off has just been stopped from adding to what it left behind.
+    has_stranded: bool,
+    reclaim_fails: bool,
 }
 
 impl Guard {
@@ -75,7 +90,10 @@ impl Guard {
         gone.iter().filter_map(|pool| self.line(pool.line())).for_each(credit::withdraw);
         for limit in &roster.limits {
             if self.pools.iter().all(|pool| pool.line() != limit.line) {
-                self.pools.push(Guarded::new(Some(limit.clone())));
+                let pool = Guarded::new(Some(limit.clone()));
+                self.line(limit.line)
+                    .inspect(|line| credit::set_numa_nodes(line, pool.numa_nodes()));
+                self.pools.push(pool);
             }
         }
         self.evictor.keep_only_offline(&roster);
@@ -84,62 +102,62 @@ impl Guard {
 
     /// `alarm` is when the probe asked for this pass, if it did.
     pub fn pass(&mut self, alarm: Option<Moment>) -> Report {
-        let now = sys::now();
+        let (now, stops_made) = (sys::now(), self.stops_made());
         self.holds.refresh();
         for hold in self.holds.take_unreported() {
-            self.finish_last_resort(CgroupId(hold.workload), Bytes(OVERRUN_DEFICIT));
+            let overrun = self.line(NODE_LINE).map_or(0, |line| line.overrun.load(Relaxed));
+            self.finish_last_resort(CgroupId(hold.workload), Bytes(overrun));
         }
         let uncounted = self.line(NODE_LINE).map_or(0, |line| line.uncounted.load(Relaxed));
         self.blindness.note(uncounted, now);
         self.evictor.stop_waiting_by(now, &self.link);
         // Victims are read before the node. What they return in between then counts twice, which
         // delays an eviction by one pass; the other order would cause a needless one.
-        let stranding = self.evictor.follow(self.settings.return_deadline.0, now, &self.link);
+        let departures = self.evictor.follow(self.settings.return_deadline.0, now, &self.link);
+        self.keep_jobs_waiting(&departures, now);
         let spent: [_; MAX_LINES as usize] =
             std::array::from_fn(|index| self.line(index as u32).map(|line| Spent::of(line, now)));
-        let node = self.node.read(self.roster.scope.as_ref());
-        let round = Round { now, alarm, node, stranding };
+        let mut round = Round {
+            now,
+            alarm,
+            reading: self.read_node(false),
+            departures,
+            has_stranded: std::mem::take(&mut self.waits.has_stranded),
+            reclaim_fails: self.has_reclaim_failed(now),
+        };
 
         let mut report = Report::default();
         let mut pools = std::mem::take(&mut self.pools);
         for pool in &mut pools {
-            let spent = spent[pool.line() as usize];
-            match self.judge(pool, spent, &round) {
+            self.freeze_what_is_asked();
+            match self.judge(pool, spent[pool.line() as usize], &mut round) {
                 Some(status) => report.pools.push(status),
                 None => {
                     pool.credit = None;
+                    self.line(pool.line()).into_iter().for_each(credit::withdraw);
                     report.unreadable_pools.push(pool.name.clone());
                 }
             }
-            match (self.line(pool.line()), spent.zip(pool.credit)) {
-                (Some(line), Some((spent, credit))) if self.settings.mode != Mode::Off => {
-                    credit::grant(
-                        line,
-                        spent,
-                        credit,
-                        round.node.map(|it| it.pinned).unwrap_or_default(),
-                    );
-                }
-                (line, _) => line.into_iter().for_each(credit::withdraw),
-            }
         }
         self.pools = pools;
-        self.release_due_holds();
-        if let Some(NodeMemory { pinned, free, .. }) = round.node {
+        self.release_due_holds(stops_made);
+        let node = round.reading.map(|reading| reading.node);
+        if let Some(NodeMemory { pinned, free, .. }) = node {
             let charged = Bytes(spent[NODE_LINE as usize].unwrap_or_default().holdable);
             if surge::step(&mut self.surge, surge::Reading { charged, pinned, free }, now) {
                 self.link.emit(Event::Surge);
             }
             report.free = free;
         }
-        self.still = round.node.zip(spent[NODE_LINE as usize]).and_then(|(node, spent)| {
+        self.still = node.zip(spent[NODE_LINE as usize]).and_then(|(node, spent)| {
             let is_covered =
                 matches!(&report.pools[..], [only] if node.unused > only.pool.reserve_bytes + Bytes(WAKE_GAP));
-            Still::of(now, spent.all, self.credit(), is_covered)
+            Still::of(now, spent.all, self.credit(), is_covered).filter(|_| !self.guards_commit())
         });
 
-        report.held_processes = self.holds.count();
-        report.holds_total = self.holds.total();
+        report.held_processes = self.holds.count().max(self.freezer.held_processes());
+        report.holds_total = self.holds.total() + self.freezer.holds_total();
+        report.backing_off = self.waits.waiting();
         (report.victims, report.dying) =
             (self.evictor.ledger.victims(), self.evictor.ledger.dying());
         report.refused = self.evictor.ledger.refused();
@@ -147,9 +165,29 @@ impl Guard {
         report
     }
 
+    fn read_node(&mut self, must_be_exact: bool) -> Option<Reading> {
+        let host = self.sensor.read(must_be_exact)?;
+        self.evictor.host_shared = host.info.shared;
+        let node = self.roster.scope.as_ref().map_or(Some(host.node), |it| it.memory(host.node))?;
+        let protected =
+            self.roster.root.as_ref().map(|root| self.protected.refresh(root, must_be_exact));
+        Some(Reading { host, node, protected: protected.unwrap_or_default() })
+    }
+
+    /// Whether the probe has reported that since the last call.
+    fn has_reclaim_failed(&mut self, now: Moment) -> bool {
+        let at = Moment(self.line(NODE_LINE).map_or(0, |it| it.reclaim_failed_at.load(Relaxed)));
+        std::mem::replace(&mut self.reclaim_failed_at, at) != at && now.since(at) < RECLAIM_NEWS
+    }
+
     /// The least of any pool.
     pub fn credit(&self) -> Bytes {
         self.pools.iter().filter_map(|pool| pool.credit).min().unwrap_or_default().surplus()
+    }
+
+    /// One call can commit any amount, with no charge.
+    pub fn guards_commit(&self) -> bool {
+        self.pools.iter().any(|pool| pool.kind() == PoolKind::Commit)
     }
 
     /// Whether a pass would find all as the last one did.
@@ -157,52 +195,82 @@ impl Guard {
         let known = self.still.as_ref().zip(self.line(NODE_LINE));
         known.is_some_and(|(still, line)| still.lasts(line.spent.load(Relaxed), sys::now()))
             && self.holds.count() == 0
+            && self.freezer.is_idle()
             && self.evictor.ledger.victims().is_empty()
     }
 
+    /// Runs the rules for one pool, acts, and grants its credit. `None` if it cannot be read.
     fn judge(
         &mut self,
         guarded: &mut Guarded,
         spent: Option<Spent>,
-        round: &Round,
+        round: &mut Round,
     ) -> Option<PoolStatus> {
-        let mut pool = guarded.measure(round.node, &self.settings)?;
-        let is_threshold = guarded.is_threshold();
-        let crowded = (is_threshold && pool.headroom() <= Headroom::ZERO).then(|| pool.clone());
-        if crowded.is_some() {
-            // An eviction would not give offline work's cache back, so the cache rule sees to that.
-            let cache = self.roster.offline().filter_map(|member| member.cgroup.active_files());
-            pool.available_bytes = pool.available_bytes + cache.sum();
-        }
-        if !std::mem::replace(&mut guarded.crowded, crowded.is_some()) && crowded.is_some() {
-            self.link.emit(Event::Surge);
-        }
+        let (kind, path, line) = (guarded.kind(), guarded.path().to_owned(), guarded.line());
+        let mut measurement =
+            guarded.measure(round.reading.as_ref(), &mut self.sensor, &self.settings)?;
         let can_hold = self.kernel.as_ref().is_some_and(|kernel| kernel.can_hold);
-        let unholdable = spent.filter(|_| can_hold).map(|spent| guarded.spending.unholdable(spent));
-        // A platform's measure jumps as cache becomes active, so its slope foretells nothing.
-        let unholdable = if is_threshold { Some(Percent(0.0)) } else { unholdable };
-        let (path, line) = (guarded.path().to_owned(), guarded.line());
-        let overrun = self.holds.overrunning(line).any(|id| !self.evictor.ledger.was_killed(id));
+        let can_freeze = can_hold && kind != PoolKind::Commit && self.roster.can_freeze();
+        let lead =
+            if can_freeze { self.machine.lead(measurement.pool.total_bytes) } else { Bytes::ZERO };
+        let alerts = Alerts {
+            lead,
+            is_holding: self.is_holding_a_grower_at(line),
+            reclaim_fails: round.reclaim_fails && self.is_whole_host(kind),
+        };
+        guarded.advance = alerts.advance();
+        let pending = self.evictor.pending_within(&path, line);
+        if guarded.memory.is_near_line(&measurement.pool, pending, alerts)
+            && round.reading.is_some_and(|it| !it.host.is_exact)
+        {
+            round.reading = self.read_node(true);
+            measurement =
+                guarded.measure(round.reading.as_ref(), &mut self.sensor, &self.settings)?;
+        }
+        let crowded = self.discount_offline_cache(guarded, &mut measurement, alerts);
+        let pool = measurement.pool.clone();
+
+        // A platform's measure jumps as cache becomes active, and the committed total with each
+        // mapping, so their slopes foretell nothing.
+        let unholdable = match kind {
+            PoolKind::Threshold | PoolKind::Commit => Some(Percent(0.0)),
+            _ => spent.filter(|_| can_hold).map(|spent| guarded.spending.unholdable(spent)),
+        };
+        let overrun = self.machine.overrun(pool.total_bytes, pool.reserve_bytes);
+        let overrunning = self.holds.overrunning(line, overrun.times(0.25));
+        let overrunning: Vec<_> =
+            overrunning.filter(|id| !self.evictor.ledger.was_killed(*id)).collect();
+        let has_stranded =
+            |it: &Departure| it.has_stranded && it.member.cgroup.path().starts_with(&path);
         let pass = Pass {
             at: round.now,
-            kind: guarded.kind(),
+            kind,
             pool: pool.clone(),
-            pending: self.evictor.pending_within(&path),
+            pending,
             brake: unholdable.map_or(Brake::None, |unholdable| Brake::Hold { unholdable }),
-            overrun_limit: overrun.then_some(Bytes(OVERRUN_DEFICIT)),
-            stranded: round.stranding.iter().any(|member| member.cgroup.path().starts_with(&path)),
+            overrun_limit: (!overrunning.is_empty()).then_some(overrun),
+            stranded: round.has_stranded || round.departures.iter().any(has_stranded),
+            alerts,
             state: guarded.memory.clone(),
             candidates: None,
+            evidence: Default::default(),
             decisions: Vec::new(),
         };
-        let (outcome, members) = self.weigh(guarded, pass);
+        let shortage =
+            Shortage { guarded, measurement: &measurement, round, overrunning: &overrunning };
+        let (state, outcome, measured) = self.weigh(&shortage, pass);
+        guarded.memory = state;
+        let is_ram = !matches!(kind, PoolKind::Numa | PoolKind::Commit);
         for eviction in outcome.evictions {
-            let member = members.iter().find(|it| it.workload.id == eviction.victim.workload.id);
+            let (id, relief) = (eviction.victim.workload.id, eviction.victim.relief());
+            let member = measured.iter().map(|it| &it.member).find(|it| it.workload.id == id);
             self.evictor.evict(eviction, member, round.alarm, &self.link);
+            self.evictor.note_relief(id, relief.filter(|_| !is_ram).map(|relief| (line, relief)));
         }
         let is_asking = self.evictor.is_asking_within(&path);
         // Ahead of the probe's last resort.
-        let is_out_of_hand = overrun && pool.headroom().deficit() >= Bytes(OVERRUN_DEFICIT / 2);
+        let is_out_of_hand =
+            !overrunning.is_empty() && pool.headroom().deficit() >= overrun.times(0.5);
         if guarded.memory.has_waited_enough(&self.settings, &pool, is_asking) || is_out_of_hand {
             self.evictor.stop_waiting_within(&path, &self.link);
         }
@@ -210,12 +278,16 @@ impl Guard {
             self.link.emit(Event::NoRelief(Box::new(case)));
         }
         guarded.credit = Some(outcome.credit);
+        match self.line(line).zip(spent) {
+            Some((line, spent)) if self.settings.mode != Mode::Off => {
+                let (credit, pinned) = (outcome.credit, measurement.pinned);
+                credit::grant(line, spent, Grant { credit, pinned, alerts, overrun });
+            }
+            line => line.into_iter().for_each(|(line, _)| credit::withdraw(line)),
+        }
 
-        let mut outlook =
-            drop_off::step(&mut guarded.drop_off, &self.settings.drop_off, &pool, round.now);
-        let counts = |cause: &drop_off::Cause| !is_threshold || *cause == drop_off::Cause::Reserve;
-        outlook.drop_off =
-            outlook.drop_off.filter(counts).filter(|_| self.settings.mode != Mode::Off);
+        let outlook = self.look_ahead(guarded, &pool, alerts, round.now);
+        let is_threshold = !matches!(kind, PoolKind::Node | PoolKind::Limit);
         let status =
             PoolStatus { pool, outlook, unrelieved: outcome.unrelieved, is_threshold, crowded };
         if guarded.dropping_off != status.outlook.drop_off.is_some() {
@@ -225,69 +297,80 @@ impl Guard {
         Some(status)
     }
 
-    /// Runs the memory rule, and returns the workloads that it looked at too.
-    fn weigh(&mut self, guarded: &mut Guarded, pass: Pass) -> (memory::Outcome, Vec<Member>) {
-        let (path, line) = (guarded.path().to_owned(), guarded.line());
-        loop {
-            let (mut members, mut recalled, mut seen) = (Vec::new(), Vec::<Member>::new(), None);
-            let candidates = || {
-                members = self.roster.offline_now();
-                members.retain(|member| {
-                    member.cgroup.path().starts_with(&path)
-                        && !self.evictor.ledger.excludes(member.workload.id, self.settings.mode)
-                });
-                let weigh = |member| self.candidate(member, line, pass.at, &mut recalled);
-                seen.insert(Vec::from_iter(members.iter().filter_map(weigh))).clone()
-            };
-            let input = pass.input(&self.settings, &self.protect);
-            let outcome = memory::step(&mut guarded.memory, &input, candidates, pass.at);
-            let has_shrunk = |Eviction { victim, .. }: &Eviction| {
-                let member = recalled.iter().find(|it| it.workload.id == victim.workload.id);
-                let size = |usage: Option<Usage>| usage.map(|it| it.total());
-                member.is_some_and(|it| {
-                    !it.is_populated()
-                        || size(it.cgroup.usage()).map(|now| now + SHRINKAGE) < size(victim.usage)
-                })
-            };
-            if !outcome.evictions.iter().any(has_shrunk) {
-                self.link.record(Pass { candidates: seen, ..pass }, &outcome);
-                return (outcome, members);
-            }
-            self.weights.forget_latest();
-            guarded.memory = pass.state.clone();
-        }
+    fn is_whole_host(&self, kind: PoolKind) -> bool {
+        kind == PoolKind::Node && self.roster.scope.is_none()
     }
 
-    /// `None` if it has no processes. One that was not read afresh is added to `recalled`.
-    fn candidate(
+    /// An eviction would not give offline work's cache back to a platform's threshold, so the cache
+    /// rule sees to that. Returns the pool as it was, if that cache has brought it to its reserve.
+    fn discount_offline_cache(
         &self,
-        member: &Member,
-        line: u32,
+        guarded: &mut Guarded,
+        Measurement { pool, .. }: &mut Measurement,
+        alerts: Alerts,
+    ) -> Option<Pool> {
+        let is_crowded = guarded.kind() == PoolKind::Threshold
+            && pool.headroom() - alerts.lead <= Headroom::ZERO;
+        if !std::mem::replace(&mut guarded.crowded, is_crowded) && is_crowded {
+            self.link.emit(Event::Surge);
+        }
+        let crowded = is_crowded.then(|| pool.clone())?;
+        let cache = self.roster.offline().filter_map(|member| member.cgroup.active_files());
+        pool.available_bytes = pool.available_bytes + cache.sum();
+        Some(crowded)
+    }
+
+    /// How full any pool but the node's or a cgroup's is says nothing of the room for more work,
+    /// so only its reserve is a DropOff.
+    fn look_ahead(
+        &self,
+        guarded: &mut Guarded,
+        pool: &Pool,
+        alerts: Alerts,
         now: Moment,
-        recalled: &mut Vec<Member>,
-    ) -> Option<Candidate> {
-        let id = member.workload.id;
-        let probe = self.kernel.as_ref().filter(|_| !self.blindness.lasts(now));
-        let counters = probe.map(|it| it.counters.get(&id.0, 0).unwrap_or_default());
-        let usage = match counters.and_then(|it| self.weights.recall(id, Bytes(it.charged))) {
-            Some(usage) => {
-                let usage = usage?;
-                recalled.push(member.clone());
-                Some(usage)
-            }
-            None => member.is_populated().then(|| member.cgroup.usage())?,
+    ) -> drop_off::Outlook {
+        let at_line = Pool { reserve_bytes: pool.reserve_bytes + alerts.advance(), ..pool.clone() };
+        let outlook = drop_off::step(&mut guarded.drop_off, &self.settings.drop_off, &at_line, now);
+        let counts = |cause: &drop_off::Cause| {
+            matches!(guarded.kind(), PoolKind::Node | PoolKind::Limit)
+                || *cause == drop_off::Cause::Reserve
         };
-        let held = self.holds.holds(id);
-        Some(Candidate {
-            workload: member.workload.clone(),
-            usage,
-            growing: held || counters.is_none_or(|it| now.since(Moment(it.charged_at)) < GROWING),
-            held,
-            overrunning: self.holds.overrunning(line).any(|it| it == id),
-            evicted_often: self.evictor.ledger.history.evicted_often(member.workload.job(), now),
-            refused: self.evictor.ledger.is_refused(id),
-            culprit: usage.is_some_and(|usage| self.weights.has_surged(id, usage)),
-        })
+        let drop_off = outlook.drop_off.filter(counts).filter(|_| self.settings.mode != Mode::Off);
+        drop_off::Outlook { drop_off, ..outlook }
+    }
+
+    /// Runs the memory rule. Returns its new state, and the workloads that it looked at too.
+    fn weigh(
+        &mut self,
+        shortage: &Shortage<'_>,
+        pass: Pass,
+    ) -> (memory::State, memory::Outcome, Vec<Measured>) {
+        let (settings, protect) = (self.settings.clone(), self.protect.clone());
+        loop {
+            let (mut state, mut measured, mut seen) = (pass.state.clone(), Vec::new(), None);
+            let investigate = || {
+                let swap;
+                (measured, swap) = self.measure_offline(shortage.guarded, pass.at);
+                seen.insert(self.describe(&measured, swap, shortage)).clone()
+            };
+            let input = pass.input(&settings, &protect);
+            let outcome = memory::step_with(&mut state, &input, pass.alerts, investigate, pass.at);
+            let is_victim = |it: &&Measured| {
+                outcome
+                    .evictions
+                    .iter()
+                    .any(|eviction| eviction.victim.workload.id == it.member.workload.id)
+            };
+            if !measured.iter().filter(is_victim).any(Measured::has_shrunk) {
+                let (candidates, evidence) = seen.unzip();
+                self.link.record(
+                    Pass { candidates, evidence: evidence.unwrap_or_default(), ..pass },
+                    &outcome,
+                );
+                return (state, outcome, measured);
+            }
+            self.weights.forget_latest();
+        }
     }
 
     /// The probe has killed one process. A workload ends as a unit, so the rest follows.
@@ -319,28 +402,7 @@ impl Guard {
         self.evictor.evict(eviction, member.as_ref(), None, &self.link);
     }
 
-    /// A hold ends when its line has credit again, and in any case when it expires.
-    fn release_due_holds(&mut self) {
-        let now = sys::now();
-        let is_short = |line: u32| {
-            let pool = self.pools.iter().find(|pool| pool.line() == line);
-            pool.and_then(|pool| pool.credit).is_some_and(|credit| credit <= Headroom::ZERO)
-        };
-        let due = |hold: &Hold| {
-            let expired = now.since(Moment(hold.held_at)) >= self.settings.max_hold.0;
-            let ended = expired || self.settings.mode != Mode::Enforce;
-            ended
-                || !(is_short(hold.line) || self.evictor.ledger.is_doomed(CgroupId(hold.workload)))
-        };
-        for hold in self.holds.release(due, now) {
-            let (workload, after) = (CgroupId(hold.workload), now.since(Moment(hold.held_at)));
-            if !self.evictor.ledger.was_killed(workload) {
-                self.link.emit(Event::Resumed { workload, after });
-            }
-        }
-    }
-
-    fn line(&self, index: u32) -> Option<&Line> {
+    pub fn line(&self, index: u32) -> Option<&Line> {
         self.kernel.as_ref()?.lines.all().get(index as usize)
     }
 }

@@ -3,14 +3,15 @@
 use std::path::Path;
 
 use levee_common::NODE_LINE;
-use levee_policies::settings;
 use levee_policies::snapshot::Pool;
-use levee_policies::units::{Headroom, Name};
-use levee_policies::{drop_off, memory};
+use levee_policies::units::{Bytes, Headroom, Name};
+use levee_policies::{available, drop_off, memory, settings};
 
 use super::credit::SpendingHistory;
+use crate::cgroup::ProtectedCache;
 use crate::flight::PoolKind;
-use crate::roster::SharedLimit;
+use crate::roster::{HostLimit, SharedLimit};
+use crate::sense::host::{HostMemory, HostSensor};
 use crate::sense::node::NodeMemory;
 
 pub const NODE: &str = "node";
@@ -24,8 +25,31 @@ pub struct Guarded {
     pub dropping_off: bool,
     pub crowded: bool,
     pub spending: SpendingHistory,
+    /// Below a limited cgroup. The node's is part of each [`Reading`].
+    protected: ProtectedCache,
     /// The latest grant. `None` while the pool cannot be read.
     pub credit: Option<Headroom>,
+    /// How far ahead of the reserve the line lay at that grant.
+    pub advance: Bytes,
+}
+
+/// The node at one pass.
+#[derive(Clone, Copy)]
+pub struct Reading {
+    pub host: HostMemory,
+    /// The host's memory, or the scope's.
+    pub node: NodeMemory,
+    /// The part of its page cache that `memory.min` protects.
+    pub protected: Bytes,
+}
+
+/// A pool at one pass.
+pub struct Measurement {
+    pub pool: Pool,
+    /// What the probe follows, for the node and for NUMA nodes.
+    pub pinned: Bytes,
+    /// The page cache that has not been counted as available.
+    pub protected: Bytes,
 }
 
 impl Guarded {
@@ -39,7 +63,9 @@ impl Guarded {
             dropping_off: false,
             crowded: false,
             spending: SpendingHistory::default(),
+            protected: ProtectedCache::default(),
             credit: None,
+            advance: Bytes::ZERO,
         }
     }
 
@@ -47,16 +73,21 @@ impl Guarded {
         self.limit.as_ref().map_or(NODE_LINE, |limit| limit.line)
     }
 
-    /// It stands for a platform's own threshold, and so counts page cache that is in use.
-    pub fn is_threshold(&self) -> bool {
-        self.limit.as_ref().is_some_and(|limit| limit.threshold.is_some())
+    pub fn kind(&self) -> PoolKind {
+        match &self.limit {
+            None => PoolKind::Node,
+            Some(SharedLimit { threshold: Some(_), .. }) => PoolKind::Threshold,
+            Some(SharedLimit { host_limit: Some(HostLimit::Numa(_)), .. }) => PoolKind::Numa,
+            Some(SharedLimit { host_limit: Some(HostLimit::Commit), .. }) => PoolKind::Commit,
+            Some(_) => PoolKind::Limit,
+        }
     }
 
-    pub fn kind(&self) -> PoolKind {
-        match self.limit {
-            None => PoolKind::Node,
-            Some(_) if self.is_threshold() => PoolKind::Threshold,
-            Some(_) => PoolKind::Limit,
+    /// Empty unless it is the pool of some NUMA nodes.
+    pub fn numa_nodes(&self) -> &[u32] {
+        match self.limit.as_ref().and_then(|limit| limit.host_limit.as_ref()) {
+            Some(HostLimit::Numa(nodes)) => &nodes.0,
+            _ => &[],
         }
     }
 
@@ -65,23 +96,63 @@ impl Guarded {
         self.limit.as_ref().map_or(Path::new(""), |limit| limit.cgroup.path())
     }
 
-    pub fn measure(&self, node: Option<NodeMemory>, settings: &settings::Memory) -> Option<Pool> {
-        let (total_bytes, available_bytes, reserve_bytes) = match &self.limit {
+    /// Whether held work must stay held.
+    pub fn is_short(&self) -> bool {
+        self.credit.is_some_and(|credit| credit.surplus() <= self.advance)
+    }
+
+    pub fn measure(
+        &mut self,
+        reading: Option<&Reading>,
+        sensor: &mut HostSensor,
+        settings: &settings::Memory,
+    ) -> Option<Measurement> {
+        let (mut pinned, mut protected) = (Bytes::ZERO, Bytes::ZERO);
+        let (total_bytes, available, reserve_bytes) = match &self.limit {
             None => {
-                (node?.total, node?.available, settings.node_reserve(node?.total) + node?.excess)
+                let node = reading?.node;
+                (pinned, protected) = (node.pinned, reading?.protected);
+                (node.total, node.available, settings.node_reserve(node.total) + node.excess)
             }
             Some(SharedLimit { cgroup, threshold: Some(threshold), .. }) => {
                 let (total, used) = match cgroup.path().parent() {
-                    None => (node?.total, node?.working_set),
+                    // The kubelet counts the hugepage pool as part of the node.
+                    None => (
+                        reading?.node.total + reading?.host.info.hugetlb,
+                        reading?.node.working_set,
+                    ),
                     Some(_) => (cgroup.limit()?, cgroup.working_set()?),
                 };
                 (total, total - used, threshold.reserve)
             }
+            Some(SharedLimit { host_limit: Some(HostLimit::Numa(nodes)), .. }) => {
+                let host = &reading?.host;
+                let (part, cache) = sensor.read_numa(nodes, host)?;
+                let share_of_cache = cache.0 as f64 / host.info.cache.0.max(1) as f64;
+                (pinned, protected) = (part.pinned, reading?.protected.times(share_of_cache));
+                let host_reserve = settings.node_reserve(host.node.total);
+                (
+                    part.total,
+                    part.available,
+                    available::numa_reserve(host_reserve, host.node.total, part.total),
+                )
+            }
+            Some(SharedLimit { host_limit: Some(HostLimit::Commit), .. }) => {
+                let commit = reading?.host.info.commit;
+                let excess = commit.committed - commit.limit;
+                (commit.limit, commit.room(), settings.shared_reserve(commit.limit) + excess)
+            }
             Some(SharedLimit { cgroup, .. }) => {
                 let limit = cgroup.limit()?;
+                protected = self.protected.refresh(cgroup, false);
                 (limit, limit - cgroup.charged_usage()?.total(), settings.shared_reserve(limit))
             }
         };
-        Some(Pool { name: self.name.clone(), total_bytes, available_bytes, reserve_bytes })
+        let (name, available_bytes) = (self.name.clone(), available - protected);
+        Some(Measurement {
+            pool: Pool { name, total_bytes, available_bytes, reserve_bytes },
+            pinned,
+            protected,
+        })
     }
 }

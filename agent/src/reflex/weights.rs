@@ -6,12 +6,10 @@
 
 use std::time::Duration;
 
+use levee_policies::growth::History;
 use levee_policies::snapshot::{Sample, Snapshot, Usage};
 use levee_policies::units::{Bytes, CgroupId, Moment};
 use rustc_hash::FxHashMap;
-
-/// More than the ordinary churn of a steady workload in two ticks.
-const SURGE: Bytes = Bytes::mib(8);
 
 /// Longer than a measurement stays the latest.
 const BLIND_FOR: Duration = Duration::from_secs(5);
@@ -38,23 +36,37 @@ impl Blindness {
 
 #[derive(Default)]
 pub struct Weights {
-    latest: FxHashMap<CgroupId, (Bytes, Option<Usage>)>,
-    /// A tick before that.
-    earlier: FxHashMap<CgroupId, Bytes>,
+    latest: FxHashMap<CgroupId, (Bytes, Option<Size>)>,
+    pub history: History,
 }
 
+/// A workload's memory, and what it has in swap.
+pub type Size = (Usage, Bytes);
+
 impl Weights {
+    /// With a history of these two snapshots alone.
     pub fn of(previous: &Snapshot, snapshot: &Snapshot) -> Self {
+        let mut history = History::default();
+        for snapshot in [previous, snapshot].into_iter().filter(|it| it.at > Moment::default()) {
+            history.note(
+                snapshot,
+                snapshot.workloads.iter().filter_map(|it| Some(it.memory?.total())).sum(),
+            );
+        }
+        Self::new(snapshot, history)
+    }
+
+    pub fn new(snapshot: &Snapshot, history: History) -> Self {
         let weight = |it: &Sample| {
             it.workload.offline.as_ref()?;
-            let usage = if it.populated { Some(it.memory?) } else { None };
-            Some((it.workload.id, (it.signals.charged_bytes?, usage)))
+            let size = if it.populated {
+                Some((it.memory?, it.swap_bytes.unwrap_or_default()))
+            } else {
+                None
+            };
+            Some((it.workload.id, (it.signals.charged_bytes?, size)))
         };
-        let size = |it: &Sample| Some((it.workload.id, it.memory?.total()));
-        Self {
-            latest: snapshot.workloads.iter().filter_map(weight).collect(),
-            earlier: previous.running_offline().filter_map(size).collect(),
-        }
+        Self { latest: snapshot.workloads.iter().filter_map(weight).collect(), history }
     }
 
     /// After this every workload is read again.
@@ -62,13 +74,8 @@ impl Weights {
         self.latest.clear();
     }
 
-    /// One that is new has grown from nothing.
-    pub fn has_surged(&self, id: CgroupId, now: Usage) -> bool {
-        now.total() >= self.earlier.get(&id).copied().unwrap_or_default() + SURGE
-    }
-
     /// `charged` is the workload's running total now. `Some(None)` if it had no processes.
-    pub fn recall(&self, id: CgroupId, charged: Bytes) -> Option<Option<Usage>> {
-        self.latest.get(&id).filter(|(then, _)| *then == charged).map(|(_, usage)| *usage)
+    pub fn recall(&self, id: CgroupId, charged: Bytes) -> Option<Option<Size>> {
+        self.latest.get(&id).filter(|(then, _)| *then == charged).map(|(_, size)| *size)
     }
 }

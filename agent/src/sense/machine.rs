@@ -30,6 +30,11 @@ pub fn cpu<'a>(roster: &Roster, doing_io: impl Iterator<Item = &'a Member>) -> O
 /// Those that have ever been used. Mapped devices are left out: IO that a limit holds back on the
 /// disk below makes them look saturated.
 pub fn devices() -> BTreeMap<String, Device> {
+    devices_and_names().0
+}
+
+/// The same, and the name of every block device.
+pub fn devices_and_names() -> (BTreeMap<String, Device>, Vec<String>) {
     let device = |it: DiskStat| {
         let transfers = Transfers {
             bytes: Bytes((it.sectors_read + it.sectors_written) * SECTOR),
@@ -41,7 +46,9 @@ pub fn devices() -> BTreeMap<String, Device> {
         (transfers.operations > 0 && !is_mapped)
             .then(|| (format!("{}:{}", it.major, it.minor), device))
     };
-    procfs::diskstats().unwrap_or_default().into_iter().filter_map(device).collect()
+    let all = procfs::diskstats().unwrap_or_default();
+    let names = all.iter().map(|it| it.name.clone()).collect();
+    (all.into_iter().filter_map(device).collect(), names)
 }
 
 /// The device itself, or for a mapped one what lies at the bottom of it.

@@ -36,29 +36,48 @@ pub struct NodeMemory {
     pub excess: Bytes,
 }
 
-/// Keeps the file open and its buffer grown, so that a reading needs no new memory.
-pub struct NodeSensor {
+/// Keeps a file open and its buffer grown, so that a reading needs no new memory.
+pub struct KeptFile {
     file: File,
     text: String,
 }
 
-impl NodeSensor {
-    pub fn open() -> Result<Self> {
-        let file = File::open(ZONEINFO).with_context(|| format!("opening {ZONEINFO}"))?;
+impl KeptFile {
+    pub fn open(path: &str) -> Result<Self> {
+        let file = File::open(path).with_context(|| format!("opening {path}"))?;
         Ok(Self { file, text: String::new() })
     }
 
-    pub fn read(&mut self, scope: Option<&Scope>) -> Option<NodeMemory> {
+    pub fn read(&mut self) -> Option<&str> {
         self.text.clear();
         self.file.rewind().ok()?;
         (&self.file).take(u64::MAX).read_to_string(&mut self.text).ok()?;
-        let zones = parse(&self.text, procfs::page_size())?;
+        Some(&self.text)
+    }
+}
+
+pub struct NodeSensor(KeptFile);
+
+impl NodeSensor {
+    pub fn open() -> Result<Self> {
+        KeptFile::open(ZONEINFO).map(Self)
+    }
+
+    pub fn read(&mut self, scope: Option<&Scope>) -> Option<NodeMemory> {
+        let zones = parse(self.0.read()?, procfs::page_size())?;
         // Memory that the kernel sets up only when it is needed is free, but in no zone yet.
         let spare = Bytes(sysinfo().ok()?.ram_total()) - zones.total;
         let [total, available, free] =
             [zones.total, zones.available, zones.free].map(|it| it + spare);
         let host = NodeMemory { total, available, free, ..zones };
         scope.map_or(Some(host), |scope| scope.memory(host))
+    }
+
+    /// One NUMA node's part of the last reading.
+    pub fn of_numa_node(&self, node: u32) -> Option<NodeMemory> {
+        let sections = self.0.text.split("Node ");
+        let own: Vec<_> = sections.filter(|it| it.starts_with(&format!("{node},"))).collect();
+        parse(&own.concat(), procfs::page_size())
     }
 }
 

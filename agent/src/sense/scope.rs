@@ -69,7 +69,6 @@ impl Scope {
 
     /// Rises whenever its own limit makes the kernel reclaim.
     pub fn reclaims(&self) -> u64 {
-        let file = if self.cgroup.is_legacy() { "memory.events" } else { "memory.events.local" };
-        ["max", "high"].into_iter().filter_map(|key| self.cgroup.counter(file, key)).sum()
+        self.cgroup.own_limit_hits()
     }
 }

@@ -4,6 +4,7 @@
 //! workload that has had no turn on a CPU is as it was. So is the memory of one that has charged
 //! nothing, if its total is the same.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use levee_common::{Counters, UNPLACED};
@@ -14,6 +15,7 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::machine;
 use super::scope::Scope;
+use super::stacks::Stacks;
 use crate::cgroup::{KeptFiles, keyed};
 use crate::probes::{Probe, Probes, Totals};
 use crate::roster::{Member, Roster};
@@ -33,6 +35,9 @@ pub struct Sampler {
     /// The node's locked pages when all workloads were last read.
     locked: u64,
     traces: FxHashMap<CgroupId, Trace>,
+    pub stacks: Arc<Stacks>,
+    /// The block devices that there were when `stacks` was read.
+    devices: Vec<String>,
 }
 
 /// What tells whether a workload's last sample still holds.
@@ -41,6 +46,8 @@ struct Trace {
     index: usize,
     ran_at: u64,
     throttled_above: u64,
+    /// How often the limits above it that hold only online work have been reached.
+    limit_hits_above: u64,
     /// It did not run between its last two readings, so it cannot without a new turn.
     resting: bool,
     charged_total: Option<Bytes>,
@@ -65,7 +72,16 @@ impl Sampler {
             .map(|parent| (parent.path(), parent.throttled_periods()))
             .filter(|(_, periods)| *periods > 0)
             .collect();
+        let limits: Vec<_> =
+            roster.online_limits.iter().map(|it| (it.path(), it.own_limit_hits())).collect();
         self.ticks += 1;
+        let (mut devices, used) = machine::devices_and_names();
+        if std::mem::replace(&mut self.devices, used) != self.devices
+            || self.ticks.is_multiple_of(REFRESH_EVERY)
+        {
+            self.stacks = Arc::new(Stacks::of_this_host());
+        }
+        self.stacks.merge_devices(&mut devices);
         // Locking cached files pins memory, with no charge and no change of any total.
         let locked = keyed(vmstat, "nr_unevictable").unwrap_or(0);
         let is_in_doubt = totals.is_incomplete || locked.abs_diff(self.locked) > LOCKED_PAGES;
@@ -92,13 +108,22 @@ impl Sampler {
                 index,
                 ran_at: counters.map_or(0, |it| it.ran_at),
                 throttled_above: ancestors.map(|(_, periods)| periods).sum(),
+                limit_hits_above: limits
+                    .iter()
+                    .filter(|(path, _)| member.cgroup.path().starts_with(path))
+                    .map(|(_, hits)| hits)
+                    .sum(),
                 resting: false,
                 charged_total: None,
                 populated_at: last.map_or(at, |(trace, _)| trace.populated_at),
                 io_at: at,
                 files: files.unwrap_or_default(),
             };
-            let signals = signals(member, probes, counters.unwrap_or_default(), &mut totals);
+            let mut signals = signals(member, probes, counters.unwrap_or_default(), &mut totals);
+            if probes.runs(Probe::Disk) {
+                signals.disks =
+                    signals.disks.map(|it| self.stacks.merge_disks(it, || member.cgroup.disks()));
+            }
             let sample = measure(member, signals, &mut trace, last.filter(|_| !is_due));
             let was_idle = last.is_some_and(|(old, then)| {
                 old.ran_at == trace.ran_at && then.cpu.is_some() && then.cpu == sample.cpu
@@ -120,19 +145,17 @@ impl Sampler {
             sample
         };
         let workloads = roster.members.iter().enumerate().map(sample).collect();
-        let (scanned, in_scope) =
-            (|by| keyed(vmstat, by), roster.scope.as_ref().map_or(0, Scope::reclaims));
-        let node_reclaim = scanned("pgscan_kswapd").zip(scanned("pgscan_direct"));
+        let in_scope = roster.scope.as_ref().map_or(0, Scope::reclaims);
         let does_io = |it: &&Member| {
             self.traces.get(&it.workload.id).is_some_and(|it| at.since(it.io_at) < IO_PAUSE)
         };
         Snapshot {
             at,
-            node_reclaim: node_reclaim.map(|(a, b)| a + b + in_scope),
+            node_reclaim: node_reclaim(vmstat).map(|count| count + in_scope),
             cpu: machine::cpu(roster, roster.members.iter().filter(does_io)),
-            devices: machine::devices(),
+            devices,
             workloads,
-            ends_rest: false,
+            ..Snapshot::default()
         }
     }
 
@@ -140,6 +163,20 @@ impl Sampler {
     pub fn populated_at(&self, id: CgroupId) -> Option<Moment> {
         self.traces.get(&id).map(|trace| trace.populated_at)
     }
+}
+
+/// Newer kernels count reclaim at a cgroup's limit in `pgscan_direct`, but never in `allocstall`.
+pub fn node_reclaim(vmstat: &str) -> Option<u64> {
+    let stalls = vmstat.lines().filter(|line| line.starts_with("allocstall"));
+    let stalls = stalls.filter_map(|line| line.rsplit(' ').next()?.parse::<u64>().ok());
+    Some(keyed(vmstat, "pgscan_kswapd")? + stalls.sum::<u64>())
+}
+
+/// The host's anonymous, shared and unevictable pages, and its unreclaimable slab.
+pub fn pinned(vmstat: &str) -> Option<Bytes> {
+    let kinds = ["nr_active_anon", "nr_inactive_anon", "nr_unevictable", "nr_slab_unreclaimable"];
+    let pages: u64 = kinds.into_iter().map(|kind| keyed(vmstat, kind)).sum::<Option<_>>()?;
+    Some(Bytes(pages * procfs::page_size()))
 }
 
 fn measure(
@@ -179,7 +216,8 @@ fn measure(
         return Sample { workload, populated, cpu, signals, ..sample.clone() };
     }
     let (populated, (memory, cache)) = (member.is_populated(), cgroup.memory(trace.charged_total));
-    let (swap_bytes, limit_hits) = (cgroup.swap(), cgroup.limit_hits());
+    let swap_bytes = cgroup.swap();
+    let limit_hits = cgroup.limit_hits().map(|own| own + trace.limit_hits_above);
     Sample { workload, populated, memory, cache, cpu, swap_bytes, limit_hits, signals }
 }
 
@@ -191,6 +229,7 @@ fn signals(member: &Member, probes: &Probes, counters: Counters, totals: &mut To
         charged_bytes: probes.runs(Probe::Memory).then_some(Bytes(counters.charged)),
         stalled_seconds: seconds(Probe::Stall, counters.stalled)
             .or_else(|| cgroup.pressure("memory.pressure")),
+        stalled_threads: probes.runs(Probe::Stall).then_some(counters.stalled_threads),
         waited_seconds: seconds(Probe::Load, counters.waited)
             .or_else(|| cgroup.pressure("cpu.pressure")),
         waited_behind_offline_seconds: seconds(Probe::Load, counters.waited_behind_offline)

@@ -49,14 +49,34 @@ pub fn load<T: DeserializeOwned>(path: &Path, newest: u32) -> Result<Option<T>> 
     .with_context(|| format!("reading {}", path.display()))
 }
 
+/// As [`load`], for a journal that is about to be written again. One that cannot be read is set
+/// aside first, since it is the only record of what must be undone.
+pub fn load_or_set_aside<T: DeserializeOwned>(path: &Path, newest: u32) -> Result<Option<T>> {
+    load(path, newest).with_context(|| format!("the file is kept as {}", set_aside(path).display()))
+}
+
 /// Replaces a whole document, so that a crash leaves the old one or the new.
 pub fn store<T: Serialize>(path: &Path, format: u32, content: &T) -> Result<()> {
+    replace(path, format, content, File::sync_data)
+}
+
+/// The same, for a document that means nothing after a reboot, and so need not reach the disk.
+pub fn store_until_reboot<T: Serialize>(path: &Path, format: u32, content: &T) -> Result<()> {
+    replace(path, format, content, |_| Ok(()))
+}
+
+fn replace<T: Serialize>(
+    path: &Path,
+    format: u32,
+    content: &T,
+    sync: fn(&File) -> io::Result<()>,
+) -> Result<()> {
     let replace = || -> io::Result<()> {
         path.parent().map_or(Ok(()), create_private_dir)?;
         let draft = path.with_extension("new");
         let mut file = private_file().write(true).truncate(true).open(&draft)?;
         file.write_all(&serde_json::to_vec(&Versioned { format, content })?)?;
-        file.sync_data()?;
+        sync(&file)?;
         fs::rename(draft, path)
     };
     replace().with_context(|| format!("writing {}", path.display()))
@@ -69,8 +89,13 @@ pub fn remove(path: &Path) -> Result<()> {
     }
 }
 
+/// Where [`set_aside`] puts a file.
+pub fn aside(file: &Path) -> PathBuf {
+    file.with_added_extension("unreadable")
+}
+
 /// Keeps a file that cannot be read from being overwritten, and returns where it is then.
 pub fn set_aside(file: &Path) -> PathBuf {
-    let aside = file.with_added_extension("unreadable");
+    let aside = aside(file);
     if fs::rename(file, &aside).is_ok() { aside } else { file.into() }
 }

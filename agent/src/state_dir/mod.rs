@@ -1,6 +1,7 @@
 //! Where the agent keeps its files, and the locks that keep two agents apart.
 
 mod files;
+mod lines;
 
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
@@ -8,7 +9,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-pub use files::{Versioned, create_private_dir, load, private_file, remove, set_aside, store};
+pub use files::{
+    Versioned, aside, create_private_dir, load, load_or_set_aside, private_file, remove, set_aside,
+    store, store_until_reboot,
+};
+pub use lines::json_lines;
 
 /// Taken by every agent that enforces, whatever its state directory: two would each evict for the
 /// same shortage.

@@ -7,7 +7,10 @@ use std::io;
 use std::num::NonZeroUsize;
 use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
 use std::ptr::{self, NonNull};
+use std::time::Duration;
 
 use aya::Pod;
 use aya::maps::{HashMap, IterableMap, MapData};
@@ -15,16 +18,22 @@ use levee_common::{Alarm, Line, MAX_LINES};
 use levee_policies::units::Moment;
 use libbpf_rs::libbpf_sys::bpf_map_lookup_batch;
 use nix::errno::Errno;
+use nix::fcntl::{OFlag, open};
 use nix::libc;
 use nix::sys::mman::{MapFlags, ProtFlags, mmap, munmap};
-use nix::sys::signal::Signal;
+use nix::sys::signal::{
+    SaFlags, SigAction, SigEvent, SigHandler, SigSet, SigevNotify, Signal, sigaction,
+};
+use nix::sys::stat::Mode;
+use nix::sys::timer::{Expiration, Timer, TimerSetTimeFlags};
 use nix::time::ClockId;
+use nix::unistd::{Pid, gettid, write};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 /// The clock that the probes use.
 pub fn now() -> Moment {
-    let time = ClockId::CLOCK_MONOTONIC.now().map(std::time::Duration::from).unwrap_or_default();
+    let time = ClockId::CLOCK_MONOTONIC.now().map(Duration::from).unwrap_or_default();
     Moment(time.as_nanos() as u64)
 }
 
@@ -50,12 +59,45 @@ impl PidFd {
 
 /// Gives the calling thread the lowest real-time priority or, failing that, the best ordinary one.
 pub fn raise_thread_priority() -> Result<(), Errno> {
-    let lowest = libc::sched_param { sched_priority: 1 };
+    // SAFETY: the call takes no pointers.
+    let nice = Errno::result(unsafe { libc::setpriority(libc::PRIO_PROCESS, 0, -20) });
+    set_real_time(gettid(), true).or(nice.map(drop))
+}
+
+/// Moves a thread to the lowest real-time priority, or back to its ordinary one.
+pub fn set_real_time(thread: Pid, is_real_time: bool) -> Result<(), Errno> {
+    let policy = if is_real_time { libc::SCHED_FIFO } else { libc::SCHED_OTHER };
+    let priority = libc::sched_param { sched_priority: is_real_time.into() };
     // SAFETY: the pointer comes from a reference.
-    Errno::result(unsafe { libc::sched_setscheduler(0, libc::SCHED_FIFO, &lowest) })
-        // SAFETY: the call takes no pointers.
-        .or_else(|_| Errno::result(unsafe { libc::setpriority(libc::PRIO_PROCESS, 0, -20) }))
-        .map(drop)
+    Errno::result(unsafe { libc::sched_setscheduler(thread.as_raw(), policy, &priority) }).map(drop)
+}
+
+pub fn is_real_time(thread: Pid) -> bool {
+    // SAFETY: the call takes no pointers.
+    unsafe { libc::sched_getscheduler(thread.as_raw()) == libc::SCHED_FIFO }
+}
+
+/// Runs `call`, and keeps interrupting its system calls once it has taken longer than `limit`.
+pub fn with_time_limit<T>(limit: Duration, call: impl FnOnce() -> T) -> Result<T, Errno> {
+    extern "C" fn do_nothing(_: libc::c_int) {}
+    let action = SigAction::new(SigHandler::Handler(do_nothing), SaFlags::empty(), SigSet::empty());
+    // SAFETY: the handler does nothing, and the agent has no other use for this signal.
+    unsafe { sigaction(Signal::SIGALRM, &action) }?;
+    let (signal, thread_id) = (Signal::SIGALRM, gettid().as_raw());
+    let this_thread = SigEvent::new(SigevNotify::SigevThreadId { signal, thread_id, si_value: 0 });
+    let mut timer = Timer::new(ClockId::CLOCK_MONOTONIC, this_thread)?;
+    timer.set(Expiration::Interval(limit.into()), TimerSetTimeFlags::empty())?;
+    Ok(call())
+}
+
+/// Keeps a child from inheriting the agent's exemption from the OOM killer.
+pub fn without_oom_exemption(command: &mut Command) -> &mut Command {
+    let reset = || {
+        let file = open(c"/proc/self/oom_score_adj", OFlag::O_WRONLY, Mode::empty())?;
+        Ok(write(file, b"0").map(drop)?)
+    };
+    // SAFETY: between the fork and the exec, it only makes system calls and allocates nothing.
+    unsafe { command.pre_exec(reset) }
 }
 
 pub fn lock_memory(addresses: Range<u64>) -> Result<(), Errno> {

@@ -12,14 +12,18 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use levee_policies::throttle::Limit;
 use levee_policies::units::{CgroupId, Name};
+use nix::libc;
 use serde::{Deserialize, Serialize};
 
 use super::knob::{self, Knob};
+use super::squeeze;
 use crate::cgroup::{Cgroup, is_gone};
 use crate::journal::{Address, boot_id};
 use crate::state_dir;
 
 const FORMAT: u32 = 1;
+/// How the warning about a limit that could not be lifted begins.
+pub const CANNOT_RESTORE: &str = "cannot restore";
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 struct Entry {
@@ -59,6 +63,37 @@ pub struct InForce {
 pub struct Report {
     pub in_force: Vec<InForce>,
     pub warnings: Vec<String>,
+    /// One for each limit that was ordered.
+    pub verdicts: Vec<Verdict>,
+    /// A cache is being cut in steps, and the next is due.
+    pub is_unfinished: bool,
+}
+
+/// Whether a limit holds, by Levee's doing or because the cgroup's own is as tight.
+#[derive(Clone, Debug)]
+pub struct Verdict {
+    pub cgroup: CgroupId,
+    pub limit: Limit,
+    /// Why it does not.
+    pub failure: Option<String>,
+}
+
+impl Report {
+    fn note(&mut self, cgroup: &Cgroup, limit: Limit, outcome: io::Result<()>) {
+        let failure = outcome.err().map(|error| match error.raw_os_error() {
+            Some(libc::ENOENT) => "it has no such file, since its controller is not enabled".into(),
+            _ => error.to_string(),
+        });
+        // Cgroups vanish all the time.
+        if let Some(why) = failure.as_ref().filter(|_| cgroup.read("cgroup.events").is_ok()) {
+            self.warnings.push(format!(
+                "cannot set {} of {}: {why}",
+                Knob::of(&limit).file(),
+                cgroup.name()
+            ));
+        }
+        self.verdicts.push(Verdict { cgroup: cgroup.id(), limit, failure });
+    }
 }
 
 pub struct Book {
@@ -69,38 +104,50 @@ pub struct Book {
 }
 
 impl Book {
+    /// Takes over what is left in the journal: the limits that an earlier agent's undo has failed on.
     pub fn new(file: PathBuf) -> Result<Self> {
-        Ok(Self { file, boot_id: boot_id()?, entries: BTreeMap::new(), journalled: Vec::new() })
+        let (boot_id, mut entries) = (boot_id()?, BTreeMap::new());
+        let left = state_dir::load::<Journal>(&file, FORMAT).ok().flatten();
+        let journalled =
+            left.filter(|it| it.boot_id == boot_id).map(|it| it.throttles).unwrap_or_default();
+        for entry in &journalled {
+            if let Ok(Some(cgroup)) = entry.cgroup.find(&Cgroup::root()?) {
+                entries
+                    .insert((cgroup.id(), entry.knob.clone()), (Arc::new(cgroup), entry.clone()));
+            }
+        }
+        Ok(Self { file, boot_id, entries, journalled })
     }
 
     /// Makes these the only limits in force. One that fails affects no other.
     pub fn reconcile(&mut self, limits: &[(Arc<Cgroup>, Limit)]) -> Report {
         let mut report = Report::default();
-        let mut complain = |cgroup: &Cgroup, knob: &Knob, error: io::Error| {
-            let (name, file) = (cgroup.name(), knob.file());
-            let exists = cgroup.read("cgroup.events").is_ok();
-            let why =
-                if is_gone(&error) { "it has no such file".into() } else { error.to_string() };
-            report.warnings.extend(exists.then(|| format!("cannot set {file} of {name}: {why}")));
-        };
-
         let mut unwanted = std::mem::take(&mut self.entries);
         let mut wanted = Vec::new();
         for (cgroup, limit) in limits {
-            let (key, limit) = ((cgroup.id(), Knob::of(limit)), knob::nearest(cgroup, limit));
-            match plan(cgroup, limit, unwanted.get(&key).map(|(_, entry)| entry)) {
+            let (key, mut nearest) =
+                ((cgroup.id(), Knob::of(limit)), knob::nearest(cgroup, limit).clone());
+            if let Limit::Cache { memory_bytes } = &mut nearest {
+                let can_go_on;
+                (*memory_bytes, can_go_on) = squeeze::next_step(cgroup, *memory_bytes);
+                report.is_unfinished |= can_go_on;
+            }
+            match plan(cgroup, &nearest, unwanted.get(&key).map(|(_, entry)| entry)) {
                 Ok(Some((entry, change))) => {
                     unwanted.remove(&key);
                     self.entries.insert(key.clone(), (cgroup.clone(), entry));
-                    wanted.push((cgroup, limit, key.1, change));
+                    wanted.push((cgroup, nearest, key.1, change));
                 }
-                Ok(None) => {}
-                Err(error) => complain(cgroup, &key.1, error),
+                planned => report.note(cgroup, nearest, planned.map(drop)),
             }
         }
         for (key, (cgroup, entry)) in unwanted {
             if let Err(error) = entry.undo(&cgroup) {
-                complain(&cgroup, &entry.knob, error);
+                report.warnings.push(format!(
+                    "{CANNOT_RESTORE} {} of {}: {error}",
+                    entry.knob.file(),
+                    cgroup.name()
+                ));
                 self.entries.insert(key, (cgroup, entry));
             }
         }
@@ -108,17 +155,21 @@ impl Book {
         let journalled = self.journal();
         for (cgroup, limit, knob, change) in wanted {
             let made = match change {
-                Some(_) if journalled.is_err() => continue,
+                Some(_) if journalled.is_err() => {
+                    let failure = Some("the journal cannot be written".into());
+                    report.verdicts.push(Verdict { cgroup: cgroup.id(), limit, failure });
+                    continue;
+                }
                 Some(value) => knob.write(cgroup, &value),
                 None => Ok(()),
             };
-            match made {
-                Ok(()) => {
-                    report.in_force.push(InForce { cgroup: cgroup.name(), limit: limit.clone() })
-                }
-                Err(error) => complain(cgroup, &knob, error),
+            if made.is_ok() {
+                report.in_force.push(InForce { cgroup: cgroup.name(), limit: limit.clone() });
             }
+            report.note(cgroup, limit, made);
         }
+        report.is_unfinished &=
+            report.verdicts.iter().all(|it| it.limit.kind() != "cache" || it.failure.is_none());
         report
             .warnings
             .extend(journalled.err().map(|it| format!("nothing new is throttled: {it:#}")));
@@ -133,7 +184,7 @@ impl Book {
         let journal = Journal { boot_id: self.boot_id.clone(), throttles };
         match journal.throttles[..] {
             [] => state_dir::remove(&self.file)?,
-            _ => state_dir::store(&self.file, FORMAT, &journal)?,
+            _ => state_dir::store_until_reboot(&self.file, FORMAT, &journal)?,
         }
         self.journalled = journal.throttles;
         Ok(())
@@ -148,6 +199,7 @@ fn plan(
 ) -> io::Result<Option<(Entry, Option<String>)>> {
     let knob = Knob::of(limit);
     let current = knob.read(cgroup)?;
+    cgroup.ensure_twin_matches(knob.file())?;
     let earlier = earlier.filter(|entry| entry.ours.contains(&current));
     let original = earlier.map_or(&current, |entry| &entry.original).clone();
     Ok(knob::value(limit, &original).map(|value| {
@@ -158,17 +210,33 @@ fn plan(
     }))
 }
 
-/// Undoes what a dead agent's journal lists, removes it, and returns how many throttles that was.
+/// Undoes what a dead agent's journal lists, and returns how many throttles that was. What cannot
+/// be undone stays in the journal, for the next agent to take over.
 pub fn undo(file: &Path, root: &Cgroup) -> Result<usize> {
-    let Some(journal) = state_dir::load::<Journal>(file, FORMAT)? else { return Ok(0) };
-    let entries = if journal.boot_id == boot_id()? { &journal.throttles[..] } else { &[] };
-    let undo = |entry: &Entry| {
-        let undone =
-            entry.cgroup.find(root).and_then(|it| it.map_or(Ok(false), |it| entry.undo(&it)));
-        undone.with_context(|| format!("restoring {} of {}", entry.knob.file(), entry.cgroup))
+    let Some(mut journal) = state_dir::load_or_set_aside::<Journal>(file, FORMAT)? else {
+        return Ok(0);
     };
-    // Every one is tried before any failure is reported.
-    let outcomes: Vec<_> = entries.iter().map(undo).collect();
-    let undone = outcomes.into_iter().map(|it| it.map(usize::from)).sum::<Result<_>>()?;
-    state_dir::remove(file).map(|()| undone)
+    let (is_of_this_boot, mut undone, mut failure) = (journal.boot_id == boot_id()?, 0, None);
+    journal.throttles.retain(|entry| {
+        let found = if is_of_this_boot { entry.cgroup.find(root) } else { Ok(None) };
+        let outcome = found.and_then(|it| it.map_or(Ok(false), |it| entry.undo(&it)));
+        let outcome =
+            outcome.with_context(|| format!("restoring {} of {}", entry.knob.file(), entry.cgroup));
+        outcome
+            .map(|was_set| undone += usize::from(was_set))
+            .map_err(|it| failure = Some(it))
+            .is_err()
+    });
+    match failure {
+        None => state_dir::remove(file).map(|()| undone),
+        Some(failure) => state_dir::store_until_reboot(file, FORMAT, &journal).and(Err(failure)),
+    }
+}
+
+/// The same for a journal that has been set aside, if it can be read now.
+pub fn undo_set_aside(file: &Path, root: &Cgroup) -> Result<usize> {
+    match state_dir::load::<Journal>(file, FORMAT) {
+        Ok(Some(_)) => undo(file, root),
+        _ => Ok(0),
+    }
 }

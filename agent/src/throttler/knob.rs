@@ -6,7 +6,9 @@ use levee_policies::snapshot::Direction;
 use levee_policies::throttle::Limit;
 use serde::{Deserialize, Serialize};
 
+use super::squeeze::LONGEST_WRITE;
 use crate::cgroup::{Cgroup, is_gone};
+use crate::sys;
 
 const IDLE: &str = "idle";
 const IDLE_FILE: &str = "cpu.idle";
@@ -74,8 +76,9 @@ impl Knob {
             Self::CpuWeight if is_idle(cgroup) => {
                 cgroup.write(IDLE_FILE, "0").and_then(|()| cgroup.write(self.file(), value))
             }
-            Self::CpuWeight | Self::CpuMax | Self::MemoryHigh | Self::MemoryMax => {
-                cgroup.write(self.file(), value)
+            Self::CpuWeight | Self::CpuMax => cgroup.write(self.file(), value),
+            Self::MemoryHigh | Self::MemoryMax => {
+                sys::with_time_limit(LONGEST_WRITE, || cgroup.write(self.file(), value))?
             }
             Self::IoMax { device, key } => {
                 cgroup.write(self.file(), &format!("{device} {key}={value}"))

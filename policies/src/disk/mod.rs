@@ -18,13 +18,13 @@ use serde::{Deserialize, Serialize};
 
 use self::baseline::{Baselines, Slow};
 use self::journal::{Tally, Watch};
-use self::search::Search;
+use self::search::{Learned, Search};
 use self::traffic::{Stream, StreamId, Traffic};
 use crate::decision::{Figures, Rule};
-use crate::eviction::{Docket, Escalation, throttling_case};
+use crate::eviction::{Docket, Escalation, inherited_case, throttling_case};
 use crate::interval::Interval;
 use crate::settings::{Mode, parsed};
-use crate::snapshot::Direction;
+use crate::snapshot::{Direction, Sample};
 use crate::throttle::{Lift, Notice, Outcome, Part, culprits, material};
 use crate::units::{Factor, Moment, Percent, Span};
 
@@ -117,9 +117,9 @@ pub fn step(
         let traffic = &traffic.remove(device.as_str()).unwrap_or_default();
         disk.step(&Scene { settings, interval, docket, device, traffic }, &mut outcome);
     }
-    state.0.retain(|_, it| {
-        !it.baselines.is_empty() || !it.search.caps.is_empty() || it.suspicion.is_some()
-    });
+    state
+        .0
+        .retain(|_, it| !it.baselines.is_empty() || !it.search.is_idle() || it.suspicion.is_some());
     outcome
 }
 
@@ -159,18 +159,20 @@ impl Disk {
         let loaded = settings.is_loaded(traffic.offline_share(|_| true));
         let busy = traffic.busy >= settings.min_busy;
         self.withdrawn_at.take_if(|at| now.since(*at) >= settings.retry_after.0);
+        self.follow_jobs(scene, outcome);
         self.lift_the_needless(scene, outcome);
 
         if self.search.has_settled(interval.before.at) {
             self.judge_trial(scene, outcome);
             if self.journal.has_backfired(traffic.online_writes(), interval.seconds) {
                 self.withdrawn_at = Some(now);
+                self.search.learned.remove(&Direction::Write);
                 self.lift(scene, |id| id.1 == Direction::Write, Lift::MadeItWorse, outcome);
-            } else if !loaded && !busy && self.search.caps.is_empty() {
+            } else if !loaded && !busy && self.search.is_idle() {
                 self.journal.learn(traffic.online_writes());
             }
             // Beside caps there is no trial, whose failure would lift those that are needed.
-            let is_flooded = loaded && busy && self.search.caps.is_empty();
+            let is_flooded = loaded && busy && self.search.is_idle();
             self.baselines.learn(settings, traffic, (loaded, is_flooded), now);
             let may_try = self.tried_at.is_none_or(|at| now.since(at) >= TRIAL_GAP);
             let slow = self.baselines.slowest(settings, traffic);
@@ -189,6 +191,51 @@ impl Disk {
         outcome.unrelieved |= self.escalation.has_given_up();
         let capped = self.search.caps.keys();
         outcome.throttles.extend(capped.filter_map(|id| self.search.throttle(scene.device, *id)));
+        outcome.for_newborns.extend(self.search.for_newborns(scene.device));
+    }
+
+    /// Drops the caps of jobs that have ended, and gives them to those that have begun.
+    fn follow_jobs(&mut self, scene: &Scene<'_>, outcome: &mut Outcome) {
+        let Scene { interval, traffic, device, .. } = scene;
+        let runs = |id| interval.offline().any(|pair| pair.after.workload.id == id);
+        self.search.caps.retain(|(id, _), _| runs(*id));
+        self.search.pass_on(interval);
+        for id in self.search.note_use(traffic, interval.now()) {
+            let announced = self.search.throttle(device, id).zip(self.search.learned.get(&id.1));
+            let notice = |(it, learned): (_, &Learned)| {
+                Notice::Throttled(it, inherited_case(&learned.grounds))
+            };
+            outcome.notices.extend(announced.map(notice));
+        }
+    }
+
+    /// Whether a stream's cap could not be set, or has no effect. The second is reported here, once.
+    fn is_uncapped(
+        &mut self,
+        scene: &Scene<'_>,
+        stream: &Stream<'_>,
+        figures: &Figures,
+        outcome: &mut Outcome,
+    ) -> bool {
+        let Some(throttle) = self.search.throttle(scene.device, stream.id()) else { return false };
+        if scene.docket.snapshot.has_failed(throttle.workload.id, &throttle.limit) {
+            return true;
+        }
+        // A newborn may have had part of the interval without its cap.
+        let is_newborn = scene
+            .interval
+            .offline()
+            .any(|it| it.is_newborn() && it.after.workload.id == stream.id().0);
+        let is_ignored = scene.settings.mode == Mode::Enforce
+            && !is_newborn
+            && self.search.is_ignored_by(stream);
+        if let Some(cap) =
+            self.search.caps.get_mut(&stream.id()).filter(|it| is_ignored && !it.is_ignored)
+        {
+            cap.is_ignored = true;
+            outcome.notices.push(Notice::NoEffect(throttle, figures.clone()));
+        }
+        is_ignored
     }
 
     /// A starved stream completes nothing, so its silence on a contended disk keeps suspicion up.
@@ -215,7 +262,7 @@ impl Disk {
         let least = material(traffic.offline.iter().map(share));
         let may_cap =
             |it: &Stream<'_>| it.direction == Direction::Read || self.withdrawn_at.is_none();
-        let streams: Vec<_> =
+        let mut streams: Vec<_> =
             traffic.offline.iter().filter(|it| share(it) >= least && may_cap(it)).collect();
         outcome.harm |= slow.baseline.is_some();
         if streams.is_empty() || !settings.is_loaded(traffic.offline_share(may_cap)) {
@@ -228,24 +275,35 @@ impl Disk {
             baseline_seconds: slow.baseline,
             ..Figures::default()
         };
+        let uncapped = streams.extract_if(.., |it| self.is_uncapped(scene, it, &figures, outcome));
+        let uncapped: Vec<_> = uncapped.map(|stream| stream.sample.workload.id).collect();
+        if !uncapped.is_empty() {
+            self.escalation.give_up();
+        }
         let parts = parts(traffic);
         if streams.iter().all(|stream| self.search.is_at_floor(stream)) {
-            let will_last = traffic.offline_share(|stream| !docket.is_leaving(stream.sample));
+            // A cap that does not work is no grounds.
+            let is_blamed = |sample: &Sample| !uncapped.contains(&sample.workload.id);
+            let will_last =
+                traffic.offline_share(|it| is_blamed(it.sample) && !docket.is_leaving(it.sample));
             // A throttle that is only observed cannot show whether it would have been enough.
             if settings.is_loaded(will_last)
                 && traffic.busy >= CONGESTED
                 && settings.mode == Mode::Enforce
+                && !streams.is_empty()
             {
-                self.escalation.breach(docket, (Rule::Disk, figures), &culprits(&parts), outcome);
+                let blamed =
+                    Vec::from_iter(culprits(&parts).into_iter().filter(|it| is_blamed(it.sample)));
+                self.escalation.breach(docket, (Rule::Disk, figures), &blamed, outcome);
             }
             return;
         }
 
         let new: Vec<_> = (streams.iter().map(|stream| stream.id()))
-            .filter(|id| !self.search.caps.contains_key(id))
+            .filter(|id| !self.search.is_announced(*id))
             .collect();
         let level = if slow.baseline.is_some() { search::CUT } else { search::TRIAL };
-        self.search.cut(settings, (&streams, traffic), (level, slow.latency), now);
+        self.search.cut(settings, (&streams, traffic), (level, &figures), now);
         if new.iter().any(|(_, direction)| *direction == Direction::Write) {
             self.journal.cap.get_or_insert((
                 writes,
@@ -270,7 +328,7 @@ impl Disk {
             self.search.end_trial();
             outcome.harm = true;
         } else {
-            self.lift(scene, |_| true, Lift::NoHelp, outcome);
+            self.fail_trial(scene, outcome);
         }
         self.trial = None;
     }
@@ -278,13 +336,11 @@ impl Disk {
     fn lift_the_needless(&mut self, scene: &Scene<'_>, outcome: &mut Outcome) {
         let Scene { settings, interval, traffic, .. } = scene;
         let now = interval.now();
-        let runs = |id| interval.offline().any(|pair| pair.after.workload.id == id);
-        self.search.caps.retain(|(id, _), _| runs(*id));
-        self.search.note_use(traffic, now);
         if !traffic.online.is_empty() {
             self.online_at = now;
         }
         let needed = |binding_at: Moment| now.since(binding_at.min(self.online_at));
+        self.search.learned.retain(|_, it| needed(it.binding_at) < settings.lift_after.0);
         let needless: Vec<_> = (self.search.caps.iter())
             .filter(|(_, cap)| needed(cap.binding_at) >= settings.lift_after.0)
             .map(|(id, _)| *id)
@@ -293,8 +349,13 @@ impl Disk {
         if self.tried_at.is_some_and(|at| now.since(at) >= settings.lift_after.0)
             && self.trial.is_some()
         {
-            self.lift(scene, |_| true, Lift::NoHelp, outcome);
+            self.fail_trial(scene, outcome);
         }
+    }
+
+    fn fail_trial(&mut self, scene: &Scene<'_>, outcome: &mut Outcome) {
+        self.search.learned.clear();
+        self.lift(scene, |_| true, Lift::NoHelp, outcome);
     }
 
     fn lift(
@@ -305,15 +366,13 @@ impl Disk {
         outcome: &mut Outcome,
     ) {
         for id in self.search.caps.keys().copied().filter(|id| picks(*id)).collect::<Vec<_>>() {
-            let throttle = self.search.throttle(scene.device, id);
+            let throttle =
+                self.search.throttle(scene.device, id).filter(|_| self.search.is_announced(id));
             outcome.notices.extend(throttle.map(|it| Notice::Lifted(it, why)));
             self.search.caps.remove(&id);
         }
-        let caps = &self.search.caps;
-        self.journal
-            .cap
-            .take_if(|_| caps.keys().all(|(_, direction)| *direction == Direction::Read));
-        self.trial.take_if(|_| caps.is_empty());
+        self.journal.cap.take_if(|_| !self.search.limits_writes());
+        self.trial.take_if(|_| self.search.is_idle());
     }
 }
 

@@ -6,7 +6,7 @@ pub mod limits;
 mod machine;
 mod storage;
 mod strangers;
-mod systemd;
+pub mod systemd;
 
 use anyhow::Result;
 use levee_tests::{Load, Node};

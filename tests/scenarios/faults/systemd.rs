@@ -14,7 +14,7 @@ use crate::line::MARGIN;
 use crate::systemd::property;
 
 /// Without starting it.
-fn install(node: &Node) -> Result<()> {
+pub fn install(node: &Node) -> Result<()> {
     let unit = include_str!("../../../deploy/systemd/levee.service");
     fs::write("/etc/systemd/system/levee.service", unit)?;
     fs::create_dir_all("/etc/levee")?;

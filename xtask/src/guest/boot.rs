@@ -9,11 +9,15 @@ pub struct Boot<'a> {
     /// For the kernel. Those that begin with `levee.` are for the guest's init.
     pub arguments: &'a str,
     pub cpus: Cpus,
+    /// The slow disk is an NVMe namespace with native multipath, and not a virtio disk.
+    pub has_multipath: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Cpus {
     Two,
+    /// Two NUMA nodes of one each.
+    TwoNodes,
     /// Two NUMA nodes of four each.
     Numa,
     /// The most that QEMU's machine has.
@@ -21,13 +25,20 @@ pub enum Cpus {
 }
 
 impl<'a> Boot<'a> {
-    pub const BARE: Self =
-        Self { name: "bare", kernel: Kernel::Own, arguments: "", cpus: Cpus::Two };
+    pub const BARE: Self = Self {
+        name: "bare",
+        kernel: Kernel::Own,
+        arguments: "",
+        cpus: Cpus::Two,
+        has_multipath: false,
+    };
     /// Only two are started, but the kernel sizes per-CPU memory for all.
     pub const MANY_CPUS: Self = Self { cpus: Cpus::Many, ..Self::with("255 CPUs", "maxcpus=2") };
     pub const PSI_OFF: Self = Self::with("psi=0", "psi=0");
     pub const SYSTEMD: Self =
         Self::with("systemd", "init=/usr/lib/systemd/systemd systemd.unit=jobs.service");
+    pub const NUMA: Self = Self { cpus: Cpus::TwoNodes, ..Self::with("2 NUMA nodes", "") };
+    pub const MULTIPATH: Self = Self { has_multipath: true, ..Self::with("NVMe multipath", "") };
     pub const LEGACY: Self = Self::with("cgroup v1 on 6.1", "levee.cgroups=v1").on(Kernel::V6_1);
 
     pub const fn with(name: &'a str, arguments: &'a str) -> Self {
@@ -44,6 +55,8 @@ impl<'a> Boot<'a> {
             _ if scenario.starts_with("operate::") => Self::SYSTEMD,
             Some("psi_off") => Self::PSI_OFF,
             Some("systemd") => Self::SYSTEMD,
+            Some("numa") => Self::NUMA,
+            Some("multipath") => Self::MULTIPATH,
             Some("legacy") => Self::LEGACY,
             _ => Self::BARE,
         }

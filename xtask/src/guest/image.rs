@@ -21,6 +21,12 @@ const FILES: &[(&str, &str)] = &[
          systemd-oom:x:101:101::/:/bin/false\nnobody:x:65534:65534::/:/bin/false\n",
     ),
     ("etc/group", "root:x:0:\nmessagebus:x:100:\nsystemd-oom:x:101:\nnogroup:x:65534:\n"),
+    ("etc/hosts", "127.0.0.1 localhost (none)\n"),
+    ("etc/pam.d/common-auth", "auth required pam_permit.so\n"),
+    ("etc/pam.d/common-account", "account required pam_permit.so\n"),
+    ("etc/pam.d/common-password", "password required pam_permit.so\n"),
+    ("etc/pam.d/common-session", "session required pam_permit.so\n"),
+    ("etc/pam.d/common-session-noninteractive", "session required pam_permit.so\n"),
     ("etc/machine-id", "0123456789abcdef0123456789abcdef\n"),
     (
         "etc/systemd/system/jobs.service",
@@ -47,6 +53,13 @@ impl System {
         arch: Arch::Amd64,
         packages: "dmsetup,e2fsprogs,fdisk,fio,redis-server,stress-ng",
         disk_size: 1 << 30,
+    };
+    pub const FIELD: Self = Self {
+        name: "field",
+        packages: "bash,coreutils,cryptsetup-bin,dash,dmsetup,e2fsprogs,fdisk,gcc,gzip,libc6-dev,lvm2,make,\
+                   mdadm,mount,numactl,python3-minimal,redis-server,stress-ng,sudo,tar",
+        disk_size: 2 << 30,
+        ..Self::HOST
     };
     pub const KUBERNETES: Self = Self {
         name: "node",
@@ -83,7 +96,7 @@ impl Image {
         let mut packages = vec![PACKAGES, system.packages];
         packages.extend((system.arch == Arch::Amd64).then_some(ON_AMD64));
         debian::unpack(&tree, (system.arch, &packages.join(",")), "the guest's system")?;
-        for path in [PROGRAMS, "scratch", "etc/systemd/system"] {
+        for path in [PROGRAMS, "scratch", "etc/pam.d", "etc/systemd/system"] {
             fs::create_dir_all(tree.join(path))?;
         }
         for (path, text) in FILES {

@@ -87,10 +87,11 @@ impl Machine<'_> {
              init=/opt/levee/guest-init levee.guest {} mitigations=off tsc=reliable",
             self.boot.arguments
         );
-        let cpus = match self.boot.cpus {
-            Cpus::Two => "2",
-            Cpus::Numa => "8,sockets=2",
-            Cpus::Many => "255",
+        let (cpus, on_each_node) = match self.boot.cpus {
+            Cpus::Two => ("2", None),
+            Cpus::TwoNodes => ("2,sockets=2", Some(1)),
+            Cpus::Numa => ("8,sockets=2", Some(4)),
+            Cpus::Many => ("255", None),
         };
         let mut qemu = self.emulator.command();
         qemu.args(["-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"])
@@ -102,8 +103,9 @@ impl Machine<'_> {
             .args(["-serial", "chardev:console", "-serial", "stdio"])
             .args(["-append", &arguments, "-kernel"])
             .arg(&self.kernel);
-        for node in (0..2).filter(|_| self.boot.cpus == Cpus::Numa) {
-            let (size, cpus) = (self.memory_gib * 512, format!("{}-{}", node * 4, node * 4 + 3));
+        for (node, count) in (0..2).filter_map(|node| Some((node, on_each_node?))) {
+            let (size, first) = (self.memory_gib * 512, node * count);
+            let cpus = format!("{first}-{}", first + count - 1);
             qemu.args(["-object", &format!("memory-backend-ram,id=ram{node},size={size}M")]);
             qemu.args(["-numa", &format!("node,memdev=ram{node},cpus={cpus}")]);
         }
@@ -116,11 +118,19 @@ impl Machine<'_> {
             ]);
         }
         // The kernel has NVMe built in, but numbers such disks in no fixed order.
-        let devices = [
-            ("nvme,serial=levee", ""),
-            ("virtio-blk-pci", ""),
-            ("virtio-blk-pci,request-merging=off", SLOW),
-        ];
+        let (root, slow) = match self.boot.has_multipath {
+            true => {
+                qemu.args([
+                    "-device",
+                    "nvme-subsys,id=paths",
+                    "-device",
+                    "nvme,serial=levee,subsys=paths",
+                ]);
+                ("nvme-ns,nsid=1", "nvme-ns,nsid=2")
+            }
+            false => ("nvme,serial=levee", "virtio-blk-pci,request-merging=off"),
+        };
+        let devices = [(root, ""), ("virtio-blk-pci", ""), (slow, SLOW)];
         for (index, (disk, (device, limit))) in self.disks.iter().zip(devices).enumerate() {
             qemu.args([
                 "-drive",

@@ -21,6 +21,7 @@ pub(super) fn replay(recording: &Recording, configs: &Configs) -> Decisions {
     let (mut decisions, mut states) = (Vec::new(), BTreeMap::new());
     // Victims of the replay, and those of them that lived on.
     let (mut victims, mut ghosts) = (BTreeSet::new(), BTreeSet::new());
+    let mut node_size = Bytes::ZERO;
     for original in recording.passes() {
         let state = states.entry(&original.pool.name).or_insert_with(|| original.state.clone());
         // Which also bridges any passes that the recorder missed.
@@ -29,12 +30,20 @@ pub(super) fn replay(recording: &Recording, configs: &Configs) -> Decisions {
         }
         let mut pass = Pass { candidates: None, ..original.clone() };
         let (pool, total) = (&mut pass.pool, original.pool.total_bytes);
+        if pass.kind == PoolKind::Node {
+            node_size = total;
+        }
         pool.reserve_bytes = match pass.kind {
             PoolKind::Node => {
                 pool.reserve_bytes + other.memory.node_reserve(total)
                     - recorded.memory.node_reserve(total)
             }
-            PoolKind::Limit => other.memory.shared_reserve(total),
+            PoolKind::Limit | PoolKind::Commit => other.memory.shared_reserve(total),
+            PoolKind::Numa => {
+                let [old, new] =
+                    [recorded, other].map(|it| it.memory.node_reserve(node_size).0 as f64);
+                pool.reserve_bytes.times(new / old.max(1.0))
+            }
             PoolKind::Threshold => pool.reserve_bytes,
         };
         let is_within = |it: &Candidate| {
@@ -63,8 +72,9 @@ pub(super) fn replay(recording: &Recording, configs: &Configs) -> Decisions {
             }
             None => living().collect(),
         };
+        let (input, evidence) = (pass.input(&other.memory, &other.protect), pass.evidence.clone());
         let outcome =
-            memory::step(state, &pass.input(&other.memory, &other.protect), candidates, pass.at);
+            memory::step_with(state, &input, pass.alerts, || (candidates(), evidence), pass.at);
         for eviction in &outcome.evictions {
             let id = eviction.victim.workload.id;
             victims.insert(id);

@@ -144,6 +144,9 @@ fn replay_ticks(recording: &Recording, configs: &Configs) -> Decisions {
         for (state, scan) in &tick.judged.scans {
             ruling.evictions.extend(scratch::step(state, &config.scratch, scan, &docket));
         }
+        for (state, scan) in &tick.judged.inode_scans {
+            ruling.evictions.extend(scratch::step_inodes(state, &config.scratch, scan, &docket));
+        }
         ruling.evictions.retain(|it| !ghosts.contains(&it.victim.workload.id));
         let new = ruling.evictions.iter().filter(|it| is_new(it, &tick.judged.decisions));
         ghosts.extend(new.map(|it| it.victim.workload.id));

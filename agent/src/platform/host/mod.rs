@@ -3,8 +3,10 @@
 //! It walks down through slices, and through whatever a selector's path leads through. Each cgroup
 //! at which the walk stops is one workload.
 
+mod mistakes;
 mod rules;
 mod selector;
+mod systemd;
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
@@ -15,7 +17,8 @@ use levee_policies::snapshot::Traits;
 use levee_policies::units::CgroupId;
 use serde::Deserialize;
 
-use self::selector::{SYSTEM_SLICE, is_slice_path};
+use self::rules::MAX_BRANCH_DEPTH;
+use self::systemd::{SYSTEM_SLICE, is_slice_path};
 use super::{OfflineRoot, Platform, Survey, vital_cgroups, vital_within};
 use crate::cgroup::{Cgroup, is_gone};
 use crate::config::Config;
@@ -23,11 +26,11 @@ use crate::roster::Member;
 
 pub use rules::Rules;
 pub use selector::{PathPattern, Selector, Target};
+pub use systemd::slice_path;
 
 /// Together they leave room in the probes' maps for roots and limits.
 const MAX_OFFLINE: usize = 3000;
 const MAX_ONLINE: usize = 1000;
-const MAX_BRANCH_DEPTH: usize = 16;
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -126,10 +129,16 @@ impl Walk<'_> {
     }
 
     fn offline_root(&mut self, root: Arc<Cgroup>) {
+        // Before the roots that are nested in it.
+        let (place, rules) = (self.survey.roots.len(), self.rules.clone());
         for child in self.children(&root, MAX_OFFLINE) {
-            self.declares(|target| target.names(child.path()));
-            let traits = self.rules.describe(child.path());
-            self.add(child, Some(traits));
+            let path = child.path();
+            self.declares(|target| target.names(path) || target.is_root(path));
+            if rules.is_nested_root(path) {
+                self.offline_root(child);
+            } else {
+                self.add(child.clone(), Some(rules.describe(path)));
+            }
         }
         let has_strays = root.has_own_processes();
         if has_strays {
@@ -138,13 +147,17 @@ impl Walk<'_> {
                 root.name()
             ));
         }
-        let rules = self.rules.clone();
-        self.survey.roots.push(OfflineRoot {
-            newborn: rules.newborn(root.path()),
-            describe: Arc::new(move |path| rules.describe(path)),
-            has_strays,
-            cgroup: root,
-        });
+        let nesting = rules.clone();
+        self.survey.roots.insert(
+            place,
+            OfflineRoot {
+                newborn: rules.newborn(root.path()),
+                is_nested_root: Arc::new(move |path| nesting.is_nested_root(path)),
+                describe: Arc::new(move |path| rules.describe(path)),
+                has_strays,
+                cgroup: root,
+            },
+        );
     }
 
     /// Whether any declared target passes `test`. Those that do are noted as matched.
@@ -209,16 +222,20 @@ impl Walk<'_> {
     }
 
     fn finish(mut self) -> Survey {
-        for (target, matched) in self.rules.declared().iter().zip(self.matched) {
+        for (target, matched) in self.rules.declared().iter().zip(&self.matched) {
             if !matched && !self.rules.is_default() {
-                let warning = format!("the selector for {target} matches nothing at present");
+                let hint = mistakes::near_miss(target, &self.survey).unwrap_or_default();
+                let warning = format!("the selector for {target} matches nothing at present{hint}");
                 self.survey.warnings.push(warning);
             }
         }
-        let named = self.rules.declared().iter().filter_map(Target::literal_root);
-        let found =
-            self.survey.roots.iter().filter_map(|it| it.cgroup.path().to_str().map(Into::into));
-        for entrance in named.chain(found) {
+        self.survey.warnings.extend(mistakes::unguarded_work(self.rules, &self.survey));
+        let found = || self.survey.roots.iter().filter_map(|it| it.cgroup.path().to_str());
+        let named = self.rules.declared().iter().filter_map(|target| {
+            let literal = target.literal_root()?;
+            Some(found().find(|path| target.is_root(Path::new(path))).map_or(literal, Into::into))
+        });
+        for entrance in Vec::from_iter(named.chain(found().map(Into::into))) {
             if !self.survey.entrances.contains(&entrance) {
                 self.survey.entrances.push(entrance);
             }

@@ -7,8 +7,10 @@ use levee_policies::snapshot::Traits;
 
 use super::Settings;
 use super::selector::{Selector, Target};
+use super::systemd::{is_slice, is_user_manager};
 
-const DEFAULT_ROOT: &str = "offline.slice";
+pub const DEFAULT_ROOT: &str = "offline.slice";
+pub const MAX_BRANCH_DEPTH: usize = 16;
 
 #[derive(Debug)]
 pub struct Rules {
@@ -16,6 +18,7 @@ pub struct Rules {
     declared: Vec<Target>,
     /// Nothing was declared, so `declared` is the default, which need not exist.
     is_default: bool,
+    is_from_flags: bool,
     /// How they are treated.
     described: Vec<Selector>,
 }
@@ -32,7 +35,12 @@ impl Rules {
         if is_default {
             declared.extend(DEFAULT_ROOT.parse().map(Target::ChildrenOf));
         }
-        Self { declared, is_default, described: settings.offline.clone() }
+        Self {
+            declared,
+            is_default,
+            is_from_flags: !settings.flags.is_empty(),
+            described: settings.offline.clone(),
+        }
     }
 
     pub fn declared(&self) -> &[Target] {
@@ -43,14 +51,30 @@ impl Rules {
         self.is_default
     }
 
+    pub fn is_from_flags(&self) -> bool {
+        self.is_from_flags
+    }
+
+    /// Whether a cgroup below an offline root holds workloads, and so is not one itself. Another root
+    /// does. So does a slice or a user's service manager, unless an entry names it as one workload.
+    pub fn is_nested_root(&self, path: &Path) -> bool {
+        let targets = || self.declared.iter().chain(self.described.iter().map(|it| &it.target));
+        let holds_units =
+            path.file_name().is_some_and(|name| is_slice(name) || is_user_manager(name));
+        path.iter().count() < MAX_BRANCH_DEPTH
+            && ((holds_units && !targets().any(|target| target.names(path)))
+                || targets().any(|target| target.is_root(path)))
+    }
+
     /// Whether the workload at `path` is declared offline.
     pub fn covers(&self, path: &Path) -> bool {
-        let covers = |it: &Target| it.names(path) || path.parent().is_some_and(|up| it.is_root(up));
-        self.declared.iter().any(covers)
+        let is_root = |root: &Path| self.declared.iter().any(|target| target.is_root(root));
+        self.declared.iter().any(|target| target.names(path))
+            || path.parent().is_some_and(|parent| self.roots_from(parent).any(is_root))
     }
 
     /// The traits of the offline workload at `path`: those of the first entry that names it, or
-    /// else of the first that names its parent.
+    /// else of the first that names the nearest root above it.
     pub fn describe(&self, path: &Path) -> Arc<Traits> {
         let own = self.described.iter().find(|selector| selector.target.names(path));
         let entry = own.or_else(|| self.root_entry(path.parent()?));
@@ -69,6 +93,12 @@ impl Rules {
     }
 
     fn root_entry(&self, root: &Path) -> Option<&Selector> {
-        self.described.iter().find(|selector| selector.target.is_root(root))
+        self.roots_from(root)
+            .find_map(|root| self.described.iter().find(|it| it.target.is_root(root)))
+    }
+
+    /// `root`, and each cgroup above it in which it would be a nested root.
+    fn roots_from<'a>(&self, root: &'a Path) -> impl Iterator<Item = &'a Path> {
+        std::iter::successors(Some(root), |it| it.parent().filter(|_| self.is_nested_root(it)))
     }
 }

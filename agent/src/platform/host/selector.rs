@@ -1,5 +1,6 @@
 //! The operator's declarations of which cgroups are offline.
 
+use std::ffi::OsStr;
 use std::fmt::{self, Display};
 use std::path::Path;
 use std::str::FromStr;
@@ -11,47 +12,73 @@ use levee_policies::snapshot::Traits;
 use levee_policies::units::Name;
 use serde::Deserialize;
 
+use super::systemd::{SYSTEM_SLICE, is_slice_path, slice_path, unit_name};
 use crate::cgroup::Cgroup;
 
-/// Holds the system's own services, so it is never offline as a whole.
-pub const SYSTEM_SLICE: &str = "system.slice";
-
-/// A path below the cgroup root, each part of which may hold `*`, `?` and `[...]`.
+/// A path below the cgroup root, each part of which may hold `*`, `?` and `[...]`. A slice may be
+/// written as systemd names it, without the slices that its name puts it in.
 #[derive(Clone, Debug, PartialEq)]
-pub struct PathPattern(Vec<Pattern>);
+pub struct PathPattern {
+    written: Vec<Pattern>,
+    /// With the slices that were left out.
+    in_full: Vec<Pattern>,
+}
 
 impl PathPattern {
     pub fn name(name: &str) -> Self {
-        Self(Vec::from_iter(Pattern::new(&Pattern::escape(name))))
+        let written = Vec::from_iter(Pattern::new(&Pattern::escape(name)));
+        Self { in_full: written.clone(), written }
     }
 
     /// The cgroups that it matches now.
     pub fn find(&self, root: &Cgroup) -> Vec<Cgroup> {
-        let matching = |parent: &Cgroup, pattern: &Pattern| -> Vec<Cgroup> {
-            let names = parent.children().unwrap_or_default().into_iter().map(|(_, name)| name);
-            names
-                .filter(|name| pattern.matches(&name.to_string_lossy()))
-                .flat_map(|name| parent.open(name))
-                .collect()
-        };
-        let Some((first, rest)) = self.0.split_first() else { return Vec::new() };
-        rest.iter().fold(matching(root, first), |found, pattern| {
-            found.iter().flat_map(|it| matching(it, pattern)).collect()
-        })
+        let mut found = Vec::new();
+        for (_, name) in root.children().unwrap_or_default() {
+            let path = root.path().join(&name);
+            if self.matches(&path) {
+                found.extend(root.open(name));
+            } else if self.leads_through(&path) {
+                found.extend(root.open(name).into_iter().flat_map(|child| self.find(&child)));
+            }
+        }
+        found
     }
 
     pub fn matches(&self, path: &Path) -> bool {
-        path.iter().count() == self.0.len() && self.agrees_with(path)
+        self.agreeing_with(path).any(|parts| path.iter().count() == parts.len())
     }
 
     /// Whether something below `path` could match.
     pub fn leads_through(&self, path: &Path) -> bool {
-        path.iter().count() < self.0.len() && self.agrees_with(path)
+        self.agreeing_with(path).any(|parts| path.iter().count() < parts.len())
     }
 
-    fn agrees_with(&self, path: &Path) -> bool {
-        path.iter().zip(&self.0).all(|(part, pattern)| pattern.matches(&part.to_string_lossy()))
+    fn agreeing_with(&self, path: &Path) -> impl Iterator<Item = &Vec<Pattern>> {
+        let agrees = |parts: &&Vec<Pattern>| {
+            path.iter().zip(*parts).all(|(name, it)| matches_name(it, name))
+        };
+        [&self.written, &self.in_full].into_iter().filter(agrees)
     }
+}
+
+fn matches_name(pattern: &Pattern, cgroup: &OsStr) -> bool {
+    let name = cgroup.to_string_lossy();
+    pattern.matches(&name) || pattern.matches(unit_name(&name))
+}
+
+fn patterns(parts: &[impl AsRef<str>]) -> Result<Vec<Pattern>, String> {
+    parts.iter().map(|part| name_pattern(part.as_ref())).collect()
+}
+
+/// Adds the slices above each slice, where they are not there already.
+fn with_implied_slices(parts: &[&str]) -> Vec<String> {
+    let mut path = Vec::<String>::new();
+    for part in parts {
+        let levels = slice_path(part);
+        let known = levels.iter().position(|level| Some(level) == path.last());
+        path.extend(levels.into_iter().skip(known.map_or(0, |index| index + 1)));
+    }
+    path
 }
 
 impl FromStr for PathPattern {
@@ -69,16 +96,22 @@ impl FromStr for PathPattern {
             _ if parts.contains(&"..") => {
                 Err(format!("{text:?} must lie below the cgroup root, without `..`"))
             }
-            _ => parts.into_iter().map(name_pattern).collect::<Result<_, _>>().map(Self),
+            _ => Ok(Self {
+                written: patterns(&parts)?,
+                in_full: patterns(&with_implied_slices(&parts))?,
+            }),
         }
     }
 }
 
 impl Display for PathPattern {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let parts: Vec<_> = self.0.iter().map(Pattern::as_str).collect();
-        Name::new(&parts.join("/")).fmt(f)
+        Name::new(&joined(&self.written)).fmt(f)
     }
+}
+
+fn joined(parts: &[Pattern]) -> String {
+    Vec::from_iter(parts.iter().map(Pattern::as_str)).join("/")
 }
 
 fn name_pattern(text: &str) -> Result<Pattern, String> {
@@ -90,6 +123,16 @@ fn name_pattern(text: &str) -> Result<Pattern, String> {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct UnitPattern(Pattern);
+
+impl UnitPattern {
+    /// As with `systemctl`, a name without a suffix is that of a service.
+    fn matches(&self, path: &Path) -> bool {
+        let is_bare = !self.0.as_str().contains(['.', '*', '?', '[']);
+        let service =
+            path.file_stem().filter(|_| is_bare && path.extension() == Some("service".as_ref()));
+        path.file_name().into_iter().chain(service).any(|name| matches_name(&self.0, name))
+    }
+}
 
 impl FromStr for UnitPattern {
     type Err = String;
@@ -115,12 +158,11 @@ pub enum Target {
 impl Target {
     /// Whether it names `path` itself as a workload.
     pub fn names(&self, path: &Path) -> bool {
-        let name = path.file_name().unwrap_or_default().to_string_lossy();
         match self {
             Self::ChildrenOf(_) => false,
             Self::Cgroup(pattern) => pattern.matches(path),
             // Only slices hold the system's units. Deeper names are a unit's own business.
-            Self::Unit(unit) => unit.0.matches(&name) && path.parent().is_some_and(is_slice_path),
+            Self::Unit(unit) => path.parent().is_some_and(is_slice_path) && unit.matches(path),
         }
     }
 
@@ -130,8 +172,8 @@ impl Target {
 
     /// The path of its offline root, if that is no pattern.
     pub fn literal_root(&self) -> Option<String> {
-        let Self::ChildrenOf(PathPattern(parts)) = self else { return None };
-        let path = parts.iter().map(Pattern::as_str).collect::<Vec<_>>().join("/");
+        let Self::ChildrenOf(pattern) = self else { return None };
+        let path = joined(&pattern.in_full);
         (Pattern::escape(&path) == path).then_some(path)
     }
 
@@ -142,11 +184,6 @@ impl Target {
             Self::Unit(_) => is_slice_path(path),
         }
     }
-}
-
-/// Whether `path` is the root, or leads through systemd slices alone.
-pub fn is_slice_path(path: &Path) -> bool {
-    path.iter().all(|part| part.as_encoded_bytes().ends_with(b".slice"))
 }
 
 impl Display for Target {

@@ -131,6 +131,7 @@ impl Surveyor {
             let rules = rules.clone();
             survey.claimed.push(parent.path().into());
             survey.roots.push(OfflineRoot {
+                is_nested_root: Arc::new(|_| false),
                 cgroup: Arc::new(parent),
                 // It may turn out to be no container.
                 newborn: Traits { never_kill: true, ..Traits::default() },

@@ -16,6 +16,8 @@ use super::replies::Size;
 use super::{Shared, plugin};
 use crate::platform::remote::Backoff;
 
+/// Bounds `cache_for`, so that adding it to the time cannot overflow.
+const LONGEST_CACHING: Duration = Duration::from_secs(365 * 24 * 3600);
 /// How often the ages of the cached applications are looked at.
 const REVIEW: Duration = Duration::from_secs(1);
 
@@ -123,7 +125,12 @@ pub async fn applications(shared: Arc<Shared>, mut present: watch::Receiver<Pres
                     break;
                 }
             };
-            let lifetime = shared.settings.cache_for.0.mul_f64(1.0 + fastrand::f64() / 2.0);
+            let lifetime = shared
+                .settings
+                .cache_for
+                .0
+                .min(LONGEST_CACHING)
+                .mul_f64(1.0 + fastrand::f64() / 2.0);
             asked.insert(id.clone(), (*attempt, now + lifetime));
             shared.known.send_if_modified(|known| {
                 known.applications.insert(id.clone(), application.clone()) != Some(application)

@@ -108,8 +108,9 @@ fn actions(page: &mut Page<'_>, Status { totals, memory, taints, eviction_budget
     page.single(Counter, "refused_evictions", "Evictions that the budget did not allow.", whole(totals.refused_evictions))?;
     page.family(Counter, "rule_evictions", "Workloads ended, by rule.", by_rule(&totals.evictions))?;
     page.family(Counter, "observed_evictions", "Workloads that would have been ended.", by_rule(&totals.observed_evictions))?;
-    page.single(Counter, "holds", "Times that a process was held.", whole(memory.holds_total))?;
+    page.single(Counter, "holds", "Times that a workload was frozen, or a process stopped, at a memory line.", whole(memory.holds_total))?;
     page.single(Gauge, "held_processes", "Processes that are held.", whole(memory.held_processes))?;
+    page.single(Gauge, "backing_off_workloads", "Workloads that are kept frozen because their job keeps causing a shortage.", whole(memory.backing_off.len()))?;
     page.single(Gauge, "stuck_victims", "Victims that have outlived their deadline.", whole(memory.stuck_victims))?;
     page.single(Counter, "drop_offs", "DropOffs that began.", whole(totals.drop_offs))?;
     page.single(Counter, "kernel_oom_kills", "Processes that the kernel's OOM killer ended.", whole(totals.kernel_oom_kills))?;
@@ -141,6 +142,8 @@ fn node(page: &mut Page<'_>, status: &Status) -> fmt::Result {
     page.single(Gauge, "load_per_core", "Average load, without what limits hold back.", Value::Real(status.load_per_core))?;
     let used = status.scratch.iter().map(|it| (vec![("dir", it.name.to_string())], Value::Real(it.used().0 / 100.0)));
     page.family(Gauge, "scratch_used_ratio", "How full each scratch disk is.", used)?;
+    let inodes = status.scratch_inodes.iter().map(|it| (vec![("dir", it.name.to_string())], Value::Real(it.used().0 / 100.0)));
+    page.family(Gauge, "scratch_inodes_used_ratio", "The share of each scratch disk's inodes that is in use.", inodes)?;
     let heavy = status.disk_heavy_jobs.iter().map(|job| (vec![("name", job.to_string())], whole(1)));
     page.family(Gauge, "disk_heavy_job", "The latest jobs that were evicted for filling a scratch disk.", heavy)
 }

@@ -77,12 +77,19 @@ fn prepare(task: &Task, mut seed: u64) -> Result<Box<dyn FnMut() -> Result<()>>>
         &Task::Fault(bytes) => {
             Box::new(move || crate::allocate(bytes, bytes, Pages::Small).map(drop))
         }
-        Task::Seek(path) => {
-            let mut file =
-                File::options().read(true).custom_flags(nix::libc::O_DIRECT).open(path)?;
+        Task::Seek(path) | Task::Scribble(path) => {
+            let writes = matches!(task, Task::Scribble(_));
+            let mut file = File::options()
+                .read(true)
+                .write(writes)
+                .custom_flags(nix::libc::O_DIRECT)
+                .open(path)?;
             let blocks = file.seek(SeekFrom::End(0))? / BLOCK;
             let mut aligned = MmapMut::map_anon(BLOCK as usize)?;
-            Box::new(move || Ok(file.read_exact_at(&mut aligned, random() % blocks * BLOCK)?))
+            Box::new(move || match random() % blocks * BLOCK {
+                offset if writes => Ok(file.write_all_at(&aligned, offset)?),
+                offset => Ok(file.read_exact_at(&mut aligned, offset)?),
+            })
         }
         Task::Scan(path) => {
             let (mut file, mut buffer) = (File::open(path)?, vec![0; 1 << 20]);

@@ -1,8 +1,9 @@
 //! A workload. It joins the cgroup that it is given, then reads one [`Load`] from each line of its
-//! input, and answers each with a number when it has finished. `load pod` takes them from a port
+//! input (`load --here` stays where it is), and answers each with a number when it has finished. `load pod` takes them from a port
 //! instead, `load container` from a Unix socket, and `load pause` is a pod's sandbox.
 
 mod background;
+mod holding;
 mod pod;
 
 use std::fs::{self, File};
@@ -25,17 +26,18 @@ const PAGE: usize = 4096;
 
 fn main() -> Result<()> {
     ensure_guest()?;
-    let cgroup = env::args().nth(1).context("usage: load --in CGROUP|pod|container|pause")?;
+    let cgroup =
+        env::args().nth(1).context("usage: load --in CGROUP|--here|pod|container|pause")?;
     if let ("--in", Some(path)) = (cgroup.as_str(), env::args().nth(2)) {
-        return serve(&path);
+        // The runner is exempt from the OOM killer, and children inherit that.
+        kernel::write("/proc/self/oom_score_adj", 0)?;
+        kernel::enter(&path, process::id())?;
+        return serve();
     }
-    pod::run(&cgroup)
+    if cgroup == "--here" { serve() } else { pod::run(&cgroup) }
 }
 
-fn serve(cgroup: &str) -> Result<()> {
-    kernel::enter(cgroup, process::id())?;
-    // The runner is exempt from the OOM killer, and children inherit that.
-    kernel::write("/proc/self/oom_score_adj", 0)?;
+fn serve() -> Result<()> {
     let (mut memory, mut background) = (Vec::new(), Background::default());
     for line in io::stdin().lock().lines() {
         println!("{}", perform(serde_json::from_str(&line?)?, &mut memory, &mut background)?);
@@ -139,6 +141,17 @@ fn perform(load: Load, memory: &mut Vec<MmapMut>, background: &mut Background) -
         Load::Rounds => return Ok(background.rounds().len() as i64),
         Load::Latency(share) => return background.latency(share),
         Load::Wander(parent, count, keep) => wander(&parent, count, keep)?,
+        Load::Hold(how, bytes) => holding::hold(&how, bytes as usize)?,
+        Load::Leak(how, rest) => loop {
+            holding::hold(&how, mib(1) as usize)?;
+            thread::sleep(Duration::from_millis(rest));
+        },
+        Load::Noise(bytes) => {
+            let (mut region, mut page) = (allocate(bytes, 0, Pages::Small)?, [0; PAGE]);
+            fastrand::Rng::with_seed(1).fill(&mut page);
+            region.chunks_mut(PAGE).for_each(|it| it.copy_from_slice(&page));
+            memory.push(region);
+        }
         Load::IgnoreSigterm => SigSet::from(Signal::SIGTERM).thread_block()?,
     }
     Ok(0)

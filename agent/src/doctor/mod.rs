@@ -1,5 +1,7 @@
 //! Examining a host: what it has of all that Levee needs or can use. Nothing is changed.
 
+mod host;
+
 use std::path::Path;
 use std::sync::Arc;
 
@@ -7,17 +9,19 @@ use anyhow::{Context, Result, anyhow, ensure};
 use levee_policies::settings::Mode;
 use levee_policies::units::Name;
 use nix::sys::statvfs::statvfs;
-use nix::unistd::{AccessFlags, access};
+use nix::unistd::{AccessFlags, access, gettid};
 use procfs::KernelVersion;
+use procfs::process::Process;
 use serde::Serialize;
 
 use crate::cgroup::Cgroup;
 use crate::config::Config;
 use crate::control;
 use crate::platform::yarn;
-use crate::privileges::{self, CAP_IPC_LOCK, CAP_SYS_NICE, CAP_SYS_RESOURCE};
-use crate::probes::{Probe, ProbeState, Probes, SYMBOLS_FIX, SYMBOLS_LOSS};
+use crate::privileges::{self, CAP_IPC_LOCK, CAP_SYS_NICE, CAP_SYS_PTRACE, CAP_SYS_RESOURCE};
+use crate::probes::{MissingHelper, Probe, ProbeState, Probes, SYMBOLS_FIX, SYMBOLS_LOSS};
 use crate::state_dir::StateDir;
+use crate::sys;
 
 #[derive(Serialize)]
 pub struct Finding {
@@ -67,6 +71,7 @@ pub async fn examine(config: &Config) -> Vec<Finding> {
     findings.extend(cgroups(&root));
     findings.extend(process(config));
     findings.extend(probes(config, &root));
+    findings.extend(host::examine(config, &root));
     if config.yarn.is_enabled() {
         let examined = yarn::examine::examine(&config.yarn, &root).await;
         findings
@@ -124,6 +129,12 @@ fn cgroups(root: &Cgroup) -> Vec<Finding> {
             "use cgroup v2 on Linux 5.14 or later",
         ),
         Finding::optional(
+            "cgroup.freeze",
+            present(!root.is_legacy()),
+            "a hold is a SIGSTOP, which a job's parent sees, and a job that keeps coming back is not kept waiting",
+            "boot with systemd.unified_cgroup_hierarchy=1",
+        ),
+        Finding::optional(
             "cpu.idle",
             present(is_at_least(15) || shown("cpu.idle")),
             "offline work gets the least weight instead of idle priority",
@@ -154,6 +165,17 @@ fn process(config: &Config) -> Vec<Finding> {
         capability("CAP_IPC_LOCK", CAP_IPC_LOCK, "a shortage can page the agent out"),
         capability("CAP_SYS_NICE", CAP_SYS_NICE, "the reflex waits its turn for a CPU"),
         capability("CAP_SYS_RESOURCE", CAP_SYS_RESOURCE, "the OOM killer may choose the agent"),
+        capability(
+            "CAP_SYS_PTRACE",
+            CAP_SYS_PTRACE,
+            "other users' unlinked files and NUMA policies are not seen, nor their processes under hidepid",
+        ),
+        Finding::optional(
+            "real-time priority",
+            present(may_be_real_time()),
+            "the reflex runs at nice -20 at best, and freezes may come late",
+            "keep CAP_SYS_NICE; on a kernel with CONFIG_RT_GROUP_SCHED, boot with rt_group_sched=0",
+        ),
         Finding::optional(
             "state directory",
             could_write_in(&durable),
@@ -161,6 +183,11 @@ fn process(config: &Config) -> Vec<Finding> {
             "make room there, or choose another with state_dir",
         ),
     ]
+}
+
+/// Tried on a thread of its own, which ends at once.
+fn may_be_real_time() -> bool {
+    std::thread::spawn(|| sys::set_real_time(gettid(), true).is_ok()).join().unwrap_or(false)
 }
 
 /// Judged by its nearest ancestor if it has yet to be made.
@@ -188,5 +215,27 @@ fn probes(config: &Config, root: &Cgroup) -> Vec<Finding> {
             SYMBOLS_FIX,
         )
     });
-    probes.states.iter().map(finding).chain(symbols).collect()
+    let helper = |it: &MissingHelper| {
+        Finding::optional(it.tracepoint, Err(anyhow!("{}", it.reason)), it.loss, fix)
+    };
+    let helpers = probes.missing_helpers.iter().map(helper);
+    let fires = memory_probe_fires(&probes, root).map(|fires| {
+        let state =
+            fires.then(|| "it sees charges".into()).context("it is attached, but sees no charge");
+        Finding::optional(
+            "memory probe's hook",
+            state,
+            Probe::Memory.loss(),
+            "use a kernel that has not inlined page_counter_try_charge",
+        )
+    });
+    probes.states.iter().map(finding).chain(symbols).chain(helpers).chain(fires).collect()
+}
+
+/// `None` if that cannot be tried: the kernel charges nothing to a process in the root cgroup.
+fn memory_probe_fires(probes: &Probes, root: &Cgroup) -> Option<bool> {
+    let home = root.home_of(&Process::myself().ok()?).filter(|_| probes.runs(Probe::Memory))?;
+    root.open(home.iter().next()?).ok()?.charged()?;
+    std::hint::black_box(vec![1_u8; 4 << 20]);
+    Some(probes.loaded.as_ref()?.counters.cost(Probe::Memory)?.runs > 0)
 }

@@ -1,0 +1,71 @@
+//! The page cache that `memory.min` keeps the kernel from reclaiming.
+
+use std::time::Duration;
+
+use levee_policies::available::Protection;
+use levee_policies::units::{Bytes, Moment};
+
+use super::{Cgroup, keyed};
+use crate::sys;
+
+/// Bounds a reading. Below the cgroups that it does not reach, all of a parent's protection counts.
+const MAX_VISITED: usize = 1024;
+/// Readings take at most one part in this many of the time.
+const DUTY: u32 = 20;
+/// How often to look for a `memory.min` where none was found.
+const IDLE_INTERVAL: Duration = Duration::from_secs(1);
+
+/// The latest reading below one cgroup.
+#[derive(Default)]
+pub struct ProtectedCache {
+    pub amount: Bytes,
+    has_protection: bool,
+    read_at: Moment,
+    interval: Duration,
+}
+
+impl ProtectedCache {
+    /// Reads it again if that is due, or if it `must_be_fresh` and anything is protected.
+    pub fn refresh(&mut self, pool: &Cgroup, must_be_fresh: bool) -> Bytes {
+        let began = sys::now();
+        if began.since(self.read_at) >= self.interval || (must_be_fresh && self.has_protection) {
+            let tops = pool.protected_children(&mut { MAX_VISITED });
+            self.amount = tops.iter().map(Protection::protected_cache).sum();
+            (self.has_protection, self.read_at) = (!tops.is_empty(), began);
+            let least = if self.has_protection { Duration::ZERO } else { IDLE_INTERVAL };
+            self.interval = (sys::now().since(began) * DUTY).max(least);
+        }
+        self.amount
+    }
+}
+
+impl Cgroup {
+    /// What its own `memory.min` would protect, if its parents passed all of that on.
+    pub fn protected_cache(&self) -> Bytes {
+        self.protection(&mut { MAX_VISITED }).map_or(Bytes::ZERO, |it| it.protected_cache())
+    }
+
+    fn protected_children(&self, visits_left: &mut usize) -> Vec<Protection> {
+        let children = self.open_children().take(*visits_left);
+        children.filter_map(|child| child.protection(visits_left)).collect()
+    }
+
+    fn protection(&self, visits_left: &mut usize) -> Option<Protection> {
+        *visits_left = visits_left.saturating_sub(1);
+        let min = match self.read("memory.min").ok()?.trim() {
+            "0" => return None,
+            "max" => Bytes(u64::MAX),
+            size => Bytes(size.parse().ok()?),
+        };
+        let (stat, children) =
+            (self.read("memory.stat").ok()?, self.protected_children(visits_left));
+        let is_leaf = self.read("cgroup.subtree_control").is_ok_and(|it| !it.contains("memory"));
+        Some(Protection {
+            min,
+            charged: self.charged()?,
+            cache: Bytes(keyed(&stat, "active_file")? + keyed(&stat, "inactive_file")?),
+            children,
+            covers_subtree: is_leaf || self.tree.options.recursive_protection || *visits_left == 0,
+        })
+    }
+}

@@ -1,0 +1,125 @@
+//! How this host is set up, where that changes what Levee can guard. What a host does not have
+//! gets no finding.
+
+use std::fs;
+use std::sync::Arc;
+
+use anyhow::{Result, anyhow};
+use levee_common::MAX_NUMA_NODES;
+use levee_policies::units::Bytes;
+
+use super::Finding;
+use crate::cgroup::{Cgroup, ProtectedCache};
+use crate::config::Config;
+use crate::platform::Platform;
+use crate::platform::host::Host;
+use crate::sense::host::has_strict_overcommit;
+use crate::sense::meminfo::Meminfo;
+use crate::sense::numa::NumaNodes;
+use crate::sense::stacks::Stacks;
+use crate::sense::zfs;
+
+pub fn examine(config: &Config, root: &Arc<Cgroup>) -> Vec<Finding> {
+    let mut findings = offline_work(config, root);
+    findings.extend(memory(config, root));
+    findings.extend(disks());
+    findings
+}
+
+fn guarded(name: &str, state: String) -> Finding {
+    Finding::optional(name, Ok(state), "", "")
+}
+
+fn lacking(state: impl Into<String>) -> Result<String> {
+    Err(anyhow!(state.into()))
+}
+
+fn offline_work(config: &Config, root: &Arc<Cgroup>) -> Vec<Finding> {
+    let finding = |warning: String| {
+        Finding::optional(
+            "offline work",
+            lacking(warning),
+            "some batch work may be online, and unguarded",
+            "see [[host.offline]]",
+        )
+    };
+    Host::new(&config.host).survey(root, &[]).warnings.into_iter().map(finding).collect()
+}
+
+fn memory(config: &Config, root: &Cgroup) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    if !config.memory.oom_priority {
+        let consequence =
+            "the kernel's OOM killer picks the largest process, which may be a service";
+        findings.push(Finding::optional(
+            "OOM priority",
+            lacking("turned off"),
+            consequence,
+            "remove memory.oom_priority = false",
+        ));
+    }
+    let protected = ProtectedCache::default().refresh(root, true);
+    if protected > Bytes::ZERO {
+        findings.push(guarded(
+            "memory.min",
+            format!("{protected} of cache is protected, and not counted as available"),
+        ));
+    }
+    let info = Meminfo::parse(&fs::read_to_string("/proc/meminfo").unwrap_or_default())
+        .unwrap_or_default();
+    if info.hugetlb > Bytes::ZERO {
+        let state = lacking(format!("{} is set aside, and not counted as memory", info.hugetlb));
+        let consequence = "offline work can take the huge pages that a service has yet to map";
+        findings.push(Finding::optional(
+            "hugepage pool",
+            state,
+            consequence,
+            "set hugetlb.SIZE.max on the offline slice",
+        ));
+    }
+    if has_strict_overcommit() {
+        let state =
+            lacking(format!("strict, with {} of room, which is polled", info.commit.room()));
+        let consequence = "a service's mapping can be refused in the moment between a job's mapping and its eviction";
+        findings.push(Finding::optional(
+            "overcommit",
+            state,
+            consequence,
+            "give batch units a LimitAS=, or set vm.overcommit_memory=0",
+        ));
+    }
+    if let Some(nodes) = NumaNodes::of_this_host() {
+        findings.push(match root.is_scoped() {
+            true => Finding::optional("NUMA", lacking(format!("nodes {nodes}")), "a service that is bound to some of them has no reserve there", "guard the host, and not a scope"),
+            false => guarded("NUMA", format!(
+                "of nodes {nodes}, those that a service is bound to get a reserve of their own; beside a binding to more than {MAX_NUMA_NODES}, file readers may be held briefly"
+            )),
+        });
+    }
+    findings
+}
+
+fn disks() -> Vec<Finding> {
+    let mut findings = Vec::new();
+    for hider in Stacks::of_this_host().0.iter().flat_map(|stack| stack.hiders.values()) {
+        findings.push(Finding::optional(
+            "disk stack",
+            lacking(format!("{hider} hides the writer from the disks below it")),
+            "offline writes are capped on that device when online reads suffer, but slow online writes go unnoticed",
+            "give batch work a disk of its own, or a fixed IOWriteBandwidthMax=",
+        ));
+    }
+    if let Some(cache) = zfs::cache() {
+        findings.push(guarded(
+            "ZFS cache",
+            format!("{} of it is counted as available", cache.reclaimable()),
+        ));
+        findings.push(Finding::optional(
+            "disk stack",
+            lacking("ZFS hides both the reader and the writer"),
+            "neither IO nor cache on ZFS is throttled",
+            "give batch work a disk of its own",
+        ));
+    }
+    findings
+}

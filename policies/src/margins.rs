@@ -1,0 +1,47 @@
+//! The thresholds of the memory rules that depend on the size of the machine.
+//!
+//! The kernel batches its counters on each CPU, so their error grows with the number of CPUs. A
+//! threshold below that error would mistake noise for growth.
+
+use crate::units::Bytes;
+
+/// Pages that each CPU may keep back from a cgroup's `memory.stat`.
+const CGROUP_BATCH: u64 = 64;
+/// Pages that each CPU may keep back from one of the node's counters.
+const NODE_BATCH: u64 = 125;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Machine {
+    pub cpus: u64,
+    pub page_size: Bytes,
+}
+
+impl Machine {
+    /// How far a cgroup's `memory.stat` may lag behind its `memory.current`.
+    pub fn stat_error(self) -> Bytes {
+        Bytes(CGROUP_BATCH * self.cpus * self.page_size.0)
+    }
+
+    fn counter_error(self) -> Bytes {
+        Bytes(NODE_BATCH * self.cpus * self.page_size.0)
+    }
+
+    /// The least change in a workload's size that is more than its ordinary churn.
+    pub fn least_growth(self) -> Bytes {
+        self.stat_error().max(Bytes::mib(8))
+    }
+
+    /// How far ahead of a line growing work is frozen. It is what such work may take while the
+    /// reflex wakes up: 8 MiB are 25 ms of an emulated CPU's allocation, and 2 ms of a real one's.
+    pub fn lead(self, pool_size: Bytes) -> Bytes {
+        let wanted = Bytes(pool_size.0 / 256).min(Bytes::mib(256)).max(self.counter_error());
+        wanted.max(Bytes::mib(8)).min(Bytes(pool_size.0 / 16))
+    }
+
+    /// How far past a line work that allocates through its hold is killed, protected or not. On a
+    /// large machine with the default reserve, that is the default danger level.
+    pub fn overrun(self, pool_size: Bytes, reserve: Bytes) -> Bytes {
+        let wanted = Bytes(pool_size.0 / 200).max(self.counter_error().times(2.0));
+        wanted.min(reserve.times(0.5)).max(Bytes::mib(32))
+    }
+}

@@ -1,0 +1,296 @@
+//! The memory line for one pool: how much credit to grant, and whom to evict when it is gone.
+//!
+//! The line lies at the reserve. Offline work that is still growing is frozen a little ahead of
+//! it, and has then reached it. When headroom falls below the line, and the memory on its way back
+//! from earlier victims will not make up for that, the rule tries in turn:
+//!
+//! 1. evicting unprotected workloads;
+//! 2. at the danger level, ExtremeKill;
+//! 3. conceding: it reports that there is no relief and lowers the line a little below the present
+//!    level. Held work goes on, and is weighed again if it grows. The line follows headroom back up.
+
+mod selection;
+mod unaccounted;
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use self::selection::Selection;
+use crate::decision::{Case, Eviction, Rule};
+use crate::ledger::Pending;
+use crate::settings::{self, Mode, Protect};
+use crate::slope::Slope;
+use crate::snapshot::{Candidate, Pool};
+use crate::units::{Bytes, CgroupId, Headroom, Moment, Percent};
+
+/// How far below the present level a conceded line lies: twice the gap between wake-ups, so that
+/// the reflex looks again before work is held.
+pub const SLACK: Bytes = Bytes::mib(16);
+/// Half the gap between wake-ups, so that a runaway takes it between one grant and the next.
+const GROWTH_TO_FREEZE: Bytes = Bytes::mib(4);
+const SLOPE_WINDOW: Duration = Duration::from_millis(100);
+/// How often a lasting deficit is weighed again, and how often it is reported.
+const RECONSIDER: Duration = Duration::from_secs(1);
+const REPORT_AGAIN: Duration = Duration::from_secs(60);
+
+/// What stands between growth and the reserve.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Brake {
+    /// The probe holds offline allocators. This share of recent charges is beyond its reach.
+    Hold { unholdable: Percent },
+    /// Nothing does: the reflex only polls.
+    None,
+}
+
+#[derive(Clone, Debug)]
+pub struct Input<'a> {
+    pub settings: &'a settings::Memory,
+    pub protect: &'a Protect,
+    pub pool: &'a Pool,
+    pub pending: Pending,
+    pub brake: Brake,
+    /// Set while a held workload keeps charging: how far past the line it is ended regardless.
+    pub overrun_limit: Option<Bytes>,
+    /// A victim has just gone whose memory may have stayed behind.
+    pub stranded: bool,
+}
+
+/// What the probe says of a pool, beside its size.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Alerts {
+    /// How far ahead of the line growing work is frozen.
+    pub lead: Bytes,
+    /// Work that has been growing, and has not been chosen as a victim, is held at this line.
+    pub is_holding: bool,
+    /// An allocation has just found that the kernel can reclaim nothing.
+    pub reclaim_fails: bool,
+}
+
+impl Alerts {
+    /// How far ahead of the reserve the line lies at present.
+    pub fn advance(self) -> Bytes {
+        if self.is_holding { self.lead } else { Bytes::ZERO }
+    }
+
+    /// How much of a fresh `credit` is left when the probe asks for a freeze. A pool may rest
+    /// within the lead, and a file reader there must not be frozen, so it takes some growth.
+    pub fn freeze_below(self, credit: Headroom) -> Bytes {
+        let growth =
+            if self.is_holding { Bytes::ZERO } else { GROWTH_TO_FREEZE.min(self.lead.times(0.5)) };
+        self.lead.min((credit - growth).surplus())
+    }
+}
+
+/// What is known about the cause of a shortage, beside the candidates themselves.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Evidence {
+    /// Candidates whose job has lately been evicted for its own growth.
+    pub repeat_offenders: Vec<CgroupId>,
+    /// Candidates that have been growing, whether or not they caused the shortage.
+    pub growers: Vec<CgroupId>,
+    /// Memory in use that no cgroup is charged for.
+    pub unaccounted: Option<Bytes>,
+    /// The candidate that is likeliest to be taking that memory.
+    pub suspect: Option<CgroupId>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct State {
+    slope: Slope,
+    /// How far below the reserve the line lies.
+    conceded: Bytes,
+    weighed: Moment,
+    reported: Option<Moment>,
+    /// Headroom when the present wait for a platform began, or zero if that is less.
+    asked_at: Option<Headroom>,
+    #[serde(default)]
+    unaccounted: unaccounted::State,
+}
+
+impl State {
+    /// Whether `pool` is so near its line that the next step may evict.
+    pub fn is_near_line(&self, pool: &Pool, pending: Pending, alerts: Alerts) -> bool {
+        let expected = pool.headroom() + pending.returning + pending.imagined;
+        (expected + self.conceded).surplus() <= alerts.advance()
+    }
+
+    /// Whether [`Evidence::suspect`] is worth finding out.
+    pub fn wants_suspect(&self, unaccounted: Option<Bytes>) -> bool {
+        self.unaccounted.rise(unaccounted).is_some() && self.unaccounted.may_try_suspect()
+    }
+
+    /// Whether victims whose platform is being asked must be killed now, as headroom still falls.
+    pub fn has_waited_enough(
+        &mut self,
+        settings: &settings::Memory,
+        pool: &Pool,
+        is_asking: bool,
+    ) -> bool {
+        self.asked_at =
+            is_asking.then(|| self.asked_at.unwrap_or(pool.headroom().min(Headroom::ZERO)));
+        let fall = settings.extreme_kill.danger.of(pool.reserve_bytes).max(SLACK);
+        self.asked_at.is_some_and(|then| pool.headroom() + fall <= then)
+    }
+}
+
+impl Default for State {
+    fn default() -> Self {
+        Self {
+            slope: Slope::over(SLOPE_WINDOW),
+            conceded: Bytes::ZERO,
+            weighed: Moment::default(),
+            reported: None,
+            asked_at: None,
+            unaccounted: unaccounted::State::default(),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Outcome {
+    /// What may be charged before the line is reached. Holds end while it is more than
+    /// [`Alerts::advance`].
+    pub credit: Headroom,
+    pub evictions: Vec<Eviction>,
+    /// No eviction can restore the reserve.
+    pub unrelieved: bool,
+    /// Why not, when that is news.
+    pub report: Option<Case>,
+}
+
+/// [`step_with`], where there is no probe to raise alerts and no evidence of a cause.
+pub fn step(
+    state: &mut State,
+    input: &Input<'_>,
+    candidates: impl FnOnce() -> Vec<Candidate>,
+    now: Moment,
+) -> Outcome {
+    step_with(state, input, Alerts::default(), || (candidates(), Evidence::default()), now)
+}
+
+/// `investigate` is called only when there is a choice to make, since it may read every workload.
+pub fn step_with(
+    state: &mut State,
+    input: &Input<'_>,
+    alerts: Alerts,
+    investigate: impl FnOnce() -> (Vec<Candidate>, Evidence),
+    now: Moment,
+) -> Outcome {
+    let mode = input.settings.mode;
+    // Only a rule that is itself pretending may count would-be victims as gone.
+    let imagined = if mode == Mode::Observe { input.pending.imagined } else { Bytes::ZERO };
+    let headroom = input.pool.headroom() + imagined;
+    let falling = state.slope.step(headroom, now);
+    state.conceded = state.conceded.min(concession(headroom, alerts));
+
+    let mut outcome = Outcome::default();
+    let past_the_line = (headroom + state.conceded).deficit();
+    let overrun = input.overrun_limit.is_some_and(|limit| past_the_line >= limit);
+    let shortage = shortage(state, input, alerts, headroom, falling, now);
+    if mode != Mode::Off && (overrun || shortage.is_some()) {
+        state.weighed = now;
+        let (candidates, evidence) = investigate();
+        let reading = unaccounted::Reading {
+            headroom: headroom + input.pending.returning,
+            reserve: input.pool.reserve_bytes,
+            unaccounted: evidence.unaccounted,
+        };
+        let selection = Selection {
+            input,
+            alerts,
+            candidates,
+            shortage,
+            overrun,
+            counted: input.pending.returning + imagined,
+            falling,
+            written_off: state.unaccounted.written_off(reading),
+            evidence: Evidence {
+                suspect: evidence.suspect.filter(|_| state.unaccounted.may_try_suspect()),
+                ..evidence
+            },
+        };
+        outcome.evictions = selection.evictions();
+        if let Some(first) = outcome.evictions.first().filter(|it| it.mode == mode) {
+            let relief = outcome.evictions.iter().filter_map(|it| it.victim.relief()).sum();
+            state.unaccounted.note_eviction(reading, relief, first.rule == Rule::Suspect);
+            state.slope.forget();
+        } else if matches!(shortage, Some(Shortage::Reached(_) | Shortage::Stranded))
+            && input.pending.dying == 0
+        {
+            outcome.report = concede(state, &selection, headroom, now);
+        }
+    }
+    outcome.credit = headroom + state.conceded;
+    outcome.unrelieved = state.conceded > Bytes::ZERO;
+    outcome
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Shortage {
+    /// The reserve is short by this much, even with what is on its way back.
+    Reached(Bytes),
+    /// It will be, before anything can stop the growth.
+    Foreseen(Bytes),
+    /// The victim's memory stayed behind. Others are not made to pay for the last few pages.
+    Stranded,
+    /// There seems to be headroom, but the kernel cannot reclaim it.
+    ReclaimFails,
+}
+
+fn shortage(
+    state: &State,
+    input: &Input<'_>,
+    alerts: Alerts,
+    headroom: Headroom,
+    falling: Bytes,
+    now: Moment,
+) -> Option<Shortage> {
+    let expected = headroom + input.pending.returning;
+    let to_the_line = expected - alerts.advance();
+    let overdue = expected.deficit() > SLACK && now.since(state.weighed) >= RECONSIDER;
+    if input.stranded && expected.surplus() < SLACK + alerts.lead && expected.deficit() < SLACK {
+        Some(Shortage::Stranded)
+    } else if to_the_line + state.conceded <= Headroom::ZERO || overdue {
+        Some(Shortage::Reached(to_the_line.deficit()))
+    } else if alerts.reclaim_fails && input.pending.dying == 0 {
+        Some(Shortage::ReclaimFails)
+    } else if state.conceded > Bytes::ZERO {
+        None
+    } else {
+        let meanwhile = falling.times(input.settings.return_time.0.as_secs_f64());
+        let left = match input.brake {
+            Brake::Hold { unholdable } => {
+                expected + input.pool.reserve_bytes - unholdable.of(meanwhile)
+            }
+            Brake::None => expected - meanwhile,
+        };
+        (left < Headroom::ZERO).then(|| Shortage::Foreseen(left.deficit()))
+    }
+}
+
+/// How far below the reserve the line must lie for held work to go on.
+fn concession(headroom: Headroom, alerts: Alerts) -> Bytes {
+    (headroom - SLACK - alerts.lead).deficit()
+}
+
+fn concede(
+    state: &mut State,
+    selection: &Selection<'_>,
+    headroom: Headroom,
+    now: Moment,
+) -> Option<Case> {
+    let (was_conceded, danger) = (state.conceded > Bytes::ZERO, selection.danger());
+    state.conceded = concession(headroom, selection.alerts);
+    if matches!(selection.shortage, Some(Shortage::Reached(deficit)) if deficit < danger) {
+        state.conceded = state.conceded.min(danger);
+    }
+    let news = !was_conceded && state.reported.is_none_or(|at| now.since(at) >= REPORT_AGAIN);
+    news.then(|| {
+        state.reported = Some(now);
+        selection.case(&[])
+    })
+}

@@ -1,0 +1,154 @@
+//! Choosing the rule and the victims for one shortage of memory.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::{Alerts, Evidence, Input, Shortage};
+use crate::decision::{Case, Eviction, Figures, Rule};
+use crate::settings::Mode;
+use crate::snapshot::Candidate;
+use crate::units::Bytes;
+use crate::victims::{self, Need};
+
+/// An allocator stopped exactly at the line leaves a deficit of a few pages. Covering just that
+/// would end workloads that hold next to nothing.
+const LEAST_NEED: Bytes = Bytes::mib(1);
+
+pub struct Selection<'a> {
+    pub input: &'a Input<'a>,
+    pub alerts: Alerts,
+    pub candidates: Vec<Candidate>,
+    pub evidence: Evidence,
+    pub shortage: Option<Shortage>,
+    /// A held workload has gone far past the line.
+    pub overrun: bool,
+    /// Earlier victims' memory that has been counted as available.
+    pub counted: Bytes,
+    pub falling: Bytes,
+    /// What earlier victims gave back and something unknown has taken.
+    pub written_off: Option<Bytes>,
+}
+
+impl Selection<'_> {
+    pub fn evictions(&self) -> Vec<Eviction> {
+        let (rule, chosen) = self.choose();
+        if chosen.is_empty() {
+            return Vec::new();
+        }
+        let settings = self.input.settings;
+        let limit = if rule.is_extreme() { settings.extreme_kill.mode } else { Mode::Enforce };
+        let (mode, case) = (settings.mode.min(limit), Arc::new(self.case(&chosen)));
+        let evict = |victim: &Candidate| Eviction {
+            victim: victim.clone(),
+            rule,
+            mode,
+            grace: Duration::ZERO,
+            case: case.clone(),
+        };
+        chosen.into_iter().map(evict).collect()
+    }
+
+    fn choose(&self) -> (Rule, Vec<&Candidate>) {
+        if let Some(choice) = self.overrunner() {
+            return choice;
+        }
+        let (rule, deficit) = match self.shortage {
+            None | Some(Shortage::Stranded) => return (Rule::Reserve, Vec::new()),
+            Some(Shortage::ReclaimFails) => {
+                let has_grown = |it: &Candidate| self.evidence.growers.contains(&it.workload.id);
+                return (Rule::Reclaim, self.ordinary(has_grown));
+            }
+            Some(Shortage::Foreseen(deficit)) => (Rule::Slope, deficit),
+            Some(Shortage::Reached(deficit)) => (Rule::Reserve, deficit),
+        };
+        let offenders = &self.evidence.repeat_offenders;
+        let repeaters = self.ordinary(|it| it.culprit && offenders.contains(&it.workload.id));
+        if !repeaters.is_empty() {
+            return (rule, repeaters);
+        }
+        if let Some(written_off) = self.written_off {
+            if let Some(suspect) = self.suspect() {
+                return (Rule::Suspect, vec![suspect]);
+            } else if deficit <= written_off {
+                return (rule, self.ordinary(|it| it.culprit));
+            }
+        }
+        let chosen = self.ordinary(|_| true);
+        let is_dangerous = deficit - self.written_off.unwrap_or_default() >= self.danger();
+        if chosen.is_empty() && rule == Rule::Reserve && is_dangerous && self.allows_extreme() {
+            let largest = victims::extreme(&self.candidates, self.need());
+            return (Rule::ExtremeKill, largest.into_iter().collect());
+        }
+        (rule, chosen)
+    }
+
+    fn overrunner(&self) -> Option<(Rule, Vec<&Candidate>)> {
+        let (candidate, protected) = victims::offline(&self.candidates)
+            .filter(|(candidate, traits)| {
+                self.overrun && candidate.overrunning && !traits.never_kill
+            })
+            .map(|(candidate, traits)| (candidate, self.input.protect.covers(traits)))
+            .filter(|(_, protected)| self.allows_extreme() || !protected)
+            .max_by_key(|(candidate, protected)| (!protected, candidate.relief()))?;
+        Some((if protected { Rule::ExtremeKill } else { Rule::Overrun }, vec![candidate]))
+    }
+
+    /// Its own size says nothing of what its end would give back.
+    fn suspect(&self) -> Option<&Candidate> {
+        let mut all = victims::offline(&self.candidates);
+        let (suspect, traits) =
+            all.find(|(it, _)| Some(it.workload.id) == self.evidence.suspect)?;
+        (!self.input.protect.covers(traits)).then_some(suspect)
+    }
+
+    fn ordinary(&self, picks: impl Fn(&Candidate) -> bool) -> Vec<&Candidate> {
+        victims::ordinary_among(&self.candidates, picks, self.input.protect, self.need())
+    }
+
+    fn allows_extreme(&self) -> bool {
+        self.input.settings.extreme_kill.mode != Mode::Off
+    }
+
+    fn need(&self) -> Need {
+        let deficit = match self.shortage {
+            Some(Shortage::Reached(deficit) | Shortage::Foreseen(deficit)) => deficit,
+            _ => self.input.pool.headroom().deficit(),
+        };
+        let worthwhile = self.input.settings.min_relief.of(self.input.pool.reserve_bytes);
+        Need {
+            deficit: (deficit - self.written_off.unwrap_or_default()).max(LEAST_NEED),
+            worthwhile,
+        }
+    }
+
+    pub fn danger(&self) -> Bytes {
+        self.input.settings.extreme_kill.danger.of(self.input.pool.reserve_bytes)
+    }
+
+    pub fn case(&self, chosen: &[&Candidate]) -> Case {
+        let is_repeater = |it: &&Candidate| {
+            it.culprit && self.evidence.repeat_offenders.contains(&it.workload.id)
+        };
+        Case {
+            figures: Figures {
+                pool: Some(self.input.pool.clone()),
+                needed_bytes: Some(self.need().deficit),
+                returning_bytes: Some(self.counted),
+                falling_bytes_per_second: Some(self.falling),
+                lead_bytes: Some(self.alerts.advance()).filter(|lead| *lead > Bytes::ZERO),
+                unaccounted_bytes: self.written_off,
+                grown_workload: chosen
+                    .iter()
+                    .find(|it| it.culprit)
+                    .map(|it| it.workload.name.clone()),
+                repeat_offender: chosen
+                    .iter()
+                    .copied()
+                    .find(is_repeater)
+                    .map(|it| it.workload.job().clone()),
+                ..Figures::default()
+            },
+            candidates: victims::explain(&self.candidates, self.input.protect, chosen),
+        }
+    }
+}

@@ -1,0 +1,99 @@
+//! What the end of a workload gives back, which is not always what its cgroup is charged for.
+//!
+//! Shared memory returns only if nothing names it, swap returns RAM only if it is compressed in
+//! RAM, and protected cache returns although other cache counts for nothing. Amounts are bytes.
+
+use std::time::Duration;
+
+use crate::snapshot::Usage;
+use crate::units::{Bytes, Moment};
+
+/// How long no shared memory is counted on, once some that should have returned has not.
+const DISTRUST: Duration = Duration::from_secs(60);
+/// The kernel unmounts a private tmpfs, and frees an IPC namespace, a little after its last process
+/// has gone.
+pub const LINGERING: Duration = Duration::from_secs(1);
+
+/// What a look at a workload's open files, mappings and mounts has found.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct SharedMemory {
+    /// All the shared memory that it was charged for at the time.
+    pub charged: Bytes,
+    /// The part of that which goes when its processes do.
+    pub returning: Bytes,
+    /// The size of its shared anonymous mappings, touched or not.
+    pub committed: Bytes,
+}
+
+/// The host's swap.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Swap {
+    pub used: Bytes,
+    /// The RAM that zram devices take to store their part of it.
+    pub zram: Bytes,
+}
+
+impl Swap {
+    /// The RAM behind a workload's swapped pages. The kernel says neither which device has them nor
+    /// how well they compress, so the host's average stands for both.
+    pub fn ram_behind(self, swapped: Bytes) -> Bytes {
+        self.zram.times((swapped.0 as f64 / self.used.0.max(1) as f64).min(1.0))
+    }
+}
+
+/// What is known of a workload beside its cgroup's counters.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Holdings {
+    pub shared: Option<SharedMemory>,
+    pub zram: Bytes,
+    pub protected_cache: Bytes,
+}
+
+/// Keeps track of whether shared memory has returned as expected.
+#[derive(Debug, Default)]
+pub struct Trust {
+    disappointed_at: Option<Moment>,
+}
+
+impl Trust {
+    /// `usage`, with all that will return counted as private.
+    pub fn correct(&self, usage: Usage, holdings: Holdings, now: Moment) -> Usage {
+        let (returning, mapped) = match holdings.shared {
+            _ if self.disappointed_at.is_some_and(|at| now.since(at) < DISTRUST) => {
+                (Bytes::ZERO, Bytes::ZERO)
+            }
+            // What it has taken since the look is assumed to be of the same kinds.
+            Some(seen) if seen.charged > Bytes::ZERO => {
+                let growth = (usage.shared_bytes.0 as f64 / seen.charged.0 as f64).max(1.0);
+                (seen.returning.times(growth).min(usage.shared_bytes), Bytes::ZERO)
+            }
+            _ => (Bytes::ZERO, usage.shared_mapped_bytes),
+        };
+        let outside = holdings.zram + holdings.protected_cache;
+        Usage {
+            private_bytes: usage.private_bytes + returning + outside,
+            shared_bytes: usage.shared_bytes - returning,
+            shared_mapped_bytes: mapped,
+        }
+    }
+
+    /// Takes note of what a victim has `left` behind, and returns whether that is more than was
+    /// expected. `noise` is the least amount that can be told from none.
+    pub fn check(&mut self, victim: Usage, left: Bytes, noise: Bytes, now: Moment) -> bool {
+        let is_surprise = left >= expected_to_stay(victim) + noise;
+        if is_surprise {
+            self.disappointed_at = Some(now);
+        }
+        is_surprise
+    }
+}
+
+pub fn expected_to_stay(victim: Usage) -> Bytes {
+    victim.shared_bytes - victim.shared_mapped_bytes
+}
+
+/// What a victim whose cgroup has been removed has left of its `shared` memory, judged by the fall
+/// in the host's since it was killed.
+pub fn left_behind(shared: Bytes, host_before: Bytes, host_now: Bytes) -> Bytes {
+    shared - (host_before - host_now)
+}
