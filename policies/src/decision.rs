@@ -102,7 +102,7 @@ impl Eviction {
     }
 
     /// Whether the victim's platform can be asked first. One that is being ended for overrunning
-    /// its hold cannot wait, nor can anything once reclaim fails. Threads that were already in a fault when it was held are no reason.
+    /// its hold cannot wait, nor can any victim once reclaim fails.
     pub fn can_wait(&self) -> bool {
         let is_out_of_hand = match self.rule {
             Rule::Overrun | Rule::LastResort | Rule::Reclaim => true,

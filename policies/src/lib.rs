@@ -20,6 +20,7 @@ pub mod interval;
 pub mod ledger;
 pub mod margins;
 pub mod memory;
+pub mod reclaim;
 pub mod relief;
 pub mod scratch;
 pub mod settings;

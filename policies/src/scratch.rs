@@ -2,9 +2,8 @@
 //!
 //! Past the warning level, each job's directories and unlinked files on the disk are added up, and
 //! the largest job goes if it exceeds a threshold. Bytes and inodes are judged alike, and apart.
-//! Levee deletes nothing, so the disk may stay full
-//! afterwards. Another job then goes only if it has grown since: one full disk must not end every
-//! job on it in turn.
+//! Levee deletes nothing, so the disk may stay full afterwards. Another job then goes only if it
+//! has grown since: one full disk must not end every job on it in turn.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;

@@ -123,7 +123,8 @@ fn a5_a_dying_victims_kill_does_not_reach_a_new_cgroup_of_its_name() -> Result<(
     agent.signal(Signal::SIGCONT)?;
 
     assert_eq!(agent.victims()?, ["batch/job"]);
-    assert!(heir.is_running());
+    // It has the victim's name, so it may first have to wait out that job's back-off.
+    wait_until("the new job to run", || Ok(heir.is_running()))?;
     // Nor does it inherit the victim's place in the ledger.
     heir.start(Load::growing())?;
     heir.wait_until_evicted()

@@ -206,8 +206,9 @@ impl Node {
 }
 
 fn kill_all_in(dir: &Path) -> Result<()> {
-    if dir.join("cgroup.kill").exists() {
-        return kernel::write(dir.join("cgroup.kill"), 1);
+    // Old kernels lack this file, and a scenario may have hidden it.
+    if kernel::write(dir.join("cgroup.kill"), 1).is_ok() {
+        return Ok(());
     }
     for pid in kernel::read(dir.join("cgroup.procs"))?.lines() {
         let _ = kill(Pid::from_raw(pid.parse()?), Signal::SIGKILL);

@@ -104,8 +104,8 @@ fn disks() -> Vec<Finding> {
     for hider in Stacks::of_this_host().0.iter().flat_map(|stack| stack.hiders.values()) {
         findings.push(Finding::optional(
             "disk stack",
-            lacking(format!("{hider} hides the writer from the disks below it")),
-            "offline writes are capped on that device when online reads suffer, but slow online writes go unnoticed",
+            lacking(format!("{hider} can hide the writer from the disks below it")),
+            "offline writes are capped on that device when online reads suffer, but slow online writes may go unnoticed",
             "give batch work a disk of its own, or a fixed IOWriteBandwidthMax=",
         ));
     }

@@ -11,6 +11,7 @@ mod holds;
 mod link;
 mod pass;
 mod pool;
+mod reclaim;
 mod release;
 mod still;
 mod victim;
@@ -36,6 +37,7 @@ use self::freezer::Freezer;
 use self::holds::Holds;
 use self::pass::{Guard, Kernel};
 use self::pool::Guarded;
+use self::reclaim::ReclaimWatch;
 use crate::config::Config;
 use crate::probes::{Probe, Probes};
 use crate::roster::Roster;
@@ -88,7 +90,7 @@ impl Reflex {
             waits: Default::default(),
             evictor,
             shared_memories: Default::default(),
-            reclaim_failed_at: Moment::default(),
+            reclaim: ReclaimWatch::open()?,
             roster: Arc::default(),
             weights: Weights::default(),
             blindness: Default::default(),

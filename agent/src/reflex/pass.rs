@@ -21,6 +21,7 @@ use super::freezer::Freezer;
 use super::holds::Holds;
 use super::link::{Event, Link, PoolStatus, Report};
 use super::pool::{Guarded, Measurement, Reading};
+use super::reclaim::ReclaimWatch;
 use super::still::Still;
 use super::waits::Waits;
 use super::weights::{Blindness, Weights};
@@ -31,9 +32,6 @@ use crate::sense::host::HostSensor;
 use crate::sense::inspector::SharedMemories;
 use crate::sense::node::NodeMemory;
 use crate::sys::{self, MappedLines};
-
-/// A failure of reclaim that is older than this says nothing of the present.
-const RECLAIM_NEWS: Duration = Duration::from_secs(1);
 
 /// The memory probe's side of the line.
 pub struct Kernel {
@@ -60,8 +58,7 @@ pub struct Guard {
     pub shared_memories: SharedMemories,
     pub blindness: Blindness,
     pub surge: surge::State,
-    /// The last failure of reclaim that the rules have been told of.
-    pub reclaim_failed_at: Moment,
+    pub reclaim: ReclaimWatch,
     pub pools: Vec<Guarded>,
     /// Set if the timer's next passes may be left out.
     pub still: Option<Still>,
@@ -117,13 +114,16 @@ impl Guard {
         self.keep_jobs_waiting(&departures, now);
         let spent: [_; MAX_LINES as usize] =
             std::array::from_fn(|index| self.line(index as u32).map(|line| Spent::of(line, now)));
+        let reading = self.read_node(false);
+        let failed_at = self.line(NODE_LINE).map_or(0, |it| it.reclaim_failed_at.load(Relaxed));
         let mut round = Round {
             now,
             alarm,
-            reading: self.read_node(false),
+            reading,
             departures,
             has_stranded: std::mem::take(&mut self.waits.has_stranded),
-            reclaim_fails: self.has_reclaim_failed(now),
+            reclaim_fails: reading
+                .is_some_and(|it| self.reclaim.is_failing(&it.host, Moment(failed_at), now)),
         };
 
         let mut report = Report::default();
@@ -172,12 +172,6 @@ impl Guard {
         let protected =
             self.roster.root.as_ref().map(|root| self.protected.refresh(root, must_be_exact));
         Some(Reading { host, node, protected: protected.unwrap_or_default() })
-    }
-
-    /// Whether the probe has reported that since the last call.
-    fn has_reclaim_failed(&mut self, now: Moment) -> bool {
-        let at = Moment(self.line(NODE_LINE).map_or(0, |it| it.reclaim_failed_at.load(Relaxed)));
-        std::mem::replace(&mut self.reclaim_failed_at, at) != at && now.since(at) < RECLAIM_NEWS
     }
 
     /// The least of any pool.

@@ -167,9 +167,13 @@ impl Sampler {
 
 /// Newer kernels count reclaim at a cgroup's limit in `pgscan_direct`, but never in `allocstall`.
 pub fn node_reclaim(vmstat: &str) -> Option<u64> {
+    Some(keyed(vmstat, "pgscan_kswapd")? + allocation_stalls(vmstat))
+}
+
+/// How often an allocation has had to wait for reclaim, in all zones.
+pub fn allocation_stalls(vmstat: &str) -> u64 {
     let stalls = vmstat.lines().filter(|line| line.starts_with("allocstall"));
-    let stalls = stalls.filter_map(|line| line.rsplit(' ').next()?.parse::<u64>().ok());
-    Some(keyed(vmstat, "pgscan_kswapd")? + stalls.sum::<u64>())
+    stalls.filter_map(|line| line.rsplit(' ').next()?.parse::<u64>().ok()).sum()
 }
 
 /// The host's anonymous, shared and unevictable pages, and its unreclaimable slab.

@@ -1,7 +1,7 @@
 //! Putting limits on cgroups, and taking them off again.
 //!
-//! It has a thread of its own, because a write can block for a moment. The control loop sends all that it wants at every tick. If it falls silent,
-//! everything is undone.
+//! It has a thread of its own, because a write can block for a moment. The control loop sends all
+//! that it wants at every tick. If it falls silent, everything is undone.
 
 mod book;
 mod knob;

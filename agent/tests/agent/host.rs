@@ -90,3 +90,48 @@ fn another_platforms_cgroups_are_left_to_it() {
     let survey = survey("[[host.offline]]\nchildren_of = 'kube*'", &[], &tree).unwrap();
     assert_eq!(classes(&survey), [("system.slice/web.service", None)]);
 }
+
+#[test]
+fn each_unit_is_a_workload_however_slices_nest_unless_an_entry_names_the_slice() {
+    let (slice, deeper) = ("offline.slice/offline-ci.slice", "offline-ci-arm.slice");
+    let tree = [format!("{slice}/a.service/inner"), format!("{slice}/{deeper}/b.scope")];
+    let tree = tree.each_ref().map(String::as_str);
+    assert_eq!(
+        classes(&survey("", &[], &tree).unwrap()),
+        [(&*format!("{slice}/a.service"), Some(0)), (tree[1], Some(0))]
+    );
+
+    let whole = "[[host.offline]]\ncgroup = 'offline-ci.slice'";
+    assert_eq!(classes(&survey(whole, &[], &tree).unwrap()), [(slice, Some(0))]);
+}
+
+#[test]
+fn slices_and_units_are_named_as_systemd_names_them() {
+    let job = "ci.slice/ci-jobs.slice/build.service";
+    for flag in ["ci-jobs.slice", "ci.slice/ci-jobs.slice", "ci-*.slice"] {
+        assert_eq!(classes(&survey("", &[flag], &[job]).unwrap()), [(job, Some(0))], "{flag}");
+    }
+    for (unit, cgroup) in [("worker", "worker.service"), ("memory.service", "_memory.service")] {
+        let (config, path) =
+            (format!("[[host.offline]]\nunit = '{unit}'"), format!("system.slice/{cgroup}"));
+        assert_eq!(classes(&survey(&config, &[], &[&path]).unwrap()), [(&*path, Some(0))]);
+    }
+}
+
+#[test]
+fn batch_work_that_is_online_by_a_likely_mistake_is_pointed_out_with_the_fix() {
+    let (entry, users) =
+        ("[[host.offline]]\nunit = 'backup'", "user.slice/user-1000.slice/user@1000.service");
+    let [users_job, users_backup] =
+        ["offline.slice/job.service", "app.slice/backup.service"].map(|it| format!("{users}/{it}"));
+    for (config, flags, cgroup, fix) in [
+        (entry, &[][..], "offline.slice/job.service", "children_of = \"offline.slice\"".into()),
+        ("", &["batch"], "offline.slice/job.service", "add --offline offline.slice".into()),
+        ("", &[], &users_job, format!("children_of = \"{users}/offline.slice\"")),
+        (entry, &[], &users_backup, format!("cgroup = \"{users_backup}\"")),
+        ("", &["Batch"], "batch.slice/job.service", "did you mean batch.slice?".into()),
+    ] {
+        let warnings = survey(config, flags, &[cgroup]).unwrap().warnings;
+        assert!(warnings.iter().any(|it| it.contains(&fix)), "{fix}: {warnings:?}");
+    }
+}

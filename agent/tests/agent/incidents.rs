@@ -8,7 +8,7 @@ use serde_json::Value;
 use crate::cli::levee;
 use crate::sample;
 
-const EVICTION: &str = "66384835bcb0a";
+pub const EVICTION: &str = "66384835bcb0a";
 
 fn recording() -> PathBuf {
     sample("format-1/incident/recordings").join(EVICTION).with_extension("jsonl")

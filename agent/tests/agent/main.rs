@@ -3,6 +3,8 @@
 mod cgroups;
 mod cli;
 mod config;
+#[cfg(test)]
+mod damage;
 mod host;
 #[cfg(test)]
 mod incidents;
@@ -13,6 +15,7 @@ mod parsers;
 #[cfg(test)]
 mod references;
 mod scratch;
+mod stacks;
 mod stored;
 #[cfg(test)]
 mod top;

@@ -1,4 +1,6 @@
+use levee::sense::meminfo::Meminfo;
 use levee::sense::node::{NodeSensor, parse};
+use levee::sense::zfs;
 use levee_policies::units::Bytes;
 
 /// One zone, of pages that are one byte long.
@@ -45,4 +47,34 @@ fn this_machines_total_is_the_kernels_own() {
     let total = NodeSensor::open().unwrap().read(None).unwrap().total;
     let expected = nix::sys::sysinfo::sysinfo().unwrap().ram_total();
     assert!(total.0.abs_diff(expected) < expected / 100, "{total}");
+}
+
+#[test]
+fn a_numa_nodes_meminfo_reads_like_the_hosts() {
+    let host =
+        "MemFree:   2048 kB\nActive(anon): 1024 kB\nInactive(file): 4096 kB\nHugePages_Total:  3\n";
+    let node: String = host.lines().map(|line| format!("Node 1 {line}\n")).collect();
+
+    let info = Meminfo::parse(host).unwrap();
+
+    assert_eq!([info.free, info.pinned(), info.cache], [2, 1, 4].map(Bytes::mib));
+    assert_eq!((info.huge_pages, Meminfo::parse(&node)), (3, Some(info)));
+    assert_eq!(Meminfo::parse("Active(anon): 1024 kB\n"), None);
+}
+
+#[test]
+fn zfs_cache_counts_only_if_all_of_its_figures_are_there() {
+    let figures = [
+        ("c_min", 100),
+        ("compressed_size", 7),
+        ("size", 1000),
+        ("mru_evictable_data", 400),
+        ("mru_evictable_metadata", 30),
+        ("mfu_evictable_data", 200),
+        ("mfu_evictable_metadata", 20),
+    ];
+    let lines = figures.map(|(name, size)| format!("{name:<31} 4    {size}\n"));
+
+    assert_eq!(zfs::parse(&lines.concat()).unwrap().reclaimable(), Bytes(650));
+    assert!(zfs::parse(&lines[1..].concat()).is_none());
 }

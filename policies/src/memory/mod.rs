@@ -65,7 +65,7 @@ pub struct Alerts {
     pub lead: Bytes,
     /// Work that has been growing, and has not been chosen as a victim, is held at this line.
     pub is_holding: bool,
-    /// An allocation has just found that the kernel can reclaim nothing.
+    /// Allocations wait for reclaim, which frees next to nothing.
     pub reclaim_fails: bool,
 }
 

@@ -27,8 +27,13 @@ fn world() -> (World, State) {
     (world, State::default())
 }
 
-fn second((world, state): &mut (World, State), rates: Rates) -> Outcome {
-    world.tick();
+fn second(node: &mut (World, State), rates: Rates) -> Outcome {
+    node.0.tick();
+    judge(node, rates)
+}
+
+/// The rest of a second that has begun.
+fn judge((world, state): &mut (World, State), rates: Rates) -> Outcome {
     for (name, reclaimed, refaulted) in
         [("reader", rates.read, rates.reread), ("service", rates.stolen, rates.refaulted)]
     {
@@ -135,4 +140,19 @@ fn a_cache_that_brings_a_platform_close_to_evicting_is_cut_although_nothing_read
             world.judge(|interval, _| step(&mut state, &Settings::default(), interval, memory));
         assert_eq!((outcome.throttles.len(), outcome.evictions.len()), (caps, 0));
     }
+}
+
+#[test]
+fn a_newborn_has_the_readers_cap_and_loses_it_unless_it_fills_the_cache() {
+    let (mut node, well) = (world(), Rates { stolen: 0, refaulted: 0, ..THRASH });
+    let cap = Limit::Cache { memory_bytes: Bytes::mib(100) };
+    assert_eq!(second(&mut node, THRASH).for_newborns, std::slice::from_ref(&cap));
+
+    node.0.tick();
+    node.0.replace("sitter", "newborn");
+    assert_eq!(limit(&judge(&mut node, well), "newborn"), Some(&cap));
+
+    let outcomes = [(); 3].map(|()| second(&mut node, well));
+    assert_eq!(limit(&outcomes[2], "newborn"), None);
+    assert!(outcomes.iter().all(|it| it.notices.is_empty() && limit(it, "reader").is_some()));
 }

@@ -19,12 +19,13 @@ struct Contest {
     last: Outcome,
     exposure: f64,
     at_own_quota: bool,
+    quotas_work: bool,
 }
 
 impl Contest {
     fn new(world: World) -> Self {
         let (settings, state, last) = Default::default();
-        Self { world, settings, state, last, exposure: 1.0, at_own_quota: false }
+        Self { world, settings, state, last, exposure: 1.0, at_own_quota: false, quotas_work: true }
     }
 
     fn with_high_floor(world: World) -> Self {
@@ -41,10 +42,15 @@ impl Contest {
 
     fn second(&mut self, wants: &[(&str, f64)]) -> &Outcome {
         self.world.tick();
+        self.compete(wants)
+    }
+
+    /// The rest of a second that has begun.
+    fn compete(&mut self, wants: &[(&str, f64)]) -> &Outcome {
         let throttled = u64::from(self.at_own_quota);
         self.world.get("service").cpu.iter_mut().for_each(|it| it.throttled_periods += throttled);
         for (job, wanted) in wants {
-            let used = wanted.min(self.quota(job).unwrap_or(f64::MAX));
+            let used = wanted.min(self.quota(job).filter(|_| self.quotas_work).unwrap_or(f64::MAX));
             let sample = self.world.get(job);
             sample.cpu.iter_mut().for_each(|cpu| cpu.used_seconds += used);
             add(&mut sample.signals.wait_caused_seconds, used * self.exposure);
@@ -109,6 +115,51 @@ fn evicts_the_lowest_priority_only_after_three_breaches_at_the_floor() {
     assert!(contest.run(11, &wants).is_empty());
     assert_eq!(contest.run(1, &wants), ["cheap"]);
     assert!(!contest.last.evictions[0].grace.is_zero());
+}
+
+#[test]
+fn a_quota_that_failed_or_has_no_effect_is_no_grounds_for_eviction() {
+    let any_quota = Limit::Cpu { quota_millicores: Millicores(1) };
+    for (failed_limits, reports) in [(vec![(id("job"), any_quota)], 0), (Vec::new(), 1)] {
+        let mut contest =
+            Contest { quotas_work: false, ..Contest::with_high_floor(World::of(&["job"])) };
+        contest.world.now.failed_limits = failed_limits;
+        let mut notices = Vec::new();
+        for _ in 0..120 {
+            assert!(contest.second(&[("job", 3.0)]).evictions.is_empty());
+            notices.append(&mut contest.last.notices);
+        }
+        assert_eq!(notices.iter().filter(|it| matches!(it, Notice::NoEffect(..))).count(), reports);
+        assert!(contest.last.unrelieved);
+    }
+}
+
+#[test]
+fn the_floor_rises_with_the_number_of_cores() {
+    let mut contest = Contest::new(World::of(&["job"]));
+    contest.world.now.cpu.iter_mut().for_each(|cpu| cpu.cores = 128.0);
+    contest.run(10, &[("job", 100.0)]);
+    assert_eq!(contest.quota("job"), Some(1.28));
+}
+
+#[test]
+fn the_next_job_of_a_queue_is_born_with_the_quota_until_the_need_ends() {
+    let mut contest = Contest { exposure: 0.1, ..Contest::new(World::of(&["first"])) };
+    contest.run(5, &[("first", 3.0)]);
+    let learned = contest.quota("first");
+    assert_eq!(Some(&contest.last.for_newborns[0]), limit(&contest.last, "first"));
+
+    contest.world.tick();
+    contest.world.replace("first", "second");
+    contest.compete(&[("second", 0.3)]);
+    assert_eq!(contest.quota("second"), learned);
+    let notices = &contest.second(&[("second", 3.0)]).notices;
+    assert!(
+        matches!(&notices[..], [Notice::Throttled(_, case)] if case.figures.inherited.is_some())
+    );
+
+    contest.run(60, &[]);
+    assert!(contest.last.for_newborns.is_empty() && contest.last.throttles.is_empty());
 }
 
 #[test]

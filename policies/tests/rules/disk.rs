@@ -3,7 +3,7 @@ use levee_policies::snapshot::{Device, Direction, Disk, Transfers};
 use levee_policies::throttle::{Lift, Limit, Notice, Outcome};
 use levee_policies::units::Bytes;
 
-use crate::fixtures::victims;
+use crate::fixtures::{id, victims};
 use crate::world::{World, add, limit};
 
 const DEVICE: &str = "8:0";
@@ -23,6 +23,7 @@ struct Bench {
     quiet_latency: f64,
     /// The service all but stops while the job is capped.
     shares_a_journal: bool,
+    caps_work: bool,
     harmed_seconds: u32,
     lifts: Vec<Lift>,
 }
@@ -42,6 +43,7 @@ impl Bench {
             direction: Direction::Read,
             quiet_latency: 0.001,
             shares_a_journal: false,
+            caps_work: true,
             harmed_seconds: 0,
             lifts,
         };
@@ -74,7 +76,8 @@ impl Bench {
     }
 
     fn transfer(&mut self) {
-        let job = self.job.min(self.cap().unwrap_or(f64::MAX));
+        let cap = self.cap().filter(|_| self.caps_work);
+        let job = self.job.min(cap.unwrap_or(f64::MAX));
         let saturated = job + self.service > 0.95 * self.capacity;
         self.harmed_seconds += u32::from(saturated);
         let (service, latency) = match (saturated, self.shares_a_journal && self.cap().is_some()) {
@@ -187,4 +190,33 @@ fn the_state_stays_finite_through_a_calm_day_after_a_cap() {
     bench.run(86_400);
 
     assert!(!format!("{:?}", bench.state).contains("inf"));
+}
+
+#[test]
+fn a_cap_that_failed_or_has_no_effect_is_no_grounds_for_eviction() {
+    let (device, direction) = (DEVICE.into(), Direction::Read);
+    let any_cap = Limit::Disk { device, direction, bytes_per_second: Bytes(1) };
+    for failed_limits in [vec![(id("job"), any_cap)], Vec::new()] {
+        let mut bench = Bench { caps_work: false, ..Bench::new(500.0, 50.0, false) };
+        bench.world.now.failed_limits = failed_limits;
+        assert!(bench.run(300).is_empty() && bench.last.unrelieved);
+    }
+}
+
+#[test]
+fn the_next_job_of_a_queue_is_born_with_the_cap_until_the_need_ends() {
+    let mut bench = Bench::new(500.0, 50.0, false);
+    bench.run(30);
+    assert_eq!(Some(&bench.last.for_newborns[0]), limit(&bench.last, "job"));
+
+    bench.world.tick();
+    bench.world.replace("job", "next");
+    let outcome =
+        bench.world.judge(|it, docket| step(&mut bench.state, &bench.settings, it, docket));
+    assert_eq!(limit(&outcome, "next"), Some(&outcome.for_newborns[0]));
+
+    bench.world.replace("next", "job");
+    bench.job = 0.0;
+    bench.run(60);
+    assert!(bench.last.for_newborns.is_empty() && bench.cap().is_none());
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use levee_policies::decision::Eviction;
 use levee_policies::ledger::Pending;
-use levee_policies::memory::{self, Brake, Input, Outcome};
+use levee_policies::memory::{self, Alerts, Brake, Evidence, Input, Outcome};
 use levee_policies::settings::{Memory, Protect};
 use levee_policies::snapshot::{Candidate, Pool, Sample, Signals, Traits, Usage, Workload};
 use levee_policies::units::{Bytes, CgroupId, Moment, Name, Percent};
@@ -92,6 +92,8 @@ pub struct Line {
     pub brake: Brake,
     pub overrun_limit: Option<Bytes>,
     pub stranded: bool,
+    pub alerts: Alerts,
+    pub evidence: Evidence,
     pub jobs: Vec<Candidate>,
 }
 
@@ -105,6 +107,8 @@ impl Line {
             brake: Brake::Hold { unholdable: Percent(0.0) },
             overrun_limit: None,
             stranded: false,
+            alerts: Alerts::default(),
+            evidence: Evidence::default(),
             jobs: jobs.into(),
         }
     }
@@ -119,6 +123,7 @@ impl Line {
             overrun_limit: self.overrun_limit,
             stranded: self.stranded,
         };
-        memory::step(&mut self.state, &input, || self.jobs.clone(), at(seconds))
+        let investigate = || (self.jobs.clone(), self.evidence.clone());
+        memory::step_with(&mut self.state, &input, self.alerts, investigate, at(seconds))
     }
 }

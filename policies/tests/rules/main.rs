@@ -1,5 +1,7 @@
 //! The rules' tests: tables of cases, and seeded properties.
 
+mod available;
+mod backoff;
 mod cache;
 mod calm;
 mod capacity;
@@ -7,11 +9,18 @@ mod cpu;
 mod disk;
 mod drop_off;
 mod fixtures;
+mod growth;
+mod holds;
 mod ledger;
+mod margins;
 mod memory;
 mod plans;
 mod properties;
+mod reclaim;
+mod relief;
 mod scratch;
+mod shortages;
+mod silence;
 mod stall;
 mod taints;
 mod units;

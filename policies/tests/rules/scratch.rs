@@ -1,7 +1,9 @@
 use std::time::Duration;
 
 use levee_policies::drain::{self, Step};
-use levee_policies::scratch::{Scan, Settings, State, Volume, step};
+use levee_policies::scratch::{
+    InodeScan, Inodes, Scan, Settings, State, Volume, step, step_inodes,
+};
 use levee_policies::snapshot::Traits;
 use levee_policies::units::{Bytes, Name};
 
@@ -45,6 +47,20 @@ fn evicts_the_whole_of_the_largest_unprotected_job_if_it_is_large_and_the_disk_f
         let scan = scan(used, &[("app", app), ("small", 5), ("vip", 30), ("service", 35)]);
         assert_eq!(evicted(&State::default(), &scan), expected);
     }
+}
+
+#[test]
+fn inodes_are_judged_as_bytes_are_and_an_unfinished_scan_is_given_the_unseen_ones() {
+    let evicted = |used, unfinished: &[Name]| {
+        let inodes =
+            Inodes { name: Name::new("/scratch"), device: "8:0".into(), total: 1000, used };
+        let jobs = [("app", 50), ("small", 200)].map(|(job, count)| (Name::new(job), count));
+        let scan = InodeScan::new(volume(5), inodes, jobs.into(), unfinished);
+        let (state, settings) = (State::default(), Settings::default());
+        victims(&step_inodes(&state, &settings, &scan, &world().docket())).join(" ")
+    };
+    assert_eq!([evicted(990, &[]), evicted(500, &[])], ["small", ""]);
+    assert_eq!(evicted(990, &[Name::new("app")]), "task-1 task-2");
 }
 
 #[test]

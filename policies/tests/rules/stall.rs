@@ -3,6 +3,7 @@ use std::sync::Arc;
 use levee_policies::settings::{Memory, Protect};
 use levee_policies::snapshot::{Sample, Signals, Snapshot, Traits};
 use levee_policies::stall::{State, step};
+use levee_policies::units::Bytes;
 
 use crate::fixtures::{at, private, sample};
 
@@ -78,4 +79,36 @@ fn growth_within_a_rest_counts_but_its_time_does_not() {
         (time == 0 || time >= 10).then_some(snapshot)
     };
     assert_eq!(first_victim_among(leap_and_stay), Some(("grower".into(), 13)));
+}
+
+#[test]
+fn many_threads_that_each_stall_for_a_moment_justify_nothing() {
+    let with_threads = |threads: u64| {
+        first_victim_among(|time| {
+            let mut snapshot = snapshot(Rates { stalled: 0.11, ..SHORTAGE }, time);
+            snapshot.workloads[0].signals.stalled_threads = Some(threads * time);
+            Some(snapshot)
+        })
+    };
+    assert_eq!(with_threads(200), None);
+    assert_eq!(with_threads(2), Some(("grower".into(), 3)));
+}
+
+#[test]
+fn growth_must_be_material_for_the_size_of_the_node() {
+    let on_a_node_of = |gibibytes: u64| {
+        let memory_total_bytes = Some(Bytes::mib(1024 * gibibytes));
+        first_victim_among(|time| Some(Snapshot { memory_total_bytes, ..snapshot(SHORTAGE, time) }))
+    };
+    assert_eq!(on_a_node_of(2), Some(("grower".into(), 3)));
+    assert_eq!(on_a_node_of(512), None);
+}
+
+#[test]
+fn each_eviction_that_the_stalls_outlast_makes_the_next_need_more_growth() {
+    let (mut state, settings, protect) = (State::default(), Memory::default(), Protect::default());
+    let evicts = |time: &u64| {
+        step(&mut state, &settings, &protect, &Arc::new(snapshot(SHORTAGE, *time))).is_some()
+    };
+    assert_eq!(Vec::from_iter((0..100).filter(evicts)), [3, 7, 20, 72]);
 }

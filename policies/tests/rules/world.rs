@@ -46,6 +46,11 @@ impl World {
         self.now.at = at(self.second.into());
     }
 
+    /// Ends one job and begins another, as a queue does. Call it after [`Self::tick`].
+    pub fn replace(&mut self, ended: &str, begun: &str) {
+        *self.get(ended) = sample(begun, Some(Traits::default()));
+    }
+
     pub fn get(&mut self, name: &str) -> &mut Sample {
         let found = self.now.workloads.iter_mut().find(|it| it.workload.name.as_str() == name);
         found.unwrap_or_else(|| panic!("no workload {name}"))

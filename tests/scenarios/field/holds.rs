@@ -11,7 +11,7 @@ use super::CHEAP;
 
 /// Each stops itself when its child stops. `{}` stands for the job.
 const WRAPPERS: [&str; 4] =
-    ["runuser -u root -- {}", "su root -c '{}'", "sudo {}", "nsenter --target 1 --pid {}"];
+    ["runuser -u root -- {}", "su root -c 'exec {}'", "sudo {}", "nsenter --target 1 --pid {}"];
 const JOB: &str = "batch/job";
 
 fn node() -> Result<Node> {

@@ -10,5 +10,5 @@ const DISK: &str = "/dev/nvme0n2";
 #[test]
 fn a_flood_is_capped_on_the_multipath_device() -> Result<()> {
     assert!(std::fs::exists("/sys/block/nvme0c0n2")?, "the disk has no hidden path");
-    caps_a_flood(Node::new()?, DISK, Task::Seek(DISK.into())).map(drop)
+    caps_a_flood(Node::new()?, Task::Seek(DISK.into()), Task::Seek(DISK.into())).map(drop)
 }

@@ -7,10 +7,11 @@ use levee_tests::{Load, Node, SLOW_DISK, Task, kernel, levee, run, wait_until};
 
 use crate::disk::wait_until_well;
 
-/// Floods `device` with `task` beside a service that reads it.
-pub fn caps_a_flood(node: Node, device: &str, task: Task) -> Result<Node> {
+/// Floods a device with `task`, beside a service that does `online` about forty times a second.
+/// QEMU queues reads and writes apart, so plain writes delay no read.
+pub fn caps_a_flood(node: Node, online: Task, task: Task) -> Result<Node> {
     let node = node.guard("")?;
-    let service = node.disk_service(device)?;
+    let service = node.after("service", Load::Repeat(online, 1, 20))?;
     node.agent()?.watch_for(3)?;
 
     let flood = node.after("batch/flood", Load::Repeat(task, 32, 0))?;
@@ -27,7 +28,7 @@ pub fn caps_a_flood(node: Node, device: &str, task: Task) -> Result<Node> {
 }
 
 fn hides_the_writer() -> Result<bool> {
-    Ok(levee("doctor")?.contains("hides the writer"))
+    Ok(levee("doctor")?.contains("can hide the writer"))
 }
 
 fn load_modules(paths: &str) -> Result<()> {
@@ -50,7 +51,8 @@ fn writes_through_lvm_are_capped() -> Result<()> {
         "lvm vgremove --yes --force group",
     )?;
 
-    let _node = caps_a_flood(node, "/dev/group/data", Task::Scribble("/dev/group/data".into()))?;
+    let writes = Task::Scribble("/dev/group/data".into());
+    let _node = caps_a_flood(node, writes.clone(), writes)?;
 
     assert!(!hides_the_writer()?);
     Ok(())
@@ -71,8 +73,8 @@ fn writes_through_luks_are_capped() -> Result<()> {
         "dmsetup --noudevsync remove secret",
     )?;
 
-    let _node =
-        caps_a_flood(node, "/dev/mapper/secret", Task::Scribble("/dev/mapper/secret".into()))?;
+    let writes = Task::Scribble("/dev/mapper/secret".into());
+    let _node = caps_a_flood(node, writes.clone(), writes)?;
 
     assert!(hides_the_writer()?);
     Ok(())
@@ -90,7 +92,8 @@ fn writes_through_raid_5_are_capped() -> Result<()> {
     let create = "env MDADM_NO_UDEV=1 mdadm --create /dev/md0 --run --level=5 --raid-devices=3 --assume-clean --bitmap=none";
     node.change(&format!("{create} {partitions}"), "mdadm --stop /dev/md0")?;
 
-    let _node = caps_a_flood(node, "/dev/md0", Task::Scribble("/dev/md0".into()))?;
+    let _node =
+        caps_a_flood(node, Task::Seek("/dev/md0".into()), Task::Scribble("/dev/md0".into()))?;
 
     assert!(hides_the_writer()?);
     Ok(())
@@ -111,5 +114,6 @@ fn reads_through_dm_multipath_are_capped() -> Result<()> {
         "dmsetup --noudevsync remove paths",
     )?;
 
-    caps_a_flood(node, "/dev/dm-0", Task::Seek("/dev/dm-0".into())).map(drop)
+    let reads = Task::Seek("/dev/dm-0".into());
+    caps_a_flood(node, reads.clone(), reads).map(drop)
 }

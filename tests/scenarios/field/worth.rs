@@ -250,6 +250,6 @@ fn a_job_that_uses_every_inode_goes_and_the_node_is_tainted() -> Result<()> {
 
     node.agent()?.wait_for_taint("high-disk", true)?;
     assert!(node.agent()?.wait_for_record("evict")?["summary"].to_string().contains("inodes"));
-    assert!(visible.is_running() && levee_tests::levee("status")?.contains("100.0% of its inodes"));
+    assert!(visible.is_running() && levee_tests::levee("status")?.contains("100% of its inodes"));
     node.agent()?.ensure_replays("evict")
 }

@@ -1,6 +1,7 @@
 //! A workload. It joins the cgroup that it is given, then reads one [`Load`] from each line of its
-//! input (`load --here` stays where it is), and answers each with a number when it has finished. `load pod` takes them from a port
-//! instead, `load container` from a Unix socket, and `load pause` is a pod's sandbox.
+//! input, and answers each with a number when it has finished. `load --here` joins no cgroup.
+//! `load pod` takes its orders from a port instead, `load container` from a Unix socket, and
+//! `load pause` is a pod's sandbox.
 
 mod background;
 mod holding;
