@@ -1,7 +1,8 @@
 //! Reading the kernel's structures by the offsets that the agent found in its BTF.
 
 use aya_ebpf::Global;
-use aya_ebpf::helpers::{bpf_get_current_task, bpf_ktime_get_ns, bpf_probe_read_kernel};
+use aya_ebpf::helpers::generated::bpf_probe_read_kernel;
+use aya_ebpf::helpers::{bpf_get_current_task, bpf_ktime_get_ns};
 use levee_common::Fact;
 
 #[unsafe(no_mangle)]
@@ -58,8 +59,14 @@ pub struct Probed;
 impl Reader for Probed {
     #[inline(always)]
     fn at<T: Copy + Default>(address: u64) -> T {
+        // The helper writes zeros if it fails. A branch on its result at each read would give the
+        // verifier of Linux 5.10 more paths than it can follow.
+        let mut value = T::default();
         // SAFETY: the helper checks the address, and `T` is always an integer.
-        unsafe { bpf_probe_read_kernel(address as *const T) }.unwrap_or_default()
+        unsafe {
+            bpf_probe_read_kernel((&raw mut value).cast(), size_of::<T>() as u32, address as _)
+        };
+        value
     }
 }
 

@@ -29,35 +29,34 @@ static NUMA_NODES: Global<u64> = Global::new(0);
 #[unsafe(no_mangle)]
 static ARMED: Global<u32> = Global::new(0);
 
-/// Where a charge leaves a line. The order is that of increasing urgency.
-#[derive(Clone, Copy, PartialEq, PartialOrd)]
-#[repr(u32)]
+/// Where a charge leaves a line. Shifted by the line's index, those of all lines fit in one word.
+#[repr(u64)]
 enum Standing {
-    HasCredit,
-    WithinLead,
-    PastTheLine,
+    HasCredit = 0,
+    WithinLead = 1,
+    PastTheLine = 1 << MAX_LINES,
 }
 
 /// Spends a charge on every line that it falls under, and holds the task if one is running out.
 #[inline(always)]
 pub fn spend(place: &Place, bytes: u64) {
-    let holdable = place.is(Mark::HOLD);
-    // Downwards, so that the node's line is the one named when several have run out.
-    let (mut worst, mut worst_line) = (Standing::HasCredit, NODE_LINE);
-    for index in (0..MAX_LINES).rev() {
+    // The verifier cannot know that this is zero, nor then any sum with it. That of Linux 5.10 loses
+    // track of the constants that a function returns, and would remove the holds as dead code.
+    static ZERO: AtomicU64 = AtomicU64::new(0);
+    let (mut standings, holdable) = (get(&ZERO), place.is(Mark::HOLD));
+    for index in 0..MAX_LINES {
         if place.lines >> index & 1 != 0 {
-            let standing = spend_on(index, bytes, holdable);
-            if standing != Standing::HasCredit && standing >= worst {
-                (worst, worst_line) = (standing, index);
-            }
+            standings += (spend_on(index, bytes, holdable) as u64) << index;
         }
     }
-    if ARMED.load() == 0 || !holdable || worst == Standing::HasCredit {
+    if ARMED.load() == 0 || !holdable || standings == 0 {
         return;
     }
-    let is_late = hold::ask_for_freeze(place.workload, worst_line, bytes);
-    if is_late && worst == Standing::PastTheLine {
-        hold::stop(place, worst_line, bytes);
+    // When several lines have run out, the first is named, which is the node's.
+    let past = standings >> MAX_LINES;
+    let line = if past == 0 { standings } else { past }.trailing_zeros();
+    if hold::ask_for_freeze(place.workload, line, bytes) && past != 0 {
+        hold::stop(place, line, bytes);
     }
 }
 

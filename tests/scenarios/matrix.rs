@@ -107,6 +107,23 @@ fn a_runaway_is_evicted_and_nothing_else() -> Result<()> {
     Ok(())
 }
 
+/// A verifier may remove code that it wrongly takes for dead, so this is tried on each kernel.
+#[test]
+fn the_probe_alone_stops_a_runaway_at_the_line() -> Result<()> {
+    let node = Node::new()?.with_headroom(mib(150))?.guard("")?;
+    let (offender, has_probe) = (node.idle("batch/offender")?, runs(&node, "memory")?);
+    node.agent()?.signal(Signal::SIGSTOP)?;
+
+    offender.start(Load::resident(node.headroom()? + 2 * MARGIN))?;
+
+    if has_probe {
+        wait_until("the probe's stop", || Ok(offender.is_stopped()))?;
+        assert!(node.headroom()?.abs() < MARGIN);
+    }
+    node.agent()?.signal(Signal::SIGCONT)?;
+    offender.wait_until_evicted()
+}
+
 #[test]
 fn spinners_yield_to_a_service() -> Result<()> {
     // Priority ranks a job only among its siblings, so below `jobs` only a quota helps.
