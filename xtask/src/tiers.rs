@@ -42,6 +42,15 @@ const NEED_NO_GUARD: &[&str] = &[
 /// All that `--brief` keeps of Kubernetes and YARN, where a scenario takes about a minute.
 const BRIEF_CLUSTER: &[&str] =
     &["eviction::a_runaway_job", "capacity::y1", "eviction::y4_a_runaway"];
+/// All that it keeps of `field`: the holds, the defences, and real programs.
+const BRIEF_FIELD: &[&str] = &[
+    "field::available::cache_under_memory_min",
+    "field::defences::",
+    "field::holds::",
+    "field::programs::",
+    "field::recovery::a_freeze_is_undone",
+    "field::worth::an_idle_job",
+];
 /// It builds the agent again.
 const CARGO_INSTALL: &str = "operate::install::cargo_install";
 /// What `--brief` leaves out of the other tiers: slow scenarios of rules that others test too.
@@ -49,14 +58,19 @@ const NOT_BRIEF: &[&str] = &[
     CARGO_INSTALL,
     "cache::caps_a_stream",
     "cache::refaults_at",
+    "capacity::the_ratio_model",
     "cpu::a1_throttles",
     "cpu::c1_threads",
+    "cpu::without_relief",
     "disk::c3_throttles",
     "disk::c4_leaves",
+    "disk::c5_withdraws",
     "faults::limits::a8_thousands",
     "faults::limits::a_workload_past_the_limit",
     "pressure::m11_evicts_a_grower",
+    "resting::a_scrape",
     "resting::a_short_peak",
+    "scratch::c6_a2",
 ];
 const BRIEF_CELLS: [&str; 2] = ["hybrid cgroups on 5.10", "7.x"];
 
@@ -73,9 +87,9 @@ fn tier_of(program: &'static str, scenario: &str) -> &'static str {
 
 #[derive(Args)]
 pub struct Arguments {
-    /// `unit` (with lints), `guest`, `host`, `policy`, `faults`, `field`, `operate`, `matrix`, `kubernetes`,
-    /// `yarn`, `all` of those, or `soak`. Any other word picks the scenarios whose names contain it
-    /// [default: unit guest]
+    /// `unit` (with lints), `guest`, `host`, `policy`, `faults`, `field`, `operate`, `matrix`,
+    /// `kubernetes`, `yarn`, `all` of those, or `soak`. Any other word picks the scenarios whose
+    /// names contain it [default: unit guest]
     #[arg(value_name = "TIER|SCENARIO")]
     words: Vec<String>,
     /// List the guest scenarios instead of running them
@@ -88,7 +102,7 @@ pub struct Arguments {
     /// Run the guest scenarios with this binary as the agent, such as an earlier release's
     #[arg(long, value_name = "FILE")]
     agent: Option<PathBuf>,
-    /// Leave out most of the matrix, Kubernetes and YARN, and some slow scenarios, as CI does
+    /// Leave out most of `field`, the matrix, Kubernetes and YARN, and some slow scenarios, as CI does
     #[arg(long)]
     brief: bool,
     /// In the matrix, only this cell of docs/kernels.md; may be repeated
@@ -167,6 +181,7 @@ fn scenarios(words: &[String], arguments: &Arguments) -> Result<()> {
     all.retain(|(_, name)| !(*unguarded && is_in(NEED_NO_GUARD, name)));
     let is_brief = |(tier, name): &(&str, String)| match *tier {
         "kubernetes" | "yarn" => is_in(BRIEF_CLUSTER, name),
+        "field" => is_in(BRIEF_FIELD, name),
         _ => !is_in(NOT_BRIEF, name),
     };
     all.retain(|it| !brief || is_brief(it));

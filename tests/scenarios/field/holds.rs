@@ -163,3 +163,26 @@ fn what_an_operator_has_stopped_or_frozen_stays_so() -> Result<()> {
     assert!(kernel::is_stopped(allocator()?) && paused.is_frozen());
     Ok(())
 }
+
+#[test]
+fn a_long_write_beside_a_services_burst_is_not_taken_for_a_runaway() -> Result<()> {
+    let node = Node::new()?.with_headroom(mib(250))?.guard(CHEAP)?;
+    let cheap = node.after("batch/cheap", Load::resident(mib(110)))?;
+    // The frozen filesystem keeps the write waiting in the kernel until the node is past the line.
+    node.at_end("fsfreeze --unfreeze /scratch");
+    let script = "exec 3> /scratch/file; fsfreeze --freeze /scratch; \
+                  dd if=/dev/zero bs=64M count=1 iflag=fullblock status=none >&3; echo \"ended with $?\"";
+    let writer = job_under(&node, script, true)?;
+    wait_until("its buffer", || Ok(writer.figure("memory.stat", "anon ")? >= mib(64)))?;
+    node.agent()?.watch_for(1)?;
+    node.agent()?.signal(Signal::SIGSTOP)?;
+    let _service = node.after("service", Load::resident(node.headroom()? + mib(60)))?;
+
+    levee_tests::run("fsfreeze --unfreeze /scratch")?;
+
+    wait_until("the write", || Ok(std::fs::metadata("/scratch/file")?.len() == mib(64) as u64))?;
+    node.agent()?.signal(Signal::SIGCONT)?;
+    assert_eq!(writer.receive()?, "ended with 0");
+    assert_eq!(node.agent()?.victims()?, [cheap.name]);
+    Ok(())
+}
