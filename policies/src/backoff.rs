@@ -2,7 +2,8 @@
 //!
 //! A supervisor restarts an evicted job at once, and a leak then causes the same shortage again.
 //! So the job's next run is kept frozen for a time that doubles with each eviction. If the job has
-//! left shared memory behind, a run that adds to it stays frozen until that memory has been freed.
+//! left shared memory behind, a run that adds to it stays frozen until that memory has been freed,
+//! or the eviction forgotten.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -31,8 +32,6 @@ pub enum Wait {
 struct Record {
     evictions: u32,
     evicted_at: Moment,
-    /// When it was last evicted, or last waited for its leftovers.
-    seen_at: Moment,
     leftovers: Bytes,
     /// The most shared memory that the node has had since the last of the leftovers was left.
     shared_peak: Bytes,
@@ -44,7 +43,7 @@ pub struct Backoff(BTreeMap<Name, Record>);
 impl Backoff {
     /// Call when a job is evicted for its own growth.
     pub fn note_eviction(&mut self, job: &Name, now: Moment) {
-        let oldest = self.0.iter().min_by_key(|(_, record)| record.seen_at);
+        let oldest = self.0.iter().min_by_key(|(_, record)| record.evicted_at);
         if let Some(oldest) = oldest.filter(|_| self.0.len() >= MAX_JOBS).map(|(it, _)| it.clone())
         {
             self.0.remove(&oldest);
@@ -52,13 +51,7 @@ impl Backoff {
         let (evictions, leftovers, shared_peak) = (self.0.get(job))
             .map(|earlier| (earlier.evictions, earlier.leftovers, earlier.shared_peak))
             .unwrap_or_default();
-        let record = Record {
-            evictions: evictions + 1,
-            evicted_at: now,
-            seen_at: now,
-            leftovers,
-            shared_peak,
-        };
+        let record = Record { evictions: evictions + 1, evicted_at: now, leftovers, shared_peak };
         self.0.insert(job.clone(), record);
     }
 
@@ -78,7 +71,7 @@ impl Backoff {
             if record.shared_peak - shared >= record.leftovers.times(0.5) {
                 record.leftovers = Bytes::ZERO;
             }
-            now.since(record.seen_at) < FORGET_AFTER
+            now.since(record.evicted_at) < FORGET_AFTER
         });
     }
 
@@ -97,10 +90,9 @@ impl Backoff {
     }
 
     /// `added` is the shared memory that this run has taken.
-    pub fn wait(&mut self, job: &Name, added: Bytes, now: Moment) -> Option<Wait> {
-        let record = self.0.get_mut(job)?;
+    pub fn wait(&self, job: &Name, added: Bytes, now: Moment) -> Option<Wait> {
+        let record = self.0.get(job)?;
         if record.leftovers > Bytes::ZERO && added >= TOLERATED {
-            record.seen_at = now;
             return Some(Wait::Leftovers(record.leftovers));
         }
         Some(record.time_left(now)).filter(|left| !left.is_zero()).map(Wait::Timed)

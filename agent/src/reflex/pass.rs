@@ -116,14 +116,18 @@ impl Guard {
             std::array::from_fn(|index| self.line(index as u32).map(|line| Spent::of(line, now)));
         let reading = self.read_node(false);
         let failed_at = self.line(NODE_LINE).map_or(0, |it| it.reclaim_failed_at.load(Relaxed));
+        // NUMA nodes that are at their reserve explain a failure, and their own pool answers it.
+        let is_confined =
+            self.pools.iter().any(|it| it.kind() == PoolKind::Numa && it.dropping_off);
+        let is_failing = |it: Reading| self.reclaim.is_failing(&it.host, Moment(failed_at), now);
+        let reclaim_fails = reading.is_some_and(is_failing) && !is_confined;
         let mut round = Round {
             now,
             alarm,
             reading,
             departures,
             has_stranded: std::mem::take(&mut self.waits.has_stranded),
-            reclaim_fails: reading
-                .is_some_and(|it| self.reclaim.is_failing(&it.host, Moment(failed_at), now)),
+            reclaim_fails,
         };
 
         let mut report = Report::default();

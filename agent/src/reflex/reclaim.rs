@@ -1,5 +1,5 @@
-//! Watching for reclaim that fails. The probe reports the last attempts before the OOM killer runs,
-//! and the node's counters show the slow kind of failure, in which it never quite does.
+//! Watching for reclaim that fails. The probe reports a round of it that has freed nothing at all,
+//! and the node's counters show the slow kind of failure, in which each round frees a little.
 
 use std::time::Duration;
 
@@ -35,14 +35,20 @@ impl ReclaimWatch {
     pub fn is_failing(&mut self, host: &HostMemory, reported_at: Moment, now: Moment) -> bool {
         let is_reported = std::mem::replace(&mut self.reported_at, reported_at) != reported_at
             && now.since(reported_at) < OLDEST_REPORT;
+        // With memory free, a failure is confined to some zone or NUMA node.
         if host.node.free > Bytes::ZERO {
             self.state = State::default();
-        } else if now.since(self.read_at) >= READING_GAP {
-            self.read_at = now;
-            let totals = self.vmstat.read().and_then(totals);
-            return totals.is_some_and(|it| self.state.step(it, host.info.cache)) || is_reported;
+            return false;
         }
-        is_reported
+        is_reported || self.is_scan_fruitless(host.info.cache, now)
+    }
+
+    fn is_scan_fruitless(&mut self, cache: Bytes, now: Moment) -> bool {
+        if now.since(self.read_at) < READING_GAP {
+            return false;
+        }
+        self.read_at = now;
+        self.vmstat.read().and_then(totals).is_some_and(|totals| self.state.step(totals, cache))
     }
 }
 

@@ -186,6 +186,7 @@ pub fn step_with(
     let headroom = input.pool.headroom() + imagined;
     let falling = state.slope.step(headroom, now);
     state.conceded = state.conceded.min(concession(headroom, alerts));
+    state.unaccounted.expire(now);
 
     let mut outcome = Outcome::default();
     let past_the_line = (headroom + state.conceded).deficit();
@@ -195,6 +196,7 @@ pub fn step_with(
         state.weighed = now;
         let (candidates, evidence) = investigate();
         let reading = unaccounted::Reading {
+            at: now,
             headroom: headroom + input.pending.returning,
             reserve: input.pool.reserve_bytes,
             unaccounted: evidence.unaccounted,

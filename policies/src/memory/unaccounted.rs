@@ -4,9 +4,11 @@
 //! for. If that is what has eaten a victim's memory, the next victim would only feed it too. So
 //! such a rise is written off against the reserve, and evictions answer only the rest of a deficit.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 
-use crate::units::{Bytes, Headroom};
+use crate::units::{Bytes, Headroom, Moment};
 
 /// A rise must be this share of all that has been taken since the eviction.
 const MOST: f64 = 0.75;
@@ -15,10 +17,13 @@ const LEAST_RISE: Bytes = Bytes::mib(4);
 /// The share of the reserve that may be written off. Beyond it online work would soon stall, and
 /// the kernel would then kill the same jobs.
 const MOST_OF_RESERVE: f64 = 0.75;
+/// Over a longer time than this, the kernel's own memory drifts by more than a small victim's size.
+const LONGEST_RUN: Duration = Duration::from_secs(600);
 
 /// The first of a run of evictions.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 struct Start {
+    at: Moment,
     headroom: Headroom,
     unaccounted: Bytes,
     /// By that eviction and those since.
@@ -32,6 +37,7 @@ pub struct State(Option<Start>);
 /// A pool at the time of a choice.
 #[derive(Clone, Copy, Debug)]
 pub struct Reading {
+    pub at: Moment,
     /// With the memory that is on its way back.
     pub headroom: Headroom,
     pub reserve: Bytes,
@@ -40,6 +46,10 @@ pub struct Reading {
 }
 
 impl State {
+    pub fn expire(&mut self, now: Moment) {
+        self.0.take_if(|start| now.since(start.at) >= LONGEST_RUN);
+    }
+
     /// How far unaccounted memory has risen since the last run of evictions began, if materially.
     pub fn rise(&self, unaccounted: Option<Bytes>) -> Option<Bytes> {
         Some(unaccounted? - self.0?.unaccounted).filter(|rise| *rise >= LEAST_RISE)
@@ -67,6 +77,7 @@ impl State {
                 ..start
             }),
             None => reading.unaccounted.map(|unaccounted| Start {
+                at: reading.at,
                 headroom: reading.headroom,
                 unaccounted,
                 given_back: relief,

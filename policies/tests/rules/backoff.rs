@@ -33,21 +33,21 @@ fn a_job_starts_afresh_after_an_hour_without_an_eviction() {
 }
 
 #[test]
-fn a_run_that_adds_to_its_leftovers_waits_until_they_are_freed() {
-    let (mut backoff, leak, left) = (Backoff::default(), Name::new("leak"), Bytes::mib(200));
-    backoff.note_eviction(&leak, at(0.0));
-    backoff.note_leftovers(&leak, left, Bytes::mib(250));
+fn a_run_that_adds_to_its_leftovers_waits_until_they_are_freed_but_not_for_ever() {
+    let (leak, left) = (Name::new("leak"), Bytes::mib(200));
+    for (shared, seconds) in [(50, 3001.0), (240, 3600.0)] {
+        let mut backoff = Backoff::default();
+        backoff.note_eviction(&leak, at(0.0));
+        backoff.note_leftovers(&leak, left, Bytes::mib(250));
+        backoff.step(Bytes::mib(240), at(3000.0));
+        assert_eq!(backoff.wait(&leak, Bytes::ZERO, at(3000.0)), None);
+        assert_eq!(backoff.wait(&leak, Bytes::mib(2), at(3000.0)), Some(Wait::Leftovers(left)));
 
-    assert_eq!(backoff.wait(&leak, Bytes::ZERO, at(10.0)), None);
-    for hour in 0..5 {
-        let now = at(3000.0 * f64::from(hour));
-        backoff.step(Bytes::mib(240), now);
-        assert_eq!(backoff.wait(&leak, Bytes::mib(2), now), Some(Wait::Leftovers(left)));
+        backoff.step(Bytes::mib(shared), at(seconds));
+
+        assert_eq!(backoff.wait(&leak, Bytes::mib(2), at(seconds)), None);
+        assert!(!backoff.watches_any(at(seconds)));
     }
-
-    backoff.step(Bytes::mib(50), at(12_001.0));
-    assert_eq!(backoff.wait(&leak, Bytes::mib(2), at(12_001.0)), None);
-    assert!(!backoff.watches_any(at(12_001.0)));
 }
 
 #[test]

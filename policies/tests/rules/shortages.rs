@@ -97,3 +97,10 @@ fn bystanders_do_go_once_uncharged_memory_has_taken_three_quarters_of_the_reserv
     assert!(after_one_eviction(241).step(98, 5.0).evictions.is_empty());
     assert_eq!(victims(&after_one_eviction(281).step(58, 5.0).evictions), ["second"]);
 }
+
+#[test]
+fn the_kernels_drift_since_an_old_eviction_excuses_nobody() {
+    let mut line = after_one_eviction(41);
+    line.evidence.suspect = Some(id("taker"));
+    assert_eq!(victims(&line.step(298, 600.0).evictions), ["second"]);
+}

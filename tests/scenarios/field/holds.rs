@@ -170,7 +170,7 @@ fn a_long_write_beside_a_services_burst_is_not_taken_for_a_runaway() -> Result<(
     let cheap = node.after("batch/cheap", Load::resident(mib(110)))?;
     // The frozen filesystem keeps the write waiting in the kernel until the node is past the line.
     node.at_end("fsfreeze --unfreeze /scratch");
-    let script = "exec 3> /scratch/file; fsfreeze --freeze /scratch; \
+    let script = "exec 3> /scratch/file; fsfreeze --freeze /scratch; echo 0; \
                   dd if=/dev/zero bs=64M count=1 iflag=fullblock status=none >&3; echo \"ended with $?\"";
     let writer = job_under(&node, script, true)?;
     wait_until("its buffer", || Ok(writer.figure("memory.stat", "anon ")? >= mib(64)))?;

@@ -67,13 +67,17 @@ fn a_service_with_a_memory_policy_gets_its_node_back_and_a_reader_there_is_not_h
 }
 
 #[test]
-fn an_oom_kill_that_is_confined_to_a_node_taints() -> Result<()> {
+fn an_oom_kill_that_is_confined_to_a_node_taints_and_claims_no_job_elsewhere() -> Result<()> {
     let node = Node::guarded()?;
-    let service = in_cpuset(&node, "service")?;
+    let (service, elsewhere) =
+        (in_cpuset(&node, "service")?, with_policy(&node, "batch/elsewhere", "--membind=0")?);
+    elsewhere.start(Load::Creep(mib(10)))?;
+    node.agent()?.watch_for(2)?;
 
     service.start(Load::Grow(mib(1500), Pages::Huge))?;
 
     service.wait_until_exited()?;
     assert!(node.agent()?.wait_for_record("kernel-oom")?["summary"].to_string().contains("NUMA"));
+    assert!(node.agent()?.victims()?.is_empty() && elsewhere.is_running());
     node.agent()?.wait_for_taint("oom", true)
 }
