@@ -5,12 +5,12 @@ use std::process::Command;
 use anyhow::Result;
 use levee_tests::{Load, Node, PROGRAMS, Pages, Workload, kernel, mib, wait_until};
 
-fn in_cpuset(node: &Node, path: &str) -> Result<Workload> {
+fn in_cpuset(node: &Node, path: &str, numa_node: u32) -> Result<Workload> {
     node.cgroup(path)?;
     for parent in ["", "batch"] {
         kernel::write(kernel::cgroup(parent).join("cgroup.subtree_control"), "+cpuset")?;
     }
-    kernel::write(kernel::cgroup(path).join("cpuset.mems"), 1)?;
+    kernel::write(kernel::cgroup(path).join("cpuset.mems"), numa_node)?;
     Workload::spawn(path)
 }
 
@@ -25,12 +25,12 @@ fn with_policy(node: &Node, path: &str, policy: &str) -> Result<Workload> {
 #[test]
 fn a_job_in_the_same_cpuset_goes_at_that_nodes_reserve() -> Result<()> {
     let node = Node::guarded()?;
-    let service = in_cpuset(&node, "service")?;
+    let service = in_cpuset(&node, "service", 1)?;
     service.run(Load::resident(mib(600)))?;
     // It is the largest job, but its memory lies on the other node.
     let elsewhere = with_policy(&node, "batch/elsewhere", "--membind=0")?;
     elsewhere.run(Load::bulk(mib(400)))?;
-    let job = in_cpuset(&node, "batch/job")?;
+    let job = in_cpuset(&node, "batch/job", 1)?;
 
     job.start(Load::resident(mib(550)))?;
 
@@ -70,7 +70,7 @@ fn a_service_with_a_memory_policy_gets_its_node_back_and_a_reader_there_is_not_h
 fn an_oom_kill_that_is_confined_to_a_node_taints_and_claims_no_job_elsewhere() -> Result<()> {
     let node = Node::guarded()?;
     let (service, elsewhere) =
-        (in_cpuset(&node, "service")?, with_policy(&node, "batch/elsewhere", "--membind=0")?);
+        (in_cpuset(&node, "service", 1)?, in_cpuset(&node, "batch/elsewhere", 0)?);
     elsewhere.start(Load::Creep(mib(10)))?;
     node.agent()?.watch_for(2)?;
 

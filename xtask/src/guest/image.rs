@@ -57,7 +57,7 @@ impl System {
     pub const FIELD: Self = Self {
         name: "field",
         packages: "bash,coreutils,cryptsetup-bin,dash,dmsetup,e2fsprogs,fdisk,gcc,gzip,libc6-dev,lvm2,make,\
-                   mdadm,mount,numactl,python3-minimal,redis-server,stress-ng,sudo,tar",
+                   mdadm,mount,numactl,nvme-cli,python3-minimal,redis-server,stress-ng,sudo,tar",
         disk_size: 2 << 30,
         ..Self::HOST
     };

@@ -126,7 +126,8 @@ impl Machine<'_> {
                     "-device",
                     "nvme,serial=levee,subsys=paths",
                 ]);
-                ("nvme-ns,nsid=1", "nvme-ns,nsid=2")
+                // Namespaces have no fixed order either, so the scenario attaches the second.
+                ("nvme-ns,nsid=1", "nvme-ns,nsid=2,detached=on")
             }
             false => ("nvme,serial=levee", "virtio-blk-pci,request-merging=off"),
         };
