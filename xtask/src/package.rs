@@ -23,13 +23,14 @@ const FILES: [(&str, &str); 4] = [
     ("LICENSE-MIT", "usr/share/doc/levee/copyright"),
 ];
 /// With all that it links to. It keeps its layout, so that the links work.
-const MANUAL: [&str; 13] = [
+const MANUAL: [&str; 14] = [
     "README.md",
     "LICENSE-MIT",
     "LICENSE-APACHE",
     "Dockerfile",
     "docs",
     "deploy/levee.toml",
+    "deploy/levee.full.toml",
     "deploy/grafana",
     "deploy/helm",
     "deploy/kubernetes",

@@ -1,4 +1,4 @@
-//! The generated parts of the manual, and the default configuration that one of them comes from.
+//! The generated parts of the manual, and the annotated configuration files.
 //!
 //! `cargo xtask docs` runs these with `WRITE` set, and they then rewrite what has drifted.
 
@@ -13,6 +13,10 @@ use crate::{read_config, repository, status};
 
 const WRITE: &str = "LEVEE_WRITE_DOCS";
 const END: &str = "<!-- end -->\n";
+/// Lists every setting, and is the source of the configuration reference.
+const FULL_FILE: &str = "deploy/levee.full.toml";
+/// Lists the common settings, and is installed as `/etc/levee/levee.toml`.
+const SHORT_FILE: &str = "deploy/levee.toml";
 
 #[derive(Default)]
 struct Setting {
@@ -36,9 +40,9 @@ impl Setting {
     }
 }
 
-fn settings() -> Vec<Setting> {
+fn settings(file: &str) -> Vec<Setting> {
     let (mut all, mut next) = (Vec::new(), Setting::default());
-    for line in fs::read_to_string(repository("deploy/levee.toml")).unwrap().lines() {
+    for line in fs::read_to_string(repository(file)).unwrap().lines() {
         if let Some(text) = line.strip_prefix("##") {
             next.meaning += text;
         } else if line.starts_with('[') || line.starts_with("#[[") {
@@ -83,9 +87,9 @@ fn check_blocks(page: &str, mut generate: impl FnMut(&str) -> String) {
 }
 
 #[test]
-fn the_default_file_changes_nothing_and_states_the_true_defaults() {
-    assert_eq!(Config::read(&repository("deploy/levee.toml")).unwrap(), Config::default());
-    for it in settings().iter().filter(|it| !it.is_entry) {
+fn the_full_file_changes_nothing_and_states_the_true_defaults() {
+    assert_eq!(Config::read(&repository(FULL_FILE)).unwrap(), Config::default());
+    for it in settings(FULL_FILE).iter().filter(|it| !it.is_entry) {
         // The rest of `[yarn]` is refused without this.
         let needs = it.table == "yarn" && it.key != "resource_managers";
         let start = it.header() + if needs { "\nresource_managers = ['http://rm']" } else { "" };
@@ -96,8 +100,8 @@ fn the_default_file_changes_nothing_and_states_the_true_defaults() {
 }
 
 #[test]
-fn the_default_file_has_every_key_and_no_other() {
-    let all = settings();
+fn the_full_file_has_every_key_and_no_other() {
+    let all = settings(FULL_FILE);
     let mut listed = BTreeMap::<String, BTreeSet<&str>>::new();
     for it in &all {
         listed.entry(it.header()).or_default().insert(&it.key);
@@ -120,8 +124,40 @@ fn the_default_file_has_every_key_and_no_other() {
 }
 
 #[test]
+fn the_short_file_changes_nothing_and_agrees_with_the_full_file() {
+    assert_eq!(Config::read(&repository(SHORT_FILE)).unwrap(), Config::default());
+    let full = settings(FULL_FILE);
+    let in_full = |table: &str, key: &str, value: &str| {
+        let found = full.iter().find(|it| it.table == table && it.key == key && it.value == value);
+        found.unwrap_or_else(|| panic!("{FULL_FILE} lacks `{key} = {value}` in [{table}]"))
+    };
+    for it in settings(SHORT_FILE) {
+        // An entry is written inline here, so that it takes only one line to uncomment.
+        if let Some(entry) = it.value.strip_prefix("[{ ").and_then(|it| it.strip_suffix(" }]")) {
+            for (key, value) in entry.split(", ").map(|pair| pair.split_once(" = ").unwrap()) {
+                in_full(&format!("{}.{}", it.table, it.key), key, value);
+            }
+        } else {
+            assert_eq!(in_full(&it.table, &it.key, &it.value).default, it.default, "{}", it.key);
+        }
+    }
+}
+
+#[test]
+fn any_one_setting_of_the_short_file_can_be_uncommented() {
+    let text = fs::read_to_string(repository(SHORT_FILE)).unwrap();
+    for it in settings(SHORT_FILE) {
+        let line = format!("{} = {}", it.key, it.value);
+        let (before, after) = text.split_at(text.find(&it.header()).unwrap());
+        let edited = before.to_owned() + &after.replacen(&format!("#{line}"), &line, 1);
+        let alone = format!("{}\n{line}", it.header());
+        assert_eq!(read_config(edited).unwrap(), read_config(&alone).unwrap(), "{alone}");
+    }
+}
+
+#[test]
 fn the_configuration_reference_is_current() {
-    let (all, mut shown) = (settings(), 0);
+    let (all, mut shown) = (settings(FULL_FILE), 0);
     check_blocks("docs/configuration.md", |comment| {
         let tops: Vec<_> = comment.split(' ').skip(1).map(|it| it.trim_matches('.')).collect();
         let mut table =
