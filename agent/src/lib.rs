@@ -1,30 +1,31 @@
-//! The Levee agent.
+//! The Levee agent: everything that touches the host. The decisions are in `levee_policies`.
 //!
-//! Data goes one way: the kernel and the [`platform`] are read by [`sense`] and [`probes`], the
-//! `levee_policies` crate decides, the [`reflex`] and the [`throttler`] act, and [`control`]
-//! records what happened.
+//! Data goes one way. [`observe`] and [`platform`] read the node, the rules decide, [`act`] carries
+//! out what they decide, and [`record`] keeps an account of it. `daemon` has the two loops that
+//! drive this: the reflex thread for memory, and the control loop for everything slower.
+//!
+//! A module imports only from those that are listed above it.
 
-pub mod audit;
-pub mod cgroup;
-pub mod checkpoint;
-pub mod cli;
-pub mod config;
-pub mod control;
-mod doctor;
-pub mod flight;
-pub mod journal;
-pub mod judge;
-mod oom_priority;
-pub mod platform;
-pub mod privileges;
-pub mod probes;
-pub mod reflex;
-pub mod roster;
-pub mod sense;
-pub mod serve;
-pub mod state_dir;
-pub mod status;
 pub mod sys;
-pub mod throttler;
-pub mod top;
-mod worker;
+
+pub mod cgroup;
+
+pub mod model;
+
+pub mod observe;
+
+pub mod act;
+
+pub mod platform;
+
+pub mod record;
+
+pub mod serve;
+
+mod daemon;
+
+pub mod cli;
+
+mod compat;
+
+pub use compat::top_level::*;

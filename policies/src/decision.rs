@@ -6,10 +6,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::scratch::{Inodes, Volume};
 use crate::settings::Mode;
-use crate::snapshot::{Candidate, Pool};
-use crate::throttle::Limit;
+use crate::snapshot::{Candidate, Inodes, Limit, Pool, Volume};
 use crate::units::{Bytes, Name, Percent};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -59,15 +57,41 @@ impl Rule {
         Self::Suspect,
     ];
 
-    /// Whether it is an ExtremeKill.
+    /// What kind of need the rule answers, which decides how its evictions are carried out.
+    pub(crate) fn urgency(self) -> Urgency {
+        match self {
+            Self::Reserve
+            | Self::Slope
+            | Self::Stall
+            | Self::Overrun
+            | Self::ExtremeKill
+            | Self::LastResort
+            | Self::Reclaim
+            | Self::Suspect => Urgency::MemoryEmergency,
+            Self::Cpu | Self::Disk | Self::Scratch => Urgency::Budgeted,
+            Self::StopAll | Self::NeedToStop => Urgency::OperatorsChoice,
+        }
+    }
+
+    /// Whether the rule's evictions are ExtremeKills.
     pub fn is_extreme(self) -> bool {
         matches!(self, Self::ExtremeKill | Self::LastResort)
     }
 
     /// Whether it may end a protected workload.
     pub fn is_risky(self) -> bool {
-        self.is_extreme() || matches!(self, Self::StopAll | Self::NeedToStop)
+        self.is_extreme() || self.urgency() == Urgency::OperatorsChoice
     }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Urgency {
+    /// The victim is killed at once, and no budget applies.
+    MemoryEmergency,
+    /// The victim is asked to leave, if the eviction budget allows.
+    Budgeted,
+    /// The victim is asked to leave because an operator has called for that. No budget applies.
+    OperatorsChoice,
 }
 
 impl Display for Rule {
@@ -90,9 +114,17 @@ pub struct Eviction {
 impl Eviction {
     /// It answers a memory emergency.
     pub fn is_urgent(&self) -> bool {
-        use Rule::{Overrun, Reclaim, Reserve, Slope, Stall, Suspect};
-        self.rule.is_extreme()
-            || matches!(self.rule, Reserve | Slope | Stall | Overrun | Reclaim | Suspect)
+        self.rule.urgency() == Urgency::MemoryEmergency
+    }
+
+    /// Whether it counts against the eviction budget.
+    pub(crate) fn is_budgeted(&self) -> bool {
+        self.rule.urgency() == Urgency::Budgeted && self.mode == Mode::Enforce
+    }
+
+    /// Whether the victim is really killed, with no grace period.
+    pub fn kills_at_once(&self) -> bool {
+        self.mode == Mode::Enforce && self.grace.is_zero()
     }
 
     /// The victim's own growth caused a shortage of memory.

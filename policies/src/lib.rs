@@ -1,35 +1,40 @@
 //! Every decision that Levee makes, with its settings.
 //!
-//! Nothing here does IO or reads a clock. Each rule keeps its own state and has one caller, which
-//! passes it measurements and the time, and carries out what it returns.
+//! Nothing here does IO or reads a clock. The agent passes in measurements and the time, and
+//! carries out what comes back. There are three entry points:
+//!
+//! - [`memory::step_with`] answers a memory shortage. The agent's reflex thread calls it.
+//! - [`eviction::ledger::EvictionLedger`] follows each eviction from its choice to its end.
+//! - [`engine::Engine`] runs all the slower rules, about once a second.
+//!
+//! A module imports only from those that are listed above it.
 
-pub mod available;
-pub mod backoff;
-pub mod cache;
-pub mod calm;
-pub mod capacity;
-pub mod cpu;
-pub mod decision;
-pub mod disk;
-pub mod drain;
-pub mod drop_off;
-pub mod eviction;
-pub mod growth;
-pub mod holds;
-pub mod interval;
-pub mod ledger;
-pub mod margins;
-pub mod memory;
-pub mod reclaim;
-pub mod relief;
-pub mod scratch;
-pub mod settings;
-pub mod silence;
-pub mod slope;
-pub mod snapshot;
-pub mod stall;
-pub mod surge;
-pub mod taints;
-pub mod throttle;
 pub mod units;
-pub mod victims;
+
+pub mod snapshot;
+
+pub mod interval;
+
+pub mod settings;
+
+pub mod decision;
+
+pub mod throttle;
+
+pub mod eviction;
+
+pub mod memory;
+
+pub mod contention;
+
+pub mod scratch;
+
+pub mod capacity;
+
+pub mod taints;
+
+pub mod engine;
+
+mod compat;
+
+pub use compat::top_level::*;

@@ -11,10 +11,12 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 use crate::decision::{Eviction, Figures, Rule};
-use crate::eviction::Docket;
+use crate::eviction::EvictionContext;
 use crate::settings::{Mode, parsed};
 use crate::throttle::Part;
 use crate::units::{Amount, Bytes, Name, Percent, Span};
+
+pub use crate::snapshot::{Inodes, Volume};
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -48,55 +50,11 @@ impl Default for Settings {
     }
 }
 
-/// A filesystem that holds scratch directories.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Volume {
-    /// The first of them.
-    pub name: Name,
-    /// `MAJOR:MINOR`
-    pub device: String,
-    /// The same for each physical disk that it lies on.
-    pub disks: Vec<String>,
-    /// Without what is reserved for root.
-    pub total_bytes: Bytes,
-    pub used_bytes: Bytes,
-}
-
-impl Volume {
-    pub fn used(&self) -> Percent {
-        Percent::ratio(self.used_bytes.0 as f64, self.total_bytes.0 as f64)
-    }
-
-    /// As full as its inodes are, if they are fuller. No file can be made once either has run out.
-    pub fn or_fuller(&self, inodes: &[Inodes]) -> Self {
-        let own = inodes.iter().filter(|it| it.device == self.device);
-        let used_bytes =
-            own.map(|it| it.used().of(self.total_bytes)).fold(self.used_bytes, Bytes::max);
-        Self { used_bytes, ..self.clone() }
-    }
-}
-
 /// What each running job uses of one volume. A scan that hit its bounds has counted too little.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Scan {
     pub volume: Volume,
     pub jobs: BTreeMap<Name, Bytes>,
-}
-
-/// The inodes of a filesystem that has a fixed number.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Inodes {
-    /// As those of its [`Volume`].
-    pub name: Name,
-    pub device: String,
-    pub total: u64,
-    pub used: u64,
-}
-
-impl Inodes {
-    pub fn used(&self) -> Percent {
-        Percent::ratio(self.used as f64, self.total as f64)
-    }
 }
 
 /// How many inodes each running job has on one volume.
@@ -170,24 +128,29 @@ pub fn step_inodes(
     state: &State,
     settings: &Settings,
     scan: &InodeScan,
-    docket: &Docket<'_>,
+    context: &EvictionContext<'_>,
 ) -> Vec<Eviction> {
     let figures = |job: &Name, _| Figures {
         inodes: Some(scan.inodes.clone()),
         scratch_inodes: scan.jobs.get(job).copied(),
         ..Figures::default()
     };
-    evict_largest(state, settings, &scan.in_bytes(), figures, docket)
+    evict_largest(state, settings, &scan.in_bytes(), figures, context)
 }
 
 /// One eviction for each workload of the job that has to go.
-pub fn step(state: &State, settings: &Settings, scan: &Scan, docket: &Docket<'_>) -> Vec<Eviction> {
+pub fn step(
+    state: &State,
+    settings: &Settings,
+    scan: &Scan,
+    context: &EvictionContext<'_>,
+) -> Vec<Eviction> {
     let figures = |_: &Name, size| Figures {
         volume: Some(scan.volume.clone()),
         scratch_bytes: Some(size),
         ..Figures::default()
     };
-    evict_largest(state, settings, scan, figures, docket)
+    evict_largest(state, settings, scan, figures, context)
 }
 
 fn evict_largest(
@@ -195,16 +158,16 @@ fn evict_largest(
     settings: &Settings,
     Scan { volume, jobs }: &Scan,
     figures: impl Fn(&Name, Bytes) -> Figures,
-    docket: &Docket<'_>,
+    context: &EvictionContext<'_>,
 ) -> Vec<Eviction> {
     if settings.mode == Mode::Off {
         return Vec::new();
     }
     let earlier = state.0.get(&volume.device);
-    let parts: Vec<_> = (docket.stoppable())
+    let parts: Vec<_> = (context.stoppable())
         .filter_map(|it| Some(Part { sample: it, amount: jobs.get(it.workload.job())?.0 as f64 }))
         .collect();
-    let leaving = parts.iter().filter(|part| docket.is_leaving(part.sample));
+    let leaving = parts.iter().filter(|part| context.is_leaving(part.sample));
     let leaving: BTreeMap<_, _> =
         leaving.filter_map(|it| jobs.get_key_value(it.sample.workload.job())).collect();
     // A victim may yet remove its files.
@@ -213,7 +176,7 @@ fn evict_largest(
         return Vec::new();
     }
     let has_grown = |job, size| earlier.and_then(|it| it.get(job)).is_none_or(|then| size > then);
-    let largest = (parts.iter().filter(|part| docket.may_evict(part.sample)))
+    let largest = (parts.iter().filter(|part| context.may_evict(part.sample)))
         .filter_map(|part| jobs.get_key_value(part.sample.workload.job()))
         .filter(|(job, size)| {
             **size > settings.min_size.of(volume.total_bytes) && has_grown(*job, *size)
@@ -221,5 +184,5 @@ fn evict_largest(
         .max_by_key(|(_, size)| **size);
     let Some((job, size)) = largest else { return Vec::new() };
     let figures = figures(job, *size);
-    docket.evict(&parts, |it| it.workload.job() == job, (Rule::Scratch, settings.mode), figures)
+    context.evict(&parts, |it| it.workload.job() == job, (Rule::Scratch, settings.mode), figures)
 }

@@ -9,7 +9,7 @@ use std::str::FromStr;
 use serde::de::{Error, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
 
-use crate::snapshot::Traits;
+use crate::snapshot::OfflinePolicy;
 use crate::units::{Amount, Bytes, Percent, Span};
 
 /// Deserializes a setting from a string or a number, through its `FromStr`.
@@ -74,6 +74,34 @@ pub enum Mode {
     /// Decide and report, but change nothing.
     Observe,
     Enforce,
+}
+
+/// Whether the operator lets the agent act at present.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Enforcement {
+    /// Each rule goes as far as its [`Mode`] allows.
+    Full,
+    /// No workload is held, throttled or evicted. Taints and capacity still follow their rules.
+    Paused,
+    /// Nothing at all is changed.
+    DryRun,
+}
+
+impl Enforcement {
+    pub fn new(is_dry_run: bool, is_paused: bool) -> Self {
+        match (is_dry_run, is_paused) {
+            (true, _) => Self::DryRun,
+            (false, true) => Self::Paused,
+            (false, false) => Self::Full,
+        }
+    }
+}
+
+impl Mode {
+    /// Turns `Enforce` into `Observe`.
+    pub(crate) fn stop_enforcing(&mut self) {
+        *self = Self::Observe.min(*self);
+    }
 }
 
 impl Display for Mode {
@@ -239,13 +267,13 @@ impl ProtectedQueue {
 }
 
 impl Protect {
-    pub fn covers(&self, traits: &Traits) -> bool {
-        traits.protected
-            || traits.never_kill
-            || self.min_priority.is_some_and(|least| traits.priority >= least)
+    pub fn covers(&self, policy: &OfflinePolicy) -> bool {
+        policy.protected
+            || policy.never_kill
+            || self.min_priority.is_some_and(|least| policy.priority >= least)
             || self.queue.iter().any(|queue| {
-                traits.queue.as_deref().is_some_and(|own| queue.names(own))
-                    && queue.min_priority.is_none_or(|least| traits.priority >= least)
+                policy.queue.as_deref().is_some_and(|own| queue.names(own))
+                    && queue.min_priority.is_none_or(|least| policy.priority >= least)
             })
     }
 }

@@ -8,10 +8,12 @@ mod freezer;
 mod kept;
 mod legacy;
 mod memory;
+pub(crate) mod numa;
 mod oom_score;
 mod processes;
 mod protection;
 mod stats;
+pub(crate) mod systemd;
 mod tree;
 
 use std::ffi::{OsStr, OsString};

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use levee_policies::available::Protection;
+use levee_policies::memory::available::Protection;
 use levee_policies::units::{Bytes, Moment};
 
 use super::{Cgroup, keyed};

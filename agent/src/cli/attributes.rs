@@ -7,9 +7,9 @@ use anyhow::{Context, Result};
 use clap::Args;
 
 use super::block_on;
-use crate::config::{Config, Listen};
+use crate::model::config::yarn::{Endpoint, Settings};
+use crate::model::config::{Config, Listen};
 use crate::platform::yarn::http::{Call, Http};
-use crate::platform::yarn::{Endpoint, Settings};
 
 #[derive(Args)]
 pub struct Arguments {

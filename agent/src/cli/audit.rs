@@ -11,9 +11,10 @@ use jiff::tz::Offset;
 use levee_policies::units::{Name, Span};
 
 use super::Location;
-use crate::audit::{self, Action, Record};
-use crate::roster::short_names;
-use crate::state_dir::StateDir;
+use crate::model::audit::{Action, Record};
+use crate::model::roster::short_names;
+use crate::record::audit_log;
+use crate::sys::state_dir::StateDir;
 
 #[derive(Args)]
 pub struct Arguments {
@@ -76,7 +77,7 @@ pub fn read(dir: &StateDir) -> Result<Vec<Record>> {
     );
     let report =
         |line: Result<Record>| line.inspect_err(|it| eprintln!("levee: skipped {it:#}")).ok();
-    Ok(audit::read(&dir.audit_log())?.into_iter().filter_map(report).collect())
+    Ok(audit_log::read(&dir.audit_log())?.into_iter().filter_map(report).collect())
 }
 
 /// Some records, such as holds, name only the workload. Other records say whose that is.

@@ -8,15 +8,17 @@ use levee_policies::taints::Taint;
 use levee_policies::units::{Bytes, Millicores};
 
 use super::{Location, block_on};
-use crate::audit::{AuditLog, Record};
-use crate::checkpoint::Checkpoint;
-use crate::journal::{self, Undone};
-use crate::platform::yarn;
-use crate::sense::scope::Allowance;
-use crate::serve::socket::{self, Command};
-use crate::state_dir::{self, Lock, StateDir};
-use crate::status::Status;
-use crate::throttler::CANNOT_RESTORE;
+use crate::act::journal;
+use crate::act::throttler::CANNOT_RESTORE;
+use crate::model::audit::{Record, Undone};
+use crate::model::command::Command;
+use crate::model::scope::Allowance;
+use crate::model::status::Status;
+use crate::platform::PLATFORMS;
+use crate::record::audit_log::AuditLog;
+use crate::record::checkpoint::Checkpoint;
+use crate::serve::socket;
+use crate::sys::state_dir::{self, Lock, StateDir};
 
 #[derive(Args)]
 pub struct TaintArguments {
@@ -104,7 +106,7 @@ fn deliver(dir: &StateDir, command: Command) -> Result<&'static str> {
         });
     };
     let mut checkpoint = Checkpoint::load(&dir.checkpoint())?;
-    let records = checkpoint.obey(command);
+    let records = checkpoint.apply_command(command);
     checkpoint.store(&dir.checkpoint())?;
     audit(dir, &records);
     Ok(" No agent is running; the next one will start so.")
@@ -144,7 +146,7 @@ pub fn reset(arguments: ResetArguments, out: &mut impl Write) -> Result<()> {
         let set_aside = |_: &_| drop(state_dir::set_aside(&dir.checkpoint()));
         let mut checkpoint =
             Checkpoint::load(&dir.checkpoint()).inspect_err(set_aside).unwrap_or_default();
-        records.extend(checkpoint.obey(command));
+        records.extend(checkpoint.apply_command(command));
         // Only a pause is worth keeping.
         match checkpoint.paused {
             true => checkpoint.store(&dir.checkpoint())?,
@@ -154,7 +156,7 @@ pub fn reset(arguments: ResetArguments, out: &mut impl Write) -> Result<()> {
     audit(&dir, &records);
     let Undone { processes, throttles } = undone;
     writeln!(out, "Resumed {processes} process(es) and lifted {throttles} throttle(s).{taints}")?;
-    if all { restore_size(&dir, out) } else { Ok(()) }
+    if all { withdraw_from_platforms(&dir, out) } else { Ok(()) }
 }
 
 /// Undoes what a dead agent has left in force, if there is any such thing, and says so.
@@ -175,9 +177,14 @@ pub fn undo_if_stopped(dir: &StateDir) {
     }
 }
 
-pub fn restore_size(dir: &StateDir, out: &mut impl Write) -> Result<()> {
-    let size = block_on(yarn::withdraw(dir))?;
-    Ok(size.into_iter().try_for_each(|it| writeln!(out, "The YARN node is back at {it}."))?)
+/// Undoes what agents have changed through the platforms, such as a YARN node's size.
+pub fn withdraw_from_platforms(dir: &StateDir, out: &mut impl Write) -> Result<()> {
+    for platform in &PLATFORMS {
+        if let Some(undone) = block_on((platform.withdraw)(dir))? {
+            writeln!(out, "{undone}")?;
+        }
+    }
+    Ok(())
 }
 
 fn audit(dir: &StateDir, records: &[Record]) {

@@ -11,9 +11,9 @@ use levee_policies::units::Name;
 use serde_json::json;
 
 use crate::cgroup::Cgroup;
-use crate::config::Config;
-use crate::platform::Platform;
-use crate::platform::host::{Host, Rules};
+use crate::model::config::Config;
+use crate::platform::host::Host;
+use crate::platform::{PLATFORMS, Platform};
 
 #[derive(Args)]
 pub struct Arguments {
@@ -25,10 +25,8 @@ pub struct Arguments {
 
 pub fn run(Arguments { file, json }: Arguments, out: &mut impl Write) -> Result<()> {
     let config = Config::read(&file)?.in_effect(false);
-    let rules = Rules::new(&config.host);
-    let mut selectors: Vec<_> = rules.declared().iter().map(ToString::to_string).collect();
-    selectors.extend(config.kubernetes.describe());
-    selectors.extend(config.yarn.describe());
+    let selectors: Vec<_> =
+        PLATFORMS.iter().flat_map(|platform| (platform.describe)(&config)).collect();
     let reserve =
         config.memory.reserve.map_or("5% of memory, at least 256 MiB".into(), |it| it.to_string());
 
@@ -49,24 +47,20 @@ pub fn run(Arguments { file, json }: Arguments, out: &mut impl Write) -> Result<
     };
 
     let mode = config.memory.mode;
-    let Config { cpu, disk, cache, scratch, capacity, .. } = &config;
-    let others = [
-        ("cpu", cpu.mode),
-        ("disk", disk.mode),
-        ("cache", cache.mode),
-        ("scratch", scratch.mode),
-        ("capacity", capacity.mode),
-    ];
+    let (rules, capacity) = (config.rules(), &config.capacity);
+    let mut others: Vec<_> = rules.contention.modes().collect();
+    others.extend([("scratch", rules.scratch.mode), ("capacity", capacity.mode)]);
     let plans: Vec<_> = capacity.plan.iter().map(ToString::to_string).collect();
     if json {
         let report = json!({
-            "rules": BTreeMap::from(others), "model": capacity.model, "plans": plans,
+            "rules": BTreeMap::from_iter(others), "model": capacity.model, "plans": plans,
             "mode": mode, "reserve": reserve, "selectors": selectors, "offline": offline, "warnings": warnings,
         });
         return Ok(writeln!(out, "{report}")?);
     }
     writeln!(out, "The configuration is valid.\nMemory rule: {mode}\nReserve: {reserve}")?;
-    let others = others.map(|(rule, mode)| format!("{rule} {mode}")).join(", ");
+    let others =
+        Vec::from_iter(others.iter().map(|(rule, mode)| format!("{rule} {mode}"))).join(", ");
     writeln!(out, "Other rules: {others}\nCapacity model: {}", capacity.model)?;
     plans.iter().try_for_each(|plan| writeln!(out, "Plan {plan}"))?;
     writeln!(out, "Offline: {}", selectors.join("; "))?;

@@ -18,10 +18,12 @@ use levee_policies::units::Span;
 
 use super::Location;
 use crate::cgroup::Cgroup;
-use crate::platform::host::{PathPattern, slice_path};
-use crate::serve::socket::{self, Command};
-use crate::state_dir::StateDir;
-use crate::status::Status;
+use crate::cgroup::systemd::slice_path;
+use crate::model::command::Command;
+use crate::model::config::host::PathPattern;
+use crate::model::status::Status;
+use crate::serve::socket;
+use crate::sys::state_dir::StateDir;
 
 /// `EX_TEMPFAIL`, then the shell's codes for a command that cannot be run or found.
 const TAINTED: u8 = 75;

@@ -9,8 +9,9 @@ use levee_policies::units::Name;
 use serde_json::json;
 
 use super::{Location, audit};
-use crate::audit::{Account, Record};
-use crate::flight;
+use crate::model::audit::Record;
+use crate::record::account::Account;
+use crate::record::flight;
 
 /// Of the same workload's other records, on each side.
 const MAX_RELATED: usize = 5;

@@ -10,7 +10,7 @@ mod explain;
 mod replay;
 mod run;
 mod status;
-mod top;
+pub(crate) mod top;
 mod uninstall;
 
 use std::io::{self, ErrorKind};
@@ -20,8 +20,8 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{Args, Parser, Subcommand};
 
-use crate::config::{Config, DEFAULT_FILE};
-use crate::state_dir::StateDir;
+use crate::model::config::{Config, DEFAULT_FILE};
+use crate::sys::state_dir::StateDir;
 
 const FILES: &str = "The configuration is /etc/levee/levee.toml, the audit log and recordings are in \
                      /var/lib/levee, and a package's manual is in /usr/share/doc/levee.";

@@ -9,8 +9,8 @@ use levee_policies::units::Name;
 use serde_json::json;
 
 use super::Location;
-use crate::config::Text;
-use crate::flight::{self, Comparison, Damage, Recording};
+use crate::model::config::Text;
+use crate::record::flight::{self, Comparison, Damage, Recording};
 
 #[derive(Args)]
 pub struct Arguments {
@@ -81,8 +81,12 @@ fn print(
     let (id, time) = (Name::new(&recording.header.id), Name::new(&recording.header.time));
     let differing = comparisons.iter().filter(|it| it.differs()).count();
     if json {
-        let report =
-            json!({"id": id, "time": time, "differing": differing, "decisions": comparisons});
+        let (of_node, of_workloads): (Vec<_>, Vec<_>) =
+            comparisons.iter().partition(|it| it.decision.is_about_the_node());
+        let report = json!({
+            "id": id, "time": time, "differing": differing,
+            "decisions": of_workloads, "node_decisions": of_node,
+        });
         return Ok(writeln!(out, "{report}")?);
     }
     let name = name.unwrap_or("the recorded configuration");

@@ -11,11 +11,11 @@ use tracing::Level;
 use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
 
 use super::change;
-use crate::config::{Config, Listen, LogFormat, Origin, Text, watch};
-use crate::control::{self, Source};
-use crate::platform::host::PathPattern;
-use crate::privileges;
-use crate::state_dir::StateDir;
+use crate::daemon::control::{self, Source};
+use crate::model::config::host::PathPattern;
+use crate::model::config::{Config, Listen, LogFormat, Origin, Text, watch};
+use crate::sys::privileges;
+use crate::sys::state_dir::StateDir;
 
 #[derive(Args, Default)]
 pub struct Arguments {
@@ -70,6 +70,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
 }
 
 fn run_with(first: (Config, Origin), arguments: Arguments) -> Result<()> {
+    abort_on_panic();
     let weaknesses = privileges::harden();
     let _log = start_logging(arguments.log_level.unwrap_or(Level::INFO), first.0.log_format);
     weaknesses.iter().for_each(|warning| tracing::warn!("{warning}"));
@@ -102,6 +103,15 @@ impl Arguments {
         config.kubernetes.enabled |= self.kubernetes;
         Ok((config, origin))
     }
+}
+
+/// A panic in any thread or task ends the agent, however it was built, and its supervisor clears up.
+fn abort_on_panic() {
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        std::process::abort();
+    }));
 }
 
 /// Lines go through a bounded queue, and are dropped rather than waited for.

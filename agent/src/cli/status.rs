@@ -7,13 +7,12 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::Args;
 use comfy_table::{Table, presets};
-use levee_policies::snapshot::{Sample, Traits};
+use levee_policies::snapshot::{OfflinePolicy, Sample};
 
 use super::Location;
-use crate::reflex::PoolStatus;
-use crate::serve::socket::{self, Command};
-use crate::status::Status;
-use crate::throttler::InForce;
+use crate::model::command::Command;
+use crate::model::status::{InForce, PoolStatus, Status};
+use crate::serve::socket;
 
 const TAINTED: u8 = 3;
 
@@ -132,12 +131,12 @@ fn workloads(mut samples: Vec<Sample>) -> String {
     table.trim_fmt()
 }
 
-fn class(traits: &Traits) -> String {
+fn class(policy: &OfflinePolicy) -> String {
     let marks = [
-        (traits.protected, ", protected"),
-        (traits.never_hold, ", never held"),
-        (traits.never_kill, ", never killed"),
+        (policy.protected, ", protected"),
+        (policy.never_hold, ", never held"),
+        (policy.never_kill, ", never killed"),
     ];
     let marks: String = marks.into_iter().filter_map(|(set, text)| set.then_some(text)).collect();
-    format!("offline, priority {}{marks}", traits.priority)
+    format!("offline, priority {}{marks}", policy.priority)
 }

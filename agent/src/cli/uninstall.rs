@@ -10,10 +10,11 @@ use anyhow::{Result, bail};
 use clap::Args;
 
 use super::{Location, block_on, change};
-use crate::audit::AuditLog;
-use crate::platform::kubernetes;
-use crate::state_dir::{self, HOST_LOCK, Lock, StateDir};
-use crate::{flight, journal};
+use crate::act::journal;
+use crate::platform::{PLATFORMS, kubernetes};
+use crate::record::audit_log::AuditLog;
+use crate::record::flight;
+use crate::sys::state_dir::{self, HOST_LOCK, Lock, StateDir};
 
 const PATIENCE: Duration = Duration::from_secs(60);
 
@@ -39,9 +40,10 @@ pub fn run(arguments: Arguments, out: &mut impl Write) -> Result<()> {
     let dir = arguments.location.resolve();
     let _lock = outlast_agent(&dir)?;
     journal::undo(&dir)?;
-    change::restore_size(&dir, out)?;
+    change::withdraw_from_platforms(&dir, out)?;
     // By name, since a chosen directory may hold other things.
-    let mut files = vec![dir.checkpoint(), dir.platform_checkpoint(kubernetes::NAME), dir.lock()];
+    let mut files = vec![dir.checkpoint(), dir.lock()];
+    files.extend(PLATFORMS.iter().map(|platform| dir.platform_checkpoint(platform.name)));
     if !arguments.keep_audit_log {
         files.extend(AuditLog::new(dir.audit_log()).files());
         files.extend(flight::list(&dir.recordings())?);

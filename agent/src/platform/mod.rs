@@ -1,33 +1,67 @@
 //! Platforms: who owns the workloads. Only a platform's folder knows which workloads are its own.
+//!
+//! To add one, give it a folder with a [`Descriptor`], a line in [`PLATFORMS`], and a table in the
+//! configuration.
 
 pub mod host;
 pub mod kubernetes;
 mod remote;
 mod set;
+mod vital;
+mod walk;
 pub mod yarn;
 
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
 
-use levee_policies::capacity::Resources;
+use anyhow::Result;
+use futures_util::future::{BoxFuture, LocalBoxFuture};
 use levee_policies::decision::Eviction;
-use levee_policies::snapshot::Traits;
-use levee_policies::throttle::Limit;
-use levee_policies::units::{Bytes, CgroupId, Name};
-use procfs::process::Process;
+use levee_policies::snapshot::{OfflinePolicy, Workload};
+use levee_policies::units::CgroupId;
+use serde_json::Value;
 use tokio::sync::{Notify, mpsc};
 
-use crate::audit::Record;
 use crate::cgroup::Cgroup;
-use crate::config::Config;
-use crate::roster::{HostLimit, Member};
-use crate::status::Status;
+use crate::model::audit::Record;
+use crate::model::config::Config;
+use crate::model::finding::Finding;
+use crate::model::roster::Member;
+use crate::model::status::Status;
+use crate::sys::state_dir::StateDir;
 
+pub use crate::compat::in_platform::*;
+pub use crate::model::survey::Survey;
 pub use set::Platforms;
+pub(crate) use set::withdraw_in_time;
 
-/// No method may wait for anything remote.
+/// The host is the first. It has whatever the others leave.
+pub(crate) static PLATFORMS: [Descriptor; 3] =
+    [host::DESCRIPTOR, kubernetes::DESCRIPTOR, yarn::DESCRIPTOR];
+
+/// All that the rest of Levee needs of a kind of platform, whether or not an agent runs.
+pub(crate) struct Descriptor {
+    /// Also names its checkpoint, and its workloads in recordings.
+    pub name: &'static str,
+    pub is_enabled: fn(&Config) -> bool,
+    pub start: for<'a> fn(&'a Config, &'a StateDir, Outbox) -> Starting<'a>,
+    /// Says which work the configuration makes offline, for `levee check`.
+    pub describe: fn(&Config) -> Vec<String>,
+    /// Looks for what the platform lacks, for `levee doctor`. It changes nothing.
+    pub examine: for<'a> fn(&'a Config, &'a Arc<Cgroup>) -> LocalBoxFuture<'a, Vec<Finding>>,
+    /// Undoes what an earlier agent has changed beyond this host, and says so if there was anything.
+    pub withdraw: fn(&StateDir) -> BoxFuture<'_, Result<Option<String>>>,
+    /// Makes the function by which `levee replay` tries the configuration's selectors.
+    pub classifier: fn(&Config) -> Classifier,
+}
+
+type Starting<'a> = LocalBoxFuture<'a, Result<Box<dyn Platform>>>;
+
+/// Gives a recorded workload's policy, or `None` if it is online, from [`Platform::selector_input`].
+pub(crate) type Classifier = Box<dyn Fn(&Workload, &Value) -> Option<Arc<OfflinePolicy>>>;
+
+/// A platform while the agent runs. No method may wait for anything remote.
 pub trait Platform {
     fn configure(&mut self, config: &Config);
 
@@ -35,7 +69,7 @@ pub trait Platform {
     /// read affects no other.
     fn survey(&mut self, root: &Arc<Cgroup>, claimed: &[PathBuf]) -> Survey;
 
-    /// Puts an eviction to the owner of a member that has [`Terms`]. The answer comes as [`News`].
+    /// Puts an eviction to the owner of a member that has [`EvictionContract`]. The answer comes as [`PlatformEvent`].
     fn ask(&mut self, _eviction: &Eviction) {}
 
     /// The reflex has killed the member, or will at the end of its grace.
@@ -43,6 +77,11 @@ pub trait Platform {
 
     /// Passes on capacity and taints, and what has been done since the last call.
     fn publish(&mut self, _status: &Status, _records: &[Record]) {}
+
+    /// What its selectors go by for one of its workloads, beside the name. Recordings keep it.
+    fn selector_input(&self, _workload: CgroupId) -> Option<Value> {
+        None
+    }
 
     /// An operator has paused the node through the platform.
     fn is_paused(&self) -> bool {
@@ -54,101 +93,14 @@ pub trait Platform {
 #[derive(Clone)]
 pub struct Outbox {
     /// It has only a few messages for each eviction.
-    pub news: mpsc::UnboundedSender<News>,
+    pub news: mpsc::UnboundedSender<PlatformEvent>,
     /// A survey would now find something new.
     pub changed: Arc<Notify>,
 }
 
-pub enum News {
+pub enum PlatformEvent {
     /// To [`Platform::ask`], with the reason if the workload may not go.
     Answer { workload: CgroupId, refusal: Option<String> },
     /// Something that the platform has done, for the audit log.
     Record(Box<Record>),
-}
-
-#[derive(Default)]
-pub struct Survey {
-    pub members: Vec<Member>,
-    pub roots: Vec<OfflineRoot>,
-    /// The cgroups in which a workload may appear, other than the offline roots.
-    pub branches: Vec<Arc<Cgroup>>,
-    /// The subtrees that are this platform's alone.
-    pub claimed: Vec<PathBuf>,
-    pub thresholds: Vec<(Arc<Cgroup>, Threshold)>,
-    /// They are the kernel's and no platform's, so discovery adds them.
-    pub host_limits: Vec<HostLimit>,
-    /// The offline roots below which `levee exec` may start work, whether or not they exist yet.
-    pub entrances: Vec<String>,
-    /// What a scheduler has given out of the capacity that it is offered.
-    pub allocated: Option<Resources>,
-    /// What it would offer without Levee, if it has a size of its own: `None` until that is known.
-    pub configured: Option<Option<Resources>>,
-    /// Where its jobs keep their files.
-    pub scratch_dirs: Vec<PathBuf>,
-    /// Why the platform's offline work cannot be told yet.
-    pub not_ready: Option<String>,
-    /// Cgroups that were declared offline and must not be, with the reason.
-    pub refusals: Vec<String>,
-    pub warnings: Vec<String>,
-}
-
-/// How an offline workload is treated if its platform has a say.
-#[derive(Debug)]
-pub struct Terms {
-    /// How long an urgent eviction waits for the platform's answer.
-    pub patience: Duration,
-    /// The cgroups below it that a kill ends. `None` for the whole.
-    pub parts: fn(&Cgroup) -> Option<Vec<Cgroup>>,
-    /// What stands for idle priority.
-    pub idle: Limit,
-    /// Those that it has asked for, and that its platform does not set.
-    pub limits: Vec<Limit>,
-    /// Its job's directory, below a scratch directory.
-    pub scratch_dir: Option<Name>,
-}
-
-/// A platform evicts by itself when a cgroup's limit, or the node's memory, less its working set
-/// is small. Levee keeps a reserve of that measure too, so that it acts first.
-#[derive(Clone, Debug)]
-pub struct Threshold {
-    pub name: Name,
-    pub reserve: Bytes,
-}
-
-/// A cgroup whose children are offline workloads from birth.
-#[derive(Clone)]
-pub struct OfflineRoot {
-    pub cgroup: Arc<Cgroup>,
-    /// The most careful treatment that any child could be due. The probe uses it until the child
-    /// has been seen.
-    pub newborn: Traits,
-    pub describe: Describe,
-    /// Whether a cgroup below it holds workloads, as a nested slice does, and so is not one itself.
-    pub is_nested_root: Arc<dyn Fn(&Path) -> bool + Send + Sync>,
-    /// It has processes of its own, which are online.
-    pub has_strays: bool,
-}
-
-/// Gives the traits of an offline root's child from its path, without IO.
-pub type Describe = Arc<dyn Fn(&Path) -> Arc<Traits> + Send + Sync>;
-
-/// The cgroups that must stay online, and what each holds.
-fn vital_cgroups(root: &Cgroup) -> Vec<(PathBuf, &'static str)> {
-    let home = |process: procfs::ProcResult<Process>| root.home_of(&process.ok()?);
-    let homes = [(home(Process::myself()), "Levee itself"), (home(Process::new(1)), "PID 1")];
-    homes.into_iter().filter_map(|(path, who)| Some((path?, who))).collect()
-}
-
-/// What a cgroup holds of those, if anything.
-fn vital_within<'a>(vital: &[(PathBuf, &'a str)], cgroup: &Cgroup) -> Option<&'a str> {
-    vital.iter().find(|(home, _)| home.starts_with(cgroup.path())).map(|(_, who)| *who)
-}
-
-/// The nearest text that schedulers accept as the value of a label or an attribute.
-pub fn label_value(text: &str) -> String {
-    const MAX_LABEL: usize = 63;
-    let words = text.split(|it: char| !it.is_ascii_alphanumeric() && !"._".contains(it));
-    let mut value = words.filter(|word| !word.is_empty()).collect::<Vec<_>>().join("-");
-    value.truncate(MAX_LABEL);
-    value.trim_matches(|it: char| !it.is_ascii_alphanumeric()).into()
 }

@@ -55,7 +55,7 @@ pub fn update<T: Clone + PartialEq>(word: &watch::Sender<T>, value: T) {
 /// A checkpoint that cannot be read is kept under another name, and the platform starts afresh.
 pub fn restore<T: Default>(file: &Path, load: fn(&Path) -> Result<T>) -> T {
     load(file).unwrap_or_else(|error| {
-        let kept = crate::state_dir::set_aside(file);
+        let kept = crate::sys::state_dir::set_aside(file);
         tracing::warn!(
             "{error:#}. It must all be learned again; the file is kept as {}",
             kept.display()

@@ -2,80 +2,115 @@
 
 use std::io;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Result;
 use levee_policies::decision::Eviction;
+use serde_json::Value;
+use tracing::{info, warn};
 
-use super::host::Host;
-use super::kubernetes::Kubernetes;
-use super::yarn::{self, Yarn};
-use super::{Outbox, Platform, Survey};
-use crate::audit::Record;
+use super::vital::{spare_vital, vital_cgroups};
+use super::{Descriptor, Outbox, PLATFORMS, Platform, PlatformEvent, Survey};
+use crate::act::gate::Gate;
 use crate::cgroup::Cgroup;
-use crate::config::Config;
-use crate::roster::Member;
-use crate::state_dir::StateDir;
-use crate::status::Status;
+use crate::model::audit::Record;
+use crate::model::config::Config;
+use crate::model::roster::Member;
+use crate::model::status::Status;
+use crate::sys::state_dir::StateDir;
 
-/// The host is the first. It has whatever the others leave.
-pub struct Platforms(Vec<Box<dyn Platform>>);
+const RETRY_WITHDRAWAL: Duration = Duration::from_secs(60);
+
+pub struct Platforms {
+    /// Each with its name, in the order of [`PLATFORMS`].
+    running: Vec<(&'static str, Box<dyn Platform>)>,
+    gate: Gate,
+    outbox: Outbox,
+}
 
 impl Platforms {
-    pub async fn start(config: &Config, dir: &StateDir, outbox: Outbox) -> Result<Self> {
-        let mut platforms: Vec<Box<dyn Platform>> = vec![Box::new(Host::new(&config.host))];
-        if config.kubernetes.enabled {
-            platforms.push(Box::new(Kubernetes::start(config, dir, outbox.clone()).await?));
+    /// Starts those that the configuration enables. They act only while `gate` is open.
+    pub(crate) async fn start_behind(
+        gate: Gate,
+        config: &Config,
+        dir: &StateDir,
+        outbox: Outbox,
+    ) -> Result<Self> {
+        let mut running = Vec::new();
+        for platform in &PLATFORMS {
+            if (platform.is_enabled)(config) {
+                running.push((platform.name, (platform.start)(config, dir, outbox.clone()).await?));
+            } else if !gate.is_dry_run() {
+                tokio::spawn(withdraw_in_time(platform, dir.clone()));
+            }
         }
-        if config.yarn.is_enabled() {
-            platforms.push(Box::new(Yarn::start(config, dir, outbox)?));
-        } else if !config.dry_run {
-            tokio::spawn(yarn::withdraw_in_time(dir.clone()));
-        }
-        Ok(Self(platforms))
+        Ok(Self { running, gate, outbox })
     }
 
     pub fn configure(&mut self, config: &Config) {
-        self.0.iter_mut().for_each(|platform| platform.configure(config));
+        self.running.iter_mut().for_each(|(_, platform)| platform.configure(config));
     }
 
     pub fn survey(&mut self, root: &Arc<Cgroup>) -> Survey {
         let mut all = Survey::default();
-        for (index, platform) in self.0.iter_mut().enumerate().rev() {
-            let one = platform.survey(root, &all.claimed);
-            all.members.extend(one.members.into_iter().map(|it| Member { platform: index, ..it }));
-            all.roots.extend(one.roots);
-            all.branches.extend(one.branches);
-            all.claimed.extend(one.claimed);
-            all.thresholds.extend(one.thresholds);
-            all.entrances.extend(one.entrances);
-            all.refusals.extend(one.refusals);
-            all.warnings.extend(one.warnings);
-            all.scratch_dirs.extend(one.scratch_dirs);
-            all.configured = all.configured.or(one.configured);
-            all.allocated = all.allocated.or(one.allocated);
-            all.not_ready = all.not_ready.or(one.not_ready);
+        for (index, (_, platform)) in self.running.iter_mut().enumerate().rev() {
+            let mut one = platform.survey(root, &all.claimed);
+            one.members.iter_mut().for_each(|member| member.platform = index);
+            all.merge(one);
         }
+        spare_vital(&mut all, &vital_cgroups(root));
         all
     }
 
+    /// Puts an eviction to the member's platform. The reply comes as a [`PlatformEvent`].
     pub fn ask(&mut self, member: &Member, eviction: &Eviction) {
-        self.0[member.platform].ask(eviction);
+        match self.gate.ensure_open() {
+            Ok(()) => self.running[member.platform].1.ask(eviction),
+            Err(error) => {
+                let (workload, refusal) = (member.workload.id, Some(error.to_string()));
+                let _ = self.outbox.news.send(PlatformEvent::Answer { workload, refusal });
+            }
+        }
     }
 
+    /// Tells the member's platform that it has been killed, or has it asked to leave.
     pub fn evicted(&mut self, member: &Member, eviction: &Eviction) -> io::Result<()> {
-        self.0[member.platform].evicted(member, eviction)
+        // A kill that has been made already is only reported.
+        if !eviction.kills_at_once() {
+            self.gate.ensure_open()?;
+        }
+        self.running[member.platform].1.evicted(member, eviction)
     }
 
     pub fn publish(&mut self, status: &Status, records: &[Record]) {
-        self.0.iter_mut().for_each(|platform| platform.publish(status, records));
+        if !self.gate.is_dry_run() {
+            self.running.iter_mut().for_each(|(_, platform)| platform.publish(status, records));
+        }
     }
 
-    /// Other platforms' workloads change with time and with news from afar.
+    /// The name of the member's platform, and what its selectors go by.
+    pub(crate) fn selector_input(&self, member: &Member) -> Option<(String, Value)> {
+        let (name, platform) = &self.running[member.platform];
+        platform.selector_input(member.workload.id).map(|input| (name.to_string(), input))
+    }
+
+    /// Whether there is no other platform, whose workloads can change with no event in the cgroups.
     pub fn is_host_alone(&self) -> bool {
-        self.0.len() == 1
+        self.running.len() == 1
     }
 
     pub fn is_paused(&self) -> bool {
-        self.0.iter().any(|platform| platform.is_paused())
+        self.running.iter().any(|(_, platform)| platform.is_paused())
+    }
+}
+
+/// Keeps trying to undo what an earlier agent changed through a platform that is no longer enabled.
+pub(crate) async fn withdraw_in_time(platform: &'static Descriptor, dir: StateDir) {
+    loop {
+        match (platform.withdraw)(&dir).await {
+            Ok(undone) => return undone.into_iter().for_each(|undone| info!("{undone}")),
+            Err(error) => warn!("{error:#}"),
+        }
+        tokio::time::sleep(RETRY_WITHDRAWAL).await;
     }
 }

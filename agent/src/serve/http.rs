@@ -21,8 +21,8 @@ use tokio::task::{JoinHandle, yield_now};
 use tokio::time::{sleep, timeout};
 
 use super::socket::Command;
-use super::{ACCEPT_PAUSE, Desk, metrics};
-use crate::status::Status;
+use super::{ACCEPT_PAUSE, ControlHandle, metrics};
+use crate::model::status::Status;
 
 const MAX_CONNECTIONS: usize = 64;
 const MAX_REQUEST_BYTES: usize = 16 << 10;
@@ -37,7 +37,7 @@ pub async fn bind(address: SocketAddr) -> Result<TcpListener> {
     bound.with_context(|| format!("cannot listen on {address} (--listen chooses another address)"))
 }
 
-pub async fn serve(listener: TcpListener, desk: Desk) {
+pub async fn serve(listener: TcpListener, control: ControlHandle) {
     let (mut clients, page) = (VecDeque::<JoinHandle<_>>::new(), Arc::<Page>::default());
     loop {
         let Ok((stream, _)) = listener.accept().await else {
@@ -49,8 +49,8 @@ pub async fn serve(listener: TcpListener, desk: Desk) {
         if clients.len() >= MAX_CONNECTIONS {
             clients.pop_front().inspect(|oldest| oldest.abort());
         }
-        let (desk, page) = (desk.clone(), page.clone());
-        let service = service_fn(move |request| respond(request, desk.clone(), page.clone()));
+        let (control, page) = (control.clone(), page.clone());
+        let service = service_fn(move |request| respond(request, control.clone(), page.clone()));
         let connection = http1::Builder::new()
             .keep_alive(false)
             .half_close(true)
@@ -78,11 +78,12 @@ impl Page {
 
 async fn respond(
     request: Request<Incoming>,
-    desk: Desk,
+    control: ControlHandle,
     page: Arc<Page>,
 ) -> Result<Response<Full<Bytes>>> {
     let (method, path) = (request.method(), request.uri().path());
-    let status = if path == "/metrics" { desk.after(Command::Status).await? } else { desk.last() };
+    let status =
+        if path == "/metrics" { control.after(Command::Status).await? } else { control.last() };
     let (code, kind, body) = match (path, &status.not_ready) {
         _ if ![Method::GET, Method::HEAD].contains(method) => {
             (StatusCode::METHOD_NOT_ALLOWED, TEXT, "read-only\n".into())

@@ -10,26 +10,28 @@ use std::time::Duration;
 use anyhow::Result;
 use tokio::sync::{mpsc, oneshot, watch};
 
-use self::socket::Command;
-use crate::status::Status;
+use crate::model::command::Command;
+use crate::model::status::Status;
+
+pub use crate::compat::in_serve::*;
 
 /// After a failed `accept`, as when descriptors have run out.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 /// A command on its way to the control loop.
-pub struct Order {
+pub struct CommandRequest {
     pub command: Command,
     pub done: oneshot::Sender<()>,
 }
 
 /// The servers' way to the control loop.
 #[derive(Clone)]
-pub struct Desk {
+pub struct ControlHandle {
     pub latest: watch::Receiver<Arc<Status>>,
-    pub orders: mpsc::Sender<Order>,
+    pub orders: mpsc::Sender<CommandRequest>,
 }
 
-impl Desk {
+impl ControlHandle {
     /// Its measurements may be some seconds old, if the control loop rests.
     fn last(&self) -> Arc<Status> {
         self.latest.borrow().clone()
@@ -38,7 +40,7 @@ impl Desk {
     /// The status once a command has been obeyed. [`Command::Status`] makes a resting loop measure.
     async fn after(&self, command: Command) -> Result<Arc<Status>> {
         let (done, is_done) = oneshot::channel();
-        self.orders.send(Order { command, done }).await?;
+        self.orders.send(CommandRequest { command, done }).await?;
         Ok(is_done.await.map(|()| self.last())?)
     }
 }

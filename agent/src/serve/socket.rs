@@ -8,31 +8,19 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use levee_policies::taints::Taint;
-use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::time::{sleep, timeout};
 
-use super::{ACCEPT_PAUSE, Desk};
-use crate::sense::scope::Allowance;
-use crate::state_dir::StateDir;
-use crate::status::Status;
+use super::{ACCEPT_PAUSE, ControlHandle};
+use crate::model::status::Status;
+use crate::sys::state_dir::StateDir;
+
+pub use crate::model::command::Command;
 
 const NAME: &str = "control.sock";
 const MAX_REQUEST_BYTES: u64 = 4096;
 const DEADLINE: Duration = Duration::from_secs(10);
-
-#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-#[serde(tag = "command", rename_all = "kebab-case")]
-pub enum Command {
-    Status,
-    Reset { all: bool },
-    Taint { taint: Taint, clear: bool },
-    Pause,
-    Resume,
-    Allow(Allowance),
-}
 
 /// A socket's path may have only 107 bytes, so it is reached through its open directory.
 fn at_socket<T>(dir: &StateDir, action: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {
@@ -54,21 +42,23 @@ pub fn unbind(dir: &StateDir) {
     let _ = fs::remove_file(dir.runtime.join(NAME));
 }
 
-pub async fn serve(listener: UnixListener, desk: Desk) {
+pub async fn serve(listener: UnixListener, control: ControlHandle) {
     loop {
         match listener.accept().await {
-            Ok((stream, _)) => drop(tokio::spawn(timeout(DEADLINE, answer(stream, desk.clone())))),
+            Ok((stream, _)) => {
+                drop(tokio::spawn(timeout(DEADLINE, answer(stream, control.clone()))))
+            }
             Err(_) => sleep(ACCEPT_PAUSE).await,
         }
     }
 }
 
-async fn answer(mut stream: UnixStream, desk: Desk) -> Result<()> {
+async fn answer(mut stream: UnixStream, control: ControlHandle) -> Result<()> {
     let peer = stream.peer_cred()?.uid();
     ensure!(peer == 0 || peer == nix::unistd::geteuid().as_raw(), "a stranger");
     let mut line = String::new();
     BufReader::new((&mut stream).take(MAX_REQUEST_BYTES)).read_line(&mut line).await?;
-    let reply = serde_json::to_vec(&*desk.after(serde_json::from_str(&line)?).await?)?;
+    let reply = serde_json::to_vec(&*control.after(serde_json::from_str(&line)?).await?)?;
     Ok(stream.write_all(&reply).await?)
 }
 

@@ -2,6 +2,9 @@
 #![expect(unsafe_code, reason = "the thin system layer")]
 
 pub mod gssapi;
+pub(crate) mod privileges;
+pub mod state_dir;
+pub(crate) mod worker;
 
 use std::io;
 use std::num::NonZeroUsize;

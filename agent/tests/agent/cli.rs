@@ -1,7 +1,7 @@
 use std::process::Command;
 
 use anyhow::Result;
-use levee::checkpoint::Checkpoint;
+use levee::record::checkpoint::Checkpoint;
 use levee_policies::taints::Taint;
 
 use crate::sample;

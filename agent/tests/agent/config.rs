@@ -1,4 +1,4 @@
-use levee::config::Config;
+use levee::model::config::Config;
 use levee_policies::capacity::Model;
 use levee_policies::settings::Mode;
 use levee_policies::units::Span;
@@ -25,14 +25,14 @@ fn a_file_as_people_save_it_reads_like_a_clean_one() {
 }
 
 #[test]
-fn a10_one_setting_leaves_the_others_at_their_defaults() {
+fn one_setting_leaves_the_others_at_their_defaults() {
     let mut expected = Config::default();
     expected.memory.stall.lasting = Span::secs(9);
     assert_eq!(read_config("[memory.stall]\nlasting = '9s'").unwrap(), expected);
 }
 
 #[test]
-fn a10_an_error_names_the_file_the_line_and_the_key() {
+fn an_error_names_the_file_the_line_and_the_key() {
     for (text, expected) in [
         ("\n[memory]\nreserv = '1 GiB'", "levee.toml:3: memory.reserv: unknown field"),
         ("[memory]\r\nreserve = '512'", "levee.toml:2: memory.reserve: \"512\" has no unit"),

@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use levee::cgroup::Cgroup;
-use levee::platform::Survey;
-use levee::platform::host::{Host, Settings};
+use levee::model::config::host::Settings;
+use levee::model::survey::Survey;
+use levee::platform::host::Host;
 
 use crate::read_config;
 
@@ -76,7 +77,7 @@ fn a_pattern_never_takes_in_the_agent_or_the_systems_slice() {
 }
 
 #[test]
-fn a10_a_selector_that_matches_nothing_is_a_warning() {
+fn a_selector_that_matches_nothing_is_a_warning() {
     let survey = survey("[[host.offline]]\nchildren_of = 'bacth'", &[], &["batch/job"]).unwrap();
     assert_eq!(
         survey.warnings,

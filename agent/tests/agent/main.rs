@@ -2,6 +2,7 @@
 
 mod cgroups;
 mod cli;
+mod compat;
 mod config;
 #[cfg(test)]
 mod damage;
@@ -25,7 +26,7 @@ mod yarn;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use levee::config::Config;
+use levee::model::config::Config;
 
 fn sample(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/samples").join(name)
@@ -37,7 +38,7 @@ fn repository(path: &str) -> PathBuf {
 
 /// A running agent's, with something in every field.
 #[cfg(test)]
-fn status() -> levee::status::Status {
+fn status() -> levee::model::status::Status {
     serde_json::from_slice(&std::fs::read(sample("status.json")).unwrap()).unwrap()
 }
 

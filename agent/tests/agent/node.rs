@@ -1,6 +1,6 @@
-use levee::sense::meminfo::Meminfo;
-use levee::sense::node::{NodeSensor, parse};
-use levee::sense::zfs;
+use levee::observe::meminfo::Meminfo;
+use levee::observe::node::{NodeSensor, parse};
+use levee::observe::zfs;
 use levee_policies::units::Bytes;
 
 /// One zone, of pages that are one byte long.

@@ -4,15 +4,16 @@ use std::ffi::OsStr;
 use std::net::SocketAddr;
 use std::path::Path;
 
-use levee::audit::{self, Action, AuditLog, Record};
 use levee::cgroup::keyed;
-use levee::checkpoint::Checkpoint;
-use levee::config::Listen;
-use levee::platform::host::PathPattern;
+use levee::model::audit::{Action, Record};
+use levee::model::config::Listen;
+use levee::model::config::host::PathPattern;
+use levee::model::config::yarn::Endpoint;
 use levee::platform::kubernetes::layout::pod_uid;
-use levee::platform::yarn::Endpoint;
 use levee::platform::yarn::ids::ContainerId;
-use levee::state_dir::Versioned;
+use levee::record::audit_log::AuditLog;
+use levee::record::checkpoint::Checkpoint;
+use levee::sys::state_dir::Versioned;
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
@@ -141,7 +142,7 @@ proptest! {
 
     #[test]
     fn a_damaged_zoneinfo_is_missing_or_has_a_total(text in damaged(file(sample("zoneinfo")))) {
-        let node = levee::sense::node::parse(&String::from_utf8_lossy(&text), 4096);
+        let node = levee::observe::node::parse(&String::from_utf8_lossy(&text), 4096);
         prop_assert!(node.is_none_or(|it| it.total.0 > 0));
     }
 
@@ -158,7 +159,7 @@ proptest! {
         std::fs::write(&log, rubbish).unwrap();
         let record = Record::new(Action::Hold, summary);
         AuditLog::new(log.path().into()).append(&record).unwrap();
-        let last = audit::read(log.path()).unwrap().pop().unwrap().unwrap();
+        let last = levee::record::audit_log::read(log.path()).unwrap().pop().unwrap().unwrap();
         prop_assert_eq!(last.summary, record.summary);
     }
 }

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::sync::Arc;
 
-use levee::config::Config;
+use levee::model::config::Config;
 use levee::serve::metrics;
 
 use crate::{read_config, repository, status};

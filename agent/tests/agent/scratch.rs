@@ -2,7 +2,7 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::Result;
-use levee::sense::scratch::{Owners, read};
+use levee::observe::scratch::{Owners, read};
 use levee_policies::scratch::Settings;
 use levee_policies::units::{Name, Percent};
 

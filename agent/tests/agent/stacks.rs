@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::symlink;
 
 use anyhow::Result;
-use levee::sense::stacks::Stacks;
+use levee::observe::stacks::Stacks;
 use levee_policies::snapshot::{Disk, Transfers};
 use levee_policies::units::Bytes;
 

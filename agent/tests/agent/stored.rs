@@ -3,10 +3,11 @@
 use std::fs;
 
 use anyhow::Result;
-use levee::audit::{self, Action, AuditLog, Record};
-use levee::checkpoint::Checkpoint;
-use levee::journal::{self, Undone};
-use levee::state_dir::StateDir;
+use levee::act::journal;
+use levee::model::audit::{Action, Record, Undone};
+use levee::record::audit_log::AuditLog;
+use levee::record::checkpoint::Checkpoint;
+use levee::sys::state_dir::StateDir;
 use levee_policies::taints::Taint;
 use levee_policies::units::Bytes;
 use serde_json::Value;
@@ -18,7 +19,8 @@ fn an_audit_log_of_format_1_opens_whole() {
     let files =
         ["", "policy/", "incident/"].map(|dir| sample(&format!("format-1/{dir}audit.jsonl")));
     let text: String = files.iter().map(|file| fs::read_to_string(file).unwrap()).collect();
-    let records: Vec<_> = files.iter().flat_map(|file| audit::read(file).unwrap()).collect();
+    let records: Vec<_> =
+        files.iter().flat_map(|file| levee::record::audit_log::read(file).unwrap()).collect();
     assert_eq!(records.len(), text.lines().count());
     for (line, record) in text.lines().zip(records) {
         let (stored, read): (Value, _) =
@@ -62,7 +64,8 @@ fn rotation_keeps_the_newest_records_in_order() -> Result<()> {
     let log = AuditLog::new(file.clone()).rotating_at(Bytes(1));
     (0..9).try_for_each(|number| log.append(&Record::new(Action::Hold, number.to_string())))?;
 
-    let kept: Vec<_> = audit::read(&file)?.into_iter().flatten().map(|it| it.summary).collect();
+    let kept: Vec<_> =
+        levee::record::audit_log::read(&file)?.into_iter().flatten().map(|it| it.summary).collect();
     assert_eq!(kept, ["5", "6", "7", "8"]);
     Ok(())
 }
@@ -73,7 +76,7 @@ fn a_torn_line_spoils_no_other() -> Result<()> {
     fs::write(&file, r#"{"format":1,"id":"#)?;
     AuditLog::new(file.path().into()).append(&Record::new(Action::Hold, "whole".into()))?;
 
-    let records = audit::read(file.path())?;
+    let records = levee::record::audit_log::read(file.path())?;
     assert!(matches!(&records[..], [Err(_), Ok(record)] if record.summary == "whole"));
     Ok(())
 }

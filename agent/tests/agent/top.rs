@@ -1,4 +1,5 @@
-use levee::top::{Signal, View};
+use levee::model::rates::Signal;
+use levee::top::View;
 use levee_policies::units::Name;
 use ratatui::Terminal;
 use ratatui::backend::TestBackend;

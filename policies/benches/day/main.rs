@@ -11,11 +11,11 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 use levee_policies::capacity::{self, Alarm, Model, Resources, Use};
-use levee_policies::memory::{self, Brake};
+use levee_policies::eviction::ledger;
+use levee_policies::memory::{self, Brake, drop_off};
 use levee_policies::settings::{Memory, Protect};
 use levee_policies::snapshot::{Candidate, Pool, Usage, Workload};
 use levee_policies::units::{Amount, Bytes, CgroupId, Millicores, Moment, Name, Percent};
-use levee_policies::{drop_off, ledger};
 
 use self::world::{CONFIGURED, CORES, DAY, GIB, Job, Online, Size};
 
@@ -26,14 +26,14 @@ fn bytes(gib: f64) -> Bytes {
     Bytes((gib * GIBIBYTE) as u64)
 }
 
-struct Guard {
+struct MemoryGuard {
     settings: capacity::Settings,
     capacity: capacity::State,
     memory: memory::State,
     drop_off: drop_off::State,
 }
 
-impl Guard {
+impl MemoryGuard {
     fn new(model: Model) -> Self {
         let mut settings = capacity::Settings { model, ..Default::default() };
         if model == Model::Ratio {
@@ -107,7 +107,7 @@ struct Day {
     least_headroom_gib: f64,
 }
 
-fn simulate(seed: u64, mut guard: Option<Guard>) -> Day {
+fn simulate(seed: u64, mut guard: Option<MemoryGuard>) -> Day {
     let mut rng = Rng::with_seed(seed);
     let (online, mut jobs) = (Online::new(&mut rng), Vec::<Job>::new());
     let mut next = Job::new(0, &mut rng);
@@ -146,7 +146,7 @@ fn main() -> ExitCode {
         .into_iter()
         .flat_map(|it| (1..=SEEDS).map(move |seed| (it, seed)))
     {
-        let (plain, day) = (simulate(seed, None), simulate(seed, Some(Guard::new(model))));
+        let (plain, day) = (simulate(seed, None), simulate(seed, Some(MemoryGuard::new(model))));
         let gain = day.cpu_percent - plain.cpu_percent;
         let evicted = Percent::ratio(day.evicted as f64, day.started as f64).0;
         println!(

@@ -2,6 +2,8 @@
 
 use std::collections::VecDeque;
 
+use serde::{Deserialize, Serialize};
+
 use super::settings::{Model, Settings};
 use super::{Alarm, Use, Verdict};
 use crate::units::{Moment, Percent};
@@ -25,7 +27,7 @@ pub struct Limits {
     pub cap: f64,
 }
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Gauge {
     /// What use allows. Plans and taints may allow less.
     pub earned: Option<f64>,

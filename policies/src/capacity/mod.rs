@@ -15,7 +15,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use self::gauge::{Gauge, Limits};
-use crate::drop_off;
+use crate::memory::drop_off;
 use crate::settings::Mode;
 use crate::units::{Amount, Bytes, Millicores, Moment, Name, Percent, Quantity};
 
@@ -66,7 +66,8 @@ impl Display for Verdict {
 }
 
 /// A reason for a DropOff that does not wait for the period to end.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
 pub enum Alarm {
     /// Memory is high, or will soon be short.
     Warning,
@@ -81,7 +82,7 @@ impl From<drop_off::Cause> for Alarm {
 }
 
 /// Of one resource, in cores or in bytes.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Use {
     pub node: f64,
     pub offline: f64,
@@ -156,7 +157,7 @@ impl Capacity {
     }
 }
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct State {
     cpu: Gauge,
     memory: Gauge,

@@ -9,18 +9,30 @@
 //! 3. conceding: it reports that there is no relief and lowers the line a little below the present
 //!    level. Held work goes on, and is weighed again if it grows. The line follows headroom back up.
 
+pub mod available;
+pub mod backoff;
+pub mod drop_off;
+pub mod growth;
+pub mod holds;
+pub mod margins;
+pub mod reclaim;
+pub mod relief;
 mod selection;
+pub mod silence;
+pub mod slope;
+pub mod stall;
+pub mod surge;
 mod unaccounted;
 
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use self::selection::Selection;
+use self::selection::VictimSelection;
 use crate::decision::{Case, Eviction, Rule};
-use crate::ledger::Pending;
+use crate::eviction::ledger::Pending;
+use crate::memory::slope::Slope;
 use crate::settings::{self, Mode, Protect};
-use crate::slope::Slope;
 use crate::snapshot::{Candidate, Pool};
 use crate::units::{Bytes, CgroupId, Headroom, Moment, Percent};
 
@@ -102,8 +114,11 @@ pub struct Evidence {
 pub struct State {
     slope: Slope,
     /// How far below the reserve the line lies.
-    conceded: Bytes,
-    weighed: Moment,
+    #[serde(rename = "conceded")]
+    line_lowered_by: Bytes,
+    /// When victims were last looked for.
+    #[serde(rename = "weighed")]
+    considered_at: Moment,
     reported: Option<Moment>,
     /// Headroom when the present wait for a platform began, or zero if that is less.
     asked_at: Option<Headroom>,
@@ -115,7 +130,7 @@ impl State {
     /// Whether `pool` is so near its line that the next step may evict.
     pub fn is_near_line(&self, pool: &Pool, pending: Pending, alerts: Alerts) -> bool {
         let expected = pool.headroom() + pending.returning + pending.imagined;
-        (expected + self.conceded).surplus() <= alerts.advance()
+        (expected + self.line_lowered_by).surplus() <= alerts.advance()
     }
 
     /// Whether [`Evidence::suspect`] is worth finding out.
@@ -141,8 +156,8 @@ impl Default for State {
     fn default() -> Self {
         Self {
             slope: Slope::over(SLOPE_WINDOW),
-            conceded: Bytes::ZERO,
-            weighed: Moment::default(),
+            line_lowered_by: Bytes::ZERO,
+            considered_at: Moment::default(),
             reported: None,
             asked_at: None,
             unaccounted: unaccounted::State::default(),
@@ -185,15 +200,15 @@ pub fn step_with(
     let imagined = if mode == Mode::Observe { input.pending.imagined } else { Bytes::ZERO };
     let headroom = input.pool.headroom() + imagined;
     let falling = state.slope.step(headroom, now);
-    state.conceded = state.conceded.min(concession(headroom, alerts));
+    state.line_lowered_by = state.line_lowered_by.min(lowering_needed(headroom, alerts));
     state.unaccounted.expire(now);
 
     let mut outcome = Outcome::default();
-    let past_the_line = (headroom + state.conceded).deficit();
+    let past_the_line = (headroom + state.line_lowered_by).deficit();
     let overrun = input.overrun_limit.is_some_and(|limit| past_the_line >= limit);
     let shortage = shortage(state, input, alerts, headroom, falling, now);
     if mode != Mode::Off && (overrun || shortage.is_some()) {
-        state.weighed = now;
+        state.considered_at = now;
         let (candidates, evidence) = investigate();
         let reading = unaccounted::Reading {
             at: now,
@@ -201,7 +216,7 @@ pub fn step_with(
             reserve: input.pool.reserve_bytes,
             unaccounted: evidence.unaccounted,
         };
-        let selection = Selection {
+        let selection = VictimSelection {
             input,
             alerts,
             candidates,
@@ -220,14 +235,14 @@ pub fn step_with(
             let relief = outcome.evictions.iter().filter_map(|it| it.victim.relief()).sum();
             state.unaccounted.note_eviction(reading, relief, first.rule == Rule::Suspect);
             state.slope.forget();
-        } else if matches!(shortage, Some(Shortage::Reached(_) | Shortage::Stranded))
+        } else if matches!(shortage, Some(Shortage::Reached(_) | Shortage::MemoryNotFreed))
             && input.pending.dying == 0
         {
-            outcome.report = concede(state, &selection, headroom, now);
+            outcome.report = lower_the_line(state, &selection, headroom, now);
         }
     }
-    outcome.credit = headroom + state.conceded;
-    outcome.unrelieved = state.conceded > Bytes::ZERO;
+    outcome.credit = headroom + state.line_lowered_by;
+    outcome.unrelieved = state.line_lowered_by > Bytes::ZERO;
     outcome
 }
 
@@ -238,7 +253,7 @@ enum Shortage {
     /// It will be, before anything can stop the growth.
     Foreseen(Bytes),
     /// The victim's memory stayed behind. Others are not made to pay for the last few pages.
-    Stranded,
+    MemoryNotFreed,
     /// There seems to be headroom, but the kernel cannot reclaim it.
     ReclaimFails,
 }
@@ -253,14 +268,14 @@ fn shortage(
 ) -> Option<Shortage> {
     let expected = headroom + input.pending.returning;
     let to_the_line = expected - alerts.advance();
-    let overdue = expected.deficit() > SLACK && now.since(state.weighed) >= RECONSIDER;
+    let overdue = expected.deficit() > SLACK && now.since(state.considered_at) >= RECONSIDER;
     if input.stranded && expected.surplus() < SLACK + alerts.lead && expected.deficit() < SLACK {
-        Some(Shortage::Stranded)
-    } else if to_the_line + state.conceded <= Headroom::ZERO || overdue {
+        Some(Shortage::MemoryNotFreed)
+    } else if to_the_line + state.line_lowered_by <= Headroom::ZERO || overdue {
         Some(Shortage::Reached(to_the_line.deficit()))
     } else if alerts.reclaim_fails && input.pending.dying == 0 {
         Some(Shortage::ReclaimFails)
-    } else if state.conceded > Bytes::ZERO {
+    } else if state.line_lowered_by > Bytes::ZERO {
         None
     } else {
         let meanwhile = falling.times(input.settings.return_time.0.as_secs_f64());
@@ -275,22 +290,22 @@ fn shortage(
 }
 
 /// How far below the reserve the line must lie for held work to go on.
-fn concession(headroom: Headroom, alerts: Alerts) -> Bytes {
+fn lowering_needed(headroom: Headroom, alerts: Alerts) -> Bytes {
     (headroom - SLACK - alerts.lead).deficit()
 }
 
-fn concede(
+fn lower_the_line(
     state: &mut State,
-    selection: &Selection<'_>,
+    selection: &VictimSelection<'_>,
     headroom: Headroom,
     now: Moment,
 ) -> Option<Case> {
-    let (was_conceded, danger) = (state.conceded > Bytes::ZERO, selection.danger());
-    state.conceded = concession(headroom, selection.alerts);
+    let (was_lowered, danger) = (state.line_lowered_by > Bytes::ZERO, selection.danger());
+    state.line_lowered_by = lowering_needed(headroom, selection.alerts);
     if matches!(selection.shortage, Some(Shortage::Reached(deficit)) if deficit < danger) {
-        state.conceded = state.conceded.min(danger);
+        state.line_lowered_by = state.line_lowered_by.min(danger);
     }
-    let news = !was_conceded && state.reported.is_none_or(|at| now.since(at) >= REPORT_AGAIN);
+    let news = !was_lowered && state.reported.is_none_or(|at| now.since(at) >= REPORT_AGAIN);
     news.then(|| {
         state.reported = Some(now);
         selection.case(&[])

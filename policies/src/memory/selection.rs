@@ -5,16 +5,16 @@ use std::time::Duration;
 
 use super::{Alerts, Evidence, Input, Shortage};
 use crate::decision::{Case, Eviction, Figures, Rule};
+use crate::eviction::victims::{self, Need};
 use crate::settings::Mode;
 use crate::snapshot::Candidate;
 use crate::units::Bytes;
-use crate::victims::{self, Need};
 
 /// An allocator stopped exactly at the line leaves a deficit of a few pages. Covering just that
 /// would end workloads that hold next to nothing.
 const LEAST_NEED: Bytes = Bytes::mib(1);
 
-pub struct Selection<'a> {
+pub struct VictimSelection<'a> {
     pub input: &'a Input<'a>,
     pub alerts: Alerts,
     pub candidates: Vec<Candidate>,
@@ -29,7 +29,7 @@ pub struct Selection<'a> {
     pub written_off: Option<Bytes>,
 }
 
-impl Selection<'_> {
+impl VictimSelection<'_> {
     pub fn evictions(&self) -> Vec<Eviction> {
         let (rule, chosen) = self.choose();
         if chosen.is_empty() {
@@ -53,7 +53,7 @@ impl Selection<'_> {
             return choice;
         }
         let (rule, deficit) = match self.shortage {
-            None | Some(Shortage::Stranded) => return (Rule::Reserve, Vec::new()),
+            None | Some(Shortage::MemoryNotFreed) => return (Rule::Reserve, Vec::new()),
             Some(Shortage::ReclaimFails) => {
                 let has_grown = |it: &Candidate| self.evidence.growers.contains(&it.workload.id);
                 return (Rule::Reclaim, self.ordinary(has_grown));
@@ -84,10 +84,10 @@ impl Selection<'_> {
 
     fn overrunner(&self) -> Option<(Rule, Vec<&Candidate>)> {
         let (candidate, protected) = victims::offline(&self.candidates)
-            .filter(|(candidate, traits)| {
-                self.overrun && candidate.overrunning && !traits.never_kill
+            .filter(|(candidate, policy)| {
+                self.overrun && candidate.overrunning && !policy.never_kill
             })
-            .map(|(candidate, traits)| (candidate, self.input.protect.covers(traits)))
+            .map(|(candidate, policy)| (candidate, self.input.protect.covers(policy)))
             .filter(|(_, protected)| self.allows_extreme() || !protected)
             .max_by_key(|(candidate, protected)| (!protected, candidate.relief()))?;
         Some((if protected { Rule::ExtremeKill } else { Rule::Overrun }, vec![candidate]))
@@ -96,9 +96,9 @@ impl Selection<'_> {
     /// Its own size says nothing of what its end would give back.
     fn suspect(&self) -> Option<&Candidate> {
         let mut all = victims::offline(&self.candidates);
-        let (suspect, traits) =
+        let (suspect, policy) =
             all.find(|(it, _)| Some(it.workload.id) == self.evidence.suspect)?;
-        (!self.input.protect.covers(traits)).then_some(suspect)
+        (!self.input.protect.covers(policy)).then_some(suspect)
     }
 
     fn ordinary(&self, picks: impl Fn(&Candidate) -> bool) -> Vec<&Candidate> {

@@ -5,12 +5,13 @@
 
 use std::str::FromStr;
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
-use super::{Cause, Reading, Streak};
+use super::{Cause, Reading, Streak, TaintInfo, TaintInput, TaintRule, would_flap};
+use crate::contention::Resource;
 use crate::interval::Interval;
-use crate::scratch::Volume;
-use crate::settings::{Mode, one_of, parsed, parsed_some};
+use crate::settings::{Conflict, Mode, one_of, parsed, parsed_some};
+use crate::snapshot::Volume;
 use crate::units::{Percent, Span};
 
 /// Saturation has ended once a disk is this share as busy, or as slow, as it takes to set it.
@@ -89,7 +90,7 @@ impl Settings {
     }
 }
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct State(Streak);
 
 impl State {
@@ -130,5 +131,29 @@ impl State {
             let levels = [full(settings.clear_below()), saturated(UNSATURATED)];
             Reading::calm_if(levels == [Some(false); 2])
         }
+    }
+}
+
+impl TaintRule for State {
+    type Settings = Settings;
+    const INFO: TaintInfo = TaintInfo {
+        condition: "LeveeHighDisk",
+        resource: Some(Resource::Disk),
+        needs_every_tick: false,
+        withdraws_capacity: true,
+        evicts: false,
+    };
+
+    fn mode_and_calm(settings: &Settings) -> (Mode, Span) {
+        (settings.mode, settings.clear_after)
+    }
+
+    fn measure(&mut self, settings: &Settings, input: &TaintInput<'_>) -> Reading {
+        self.read(settings, input.volumes, input.interval)
+    }
+
+    fn conflict(settings: &Settings) -> Option<Conflict> {
+        let is_too_high = settings.clear_below.is_some_and(|level| level >= settings.above);
+        is_too_high.then(|| would_flap("high_disk.clear_below"))
     }
 }

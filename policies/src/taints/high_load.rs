@@ -5,11 +5,12 @@
 //! waited for a CPU in workloads that no quota held back, and those that wait for IO. It is
 //! averaged as the kernel does it, with exponential decay.
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
-use super::{Cause, Reading};
+use super::{Cause, Reading, TaintInfo, TaintInput, TaintRule, would_flap};
+use crate::contention::Resource;
 use crate::interval::Interval;
-use crate::settings::{Mode, parsed, parsed_some};
+use crate::settings::{Conflict, Mode, parsed, parsed_some};
 use crate::units::{Factor, Span};
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -46,7 +47,7 @@ impl Settings {
     }
 }
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct State {
     pub load_per_core: f64,
 }
@@ -71,5 +72,32 @@ impl State {
         } else {
             Reading::calm_if(self.load_per_core < settings.clear_below().0)
         }
+    }
+}
+
+impl TaintRule for State {
+    type Settings = Settings;
+    const INFO: TaintInfo = TaintInfo {
+        condition: "LeveeHighLoad",
+        resource: Some(Resource::Cpu),
+        needs_every_tick: false,
+        withdraws_capacity: true,
+        evicts: false,
+    };
+
+    fn mode_and_calm(settings: &Settings) -> (Mode, Span) {
+        (settings.mode, settings.clear_after)
+    }
+
+    fn measure(&mut self, settings: &Settings, input: &TaintInput<'_>) -> Reading {
+        self.read(settings, input.interval)
+    }
+
+    fn restored(settings: &Settings, cause: Cause) -> Self {
+        if cause == Cause::Load { Self::tainted(settings) } else { Self::default() }
+    }
+
+    fn conflict(settings: &Settings) -> Option<Conflict> {
+        (settings.clear_below() >= settings.above).then(|| would_flap("high_load.clear_below"))
     }
 }

@@ -1,8 +1,8 @@
 //! The LowResource taint: capacity is too small for a job to fit.
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
-use super::{Cause, Reading, Streak};
+use super::{Cause, Reading, Streak, TaintInfo, TaintInput, TaintRule};
 use crate::capacity::Resources;
 use crate::settings::{Mode, parsed, parsed_some};
 use crate::units::{Amount, Bytes, Factor, Millicores, Moment, Quantity, Span};
@@ -44,7 +44,7 @@ impl Default for Settings {
     }
 }
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct State(Streak);
 
 impl State {
@@ -71,4 +71,30 @@ impl State {
 
 fn level<T: Quantity>(set: Option<Amount<T>>, useful: T, physical: T) -> f64 {
     set.map_or(useful.value().min(physical.value() * MOST_OF_NODE), |it| it.of(physical).value())
+}
+
+impl TaintRule for State {
+    type Settings = Settings;
+    const INFO: TaintInfo = TaintInfo {
+        condition: "LeveeLowResource",
+        resource: None,
+        needs_every_tick: false,
+        withdraws_capacity: false,
+        evicts: false,
+    };
+
+    fn mode_and_calm(settings: &Settings) -> (Mode, Span) {
+        (settings.mode, settings.clear_after)
+    }
+
+    fn measure(&mut self, settings: &Settings, input: &TaintInput<'_>) -> Reading {
+        match input.capacity {
+            // What the capacity rule only observes must not lead to a real taint.
+            _ if input.capacity_mode < settings.mode => Reading::Calm,
+            Some(capacity) => {
+                self.read(settings, capacity.planned, capacity.physical, input.interval.now())
+            }
+            None => Reading::Between,
+        }
+    }
 }

@@ -2,10 +2,16 @@
 //!
 //! Each has one level at which it is set and a lower one at which it clears, and it clears only
 //! after an unbroken calm, so it cannot flap. What cannot be read changes nothing.
+//!
+//! To add a taint, write a module whose `State` implements [`TaintRule`] and whose `Settings` has a
+//! `mode`, and name it in the list at the end of this file.
 
+mod active;
 pub mod high_disk;
 pub mod high_load;
+mod latch;
 pub mod low_resource;
+pub mod need_to_stop;
 pub mod oom;
 
 use std::fmt::{self, Display};
@@ -13,58 +19,75 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::drain;
-use crate::settings::{Conflict, Mode, one_of};
-use crate::units::{Moment, Span};
+use crate::capacity::Capacity;
+use crate::contention::Resource;
+use crate::interval::Interval;
+use crate::settings::{Conflict, Enforcement, Mode, one_of};
+use crate::snapshot::{Pool, Volume};
+use crate::units::Span;
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Settings {
-    pub oom: oom::Settings,
-    pub high_load: high_load::Settings,
-    pub high_disk: high_disk::Settings,
-    pub low_resource: low_resource::Settings,
-    pub need_to_stop: drain::Settings,
-}
+pub(crate) use active::ActiveTaints;
+pub use active::{ClearReason, TaintChange, TaintDecision};
+pub use latch::{Change, Latch, Reading, Streak};
 
-impl Settings {
-    /// The mode of the rule that sets the taint, and the calm that clears it.
-    pub fn of(&self, taint: Taint) -> (Mode, Span) {
-        match taint {
-            Taint::Oom => (self.oom.mode, self.oom.clear_after),
-            Taint::HighLoad => (self.high_load.mode, self.high_load.clear_after),
-            Taint::HighDisk => (self.high_disk.mode, self.high_disk.clear_after),
-            Taint::LowResource => (self.low_resource.mode, self.low_resource.clear_after),
-            Taint::NeedToStop => (Mode::Off, Span::secs(0)),
-        }
+/// Implemented by the state that a taint's rule keeps between ticks.
+pub(crate) trait TaintRule: Default {
+    type Settings;
+    const INFO: TaintInfo;
+
+    /// The mode of the rule that sets the taint, and how long a calm must last to clear it.
+    fn mode_and_calm(settings: &Self::Settings) -> (Mode, Span);
+
+    fn measure(&mut self, settings: &Self::Settings, input: &TaintInput<'_>) -> Reading;
+
+    /// The state with which to go on after a restart, given that the taint is set for `cause`.
+    fn restored(_settings: &Self::Settings, _cause: Cause) -> Self {
+        Self::default()
     }
 
-    pub fn conflict(&self) -> Option<Conflict> {
-        let (load, disk) = (&self.high_load, &self.high_disk);
-        let key = if load.clear_below() >= load.above {
-            "high_load.clear_below"
-        } else if disk.clear_below() >= disk.above && disk.clear_below.is_some() {
-            "high_disk.clear_below"
-        } else {
-            return None;
-        };
-        Some((key, "it must be lower than `above`, or the taint would flap".into()))
+    /// The setting that is wrong beside another, if there is one, by its key below `[taints]`.
+    fn conflict(_settings: &Self::Settings) -> Option<Conflict> {
+        None
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Taint {
-    Oom,
-    HighLoad,
-    HighDisk,
-    LowResource,
-    NeedToStop,
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct TaintInfo {
+    /// The type of the condition that shows the taint on a Kubernetes node.
+    pub condition: &'static str,
+    /// The taint is also set when a contention rule for this resource gives up.
+    pub resource: Option<Resource>,
+    /// Whether the agent must measure the node at every tick while the taint is set.
+    pub needs_every_tick: bool,
+    /// Whether the node offers no capacity while the taint is set.
+    pub withdraws_capacity: bool,
+    /// Whether its rule ends workloads, which a pause must stop.
+    pub evicts: bool,
+}
+
+pub(crate) struct TaintInput<'a> {
+    pub interval: &'a Interval<'a>,
+    /// The pools of memory that say how full the node is. `None` if any cannot be read.
+    pub pools: Option<&'a [Pool]>,
+    /// A reserve is in use, and no eviction can restore it.
+    pub is_memory_unrelieved: bool,
+    /// The scratch disks, with a `None` for each that cannot be read.
+    pub volumes: &'a [Option<Volume>],
+    /// `None` until capacity has been worked out.
+    pub capacity: Option<&'a Capacity>,
+    pub capacity_mode: Mode,
+}
+
+/// The conflict of a taint that would clear at or above the level that sets it.
+fn would_flap(key: &'static str) -> Conflict {
+    (key, "it must be lower than `above`, or the taint would flap".into())
 }
 
 impl Taint {
-    pub const ALL: [Self; 5] =
-        [Self::Oom, Self::HighLoad, Self::HighDisk, Self::LowResource, Self::NeedToStop];
+    /// The type of the condition that shows the taint on a Kubernetes node.
+    pub fn condition(self) -> &'static str {
+        self.info().condition
+    }
 }
 
 impl Display for Taint {
@@ -82,6 +105,7 @@ impl FromStr for Taint {
     }
 }
 
+/// Why a taint is set.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Cause {
@@ -113,63 +137,80 @@ impl Display for Cause {
     }
 }
 
-/// Where a taint's signal lies.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Reading {
-    Above(Cause),
-    /// Between the two levels, or unknown.
-    Between,
-    Calm,
-}
-
-impl Reading {
-    fn calm_if(calm: bool) -> Self {
-        if calm { Self::Calm } else { Self::Between }
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Change {
-    Set(Cause),
-    Cleared,
-}
-
-#[derive(Debug, Default)]
-pub struct Latch {
-    set: bool,
-    calm_since: Option<Moment>,
-}
-
-impl Latch {
-    /// The state after a restart. The wait to clear begins again.
-    pub fn restored(set: bool) -> Self {
-        Self { set, calm_since: None }
-    }
-
-    pub fn step(&mut self, reading: Reading, clear_after: Span, now: Moment) -> Option<Change> {
-        let calm_since = self.calm_since.take().unwrap_or(now);
-        match reading {
-            Reading::Above(cause) if !self.set => {
-                self.set = true;
-                Some(Change::Set(cause))
-            }
-            Reading::Calm if self.set => {
-                self.set = now.since(calm_since) < clear_after.0;
-                self.calm_since = self.set.then_some(calm_since);
-                (!self.set).then_some(Change::Cleared)
-            }
-            _ => None,
+/// Makes the types and the functions that name every taint.
+macro_rules! taints {
+    ($($taint:ident in $rule:ident),+ $(,)?) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+        #[serde(rename_all = "kebab-case")]
+        pub enum Taint {
+            $($taint,)+
         }
-    }
+
+        impl Taint {
+            pub const ALL: [Self; [$(Self::$taint),+].len()] = [$(Self::$taint),+];
+
+            pub(crate) fn info(self) -> TaintInfo {
+                match self {
+                    $(Self::$taint => $rule::State::INFO,)+
+                }
+            }
+        }
+
+        /// The `[taints]` table.
+        #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+        #[serde(default, deny_unknown_fields)]
+        pub struct Settings {
+            $(pub $rule: $rule::Settings,)+
+        }
+
+        impl Settings {
+            /// The mode of the rule that sets the taint, and how long a calm must last to clear it.
+            pub fn of(&self, taint: Taint) -> (Mode, Span) {
+                match taint {
+                    $(Taint::$taint => $rule::State::mode_and_calm(&self.$rule),)+
+                }
+            }
+
+            pub fn conflict(&self) -> Option<Conflict> {
+                None$(.or_else(|| $rule::State::conflict(&self.$rule)))+
+            }
+
+            pub(crate) fn restrain(&mut self, enforcement: Enforcement) {
+                $(match enforcement {
+                    Enforcement::Full => {}
+                    Enforcement::Paused if !$rule::State::INFO.evicts => {}
+                    Enforcement::Paused | Enforcement::DryRun => self.$rule.mode.stop_enforcing(),
+                })+
+            }
+        }
+
+        /// The state of each taint's rule.
+        #[derive(Clone, Default, Serialize, Deserialize)]
+        #[serde(default)]
+        pub(crate) struct TaintRules {
+            $(pub $rule: $rule::State,)+
+        }
+
+        impl TaintRules {
+            fn restore(&mut self, settings: &Settings, taint: Taint, cause: Cause) {
+                match taint {
+                    $(Taint::$taint => self.$rule = TaintRule::restored(&settings.$rule, cause),)+
+                }
+            }
+
+            fn measure(&mut self, settings: &Settings, taint: Taint, input: &TaintInput<'_>) -> Reading {
+                match taint {
+                    $(Taint::$taint => self.$rule.measure(&settings.$rule, input),)+
+                }
+            }
+        }
+    };
 }
 
-/// How long something has held without a break.
-#[derive(Debug, Default)]
-pub struct Streak(Option<Moment>);
-
-impl Streak {
-    fn has_lasted(&mut self, holds: bool, span: Span, now: Moment) -> bool {
-        self.0 = holds.then(|| self.0.unwrap_or(now));
-        self.0.is_some_and(|since| now.since(since) >= span.0)
-    }
-}
+taints![
+    Oom in oom,
+    HighLoad in high_load,
+    HighDisk in high_disk,
+    LowResource in low_resource,
+    NeedToStop in need_to_stop,
+];

@@ -1,8 +1,8 @@
 //! The OOM taint. An event sets it, and it clears once every pool has room again.
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
-use super::{Cause, Reading};
+use super::{Cause, Reading, TaintInfo, TaintInput, TaintRule};
 use crate::settings::{Mode, parsed};
 use crate::snapshot::Pool;
 use crate::units::{Headroom, Percent, Span};
@@ -29,4 +29,27 @@ pub fn read(settings: &Settings, cause: Option<Cause>, pools: Option<&[Pool]>) -
     let has_room = |it: &Pool| it.used() < settings.clear_below && it.headroom() > Headroom::ZERO;
     let calm = pools.is_some_and(|pools| pools.iter().all(has_room));
     cause.map_or(Reading::calm_if(calm), Reading::Above)
+}
+
+/// The rule goes by single readings, and so keeps nothing.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct State {}
+
+impl TaintRule for State {
+    type Settings = Settings;
+    const INFO: TaintInfo = TaintInfo {
+        condition: "LeveeOOM",
+        resource: None,
+        needs_every_tick: true,
+        withdraws_capacity: true,
+        evicts: false,
+    };
+
+    fn mode_and_calm(settings: &Settings) -> (Mode, Span) {
+        (settings.mode, settings.clear_after)
+    }
+
+    fn measure(&mut self, settings: &Settings, input: &TaintInput<'_>) -> Reading {
+        read(settings, input.is_memory_unrelieved.then_some(Cause::NoRelief), input.pools)
+    }
 }

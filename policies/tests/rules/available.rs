@@ -1,4 +1,4 @@
-use levee_policies::available::{Commit, Protection, ZfsCache, numa_reserve};
+use levee_policies::memory::available::{Commit, Protection, ZfsCache, numa_reserve};
 use levee_policies::units::Bytes;
 
 /// A cgroup without children.

@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use levee_policies::backoff::{Backoff, Wait};
+use levee_policies::memory::backoff::{Backoff, Wait};
 use levee_policies::units::{Bytes, Name};
 
 use crate::fixtures::at;

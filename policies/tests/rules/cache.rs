@@ -1,7 +1,7 @@
-use levee_policies::cache::{Memory, Settings, State, step};
-use levee_policies::snapshot::Cache;
-use levee_policies::surge;
-use levee_policies::throttle::{Limit, Outcome};
+use levee_policies::contention::cache::{Memory, Settings, State, step};
+use levee_policies::memory::surge;
+use levee_policies::snapshot::{Cache, Limit};
+use levee_policies::throttle::Outcome;
 use levee_policies::units::Bytes;
 
 use crate::fixtures::{at, node, private};
@@ -53,7 +53,7 @@ fn judge((world, state): &mut (World, State), rates: Rates) -> Outcome {
 }
 
 #[test]
-fn m15_caps_only_the_reader_follows_its_other_memory_and_lifts_when_it_stops() {
+fn caps_only_the_reader_follows_its_other_memory_and_lifts_when_it_stops() {
     let mut node = world();
     let cap = |size| Limit::Cache { memory_bytes: Bytes::mib(size) };
     let outcome = second(&mut node, THRASH);

@@ -1,14 +1,15 @@
-use levee_policies::cpu::{Settings, State, step};
+use levee_policies::contention::cpu::{Settings, State, step};
 use levee_policies::decision::Rule;
 use levee_policies::eviction::Budget;
 use levee_policies::settings::Mode;
-use levee_policies::throttle::{Limit, Notice, Outcome};
+use levee_policies::snapshot::Limit;
+use levee_policies::throttle::{Notice, Outcome};
 use levee_policies::units::{Millicores, Name};
 use proptest::collection::vec;
 use proptest::prelude::*;
 
 use crate::fixtures::{at, id, priority, protected, seeded, victims};
-use crate::properties::traits;
+use crate::properties::policy;
 use crate::world::{World, add, limit};
 
 /// Each job takes what its quota allows, and the service waits for `exposure` of that.
@@ -59,7 +60,7 @@ impl Contest {
             add(&mut service.waited_behind_offline_seconds, used * self.exposure);
         }
         self.last =
-            self.world.judge(|it, docket| step(&mut self.state, &self.settings, it, docket));
+            self.world.judge(|it, context| step(&mut self.state, &self.settings, it, context));
         &self.last
     }
 
@@ -101,7 +102,7 @@ fn squeezes_the_cause_just_enough_holds_steady_and_lifts_when_the_wait_ends() {
 }
 
 #[test]
-fn c1_a_service_at_its_own_quota_is_not_relieved() {
+fn a_service_at_its_own_quota_is_not_relieved() {
     let mut contest = Contest::new(World::of(&["job"]));
     contest.at_own_quota = true;
     assert!((0..20).all(|_| contest.second(&[("job", 2.0)]).throttles.is_empty()));
@@ -229,11 +230,11 @@ proptest! {
 
     #[test]
     fn no_decision_names_online_work_breaks_a_protection_or_passes_the_floor(
-        traits in [traits(), traits(), traits()],
+        policy in [policy(), policy(), policy()],
         phases in vec(([0.0..2.0, 0.0..2.0, 0.0..2.0], 1..20), 1..8),
         mode in prop::sample::select(vec![Mode::Off, Mode::Observe, Mode::Enforce]),
     ) {
-        let [a, b, c] = traits;
+        let [a, b, c] = policy;
         let mut contest = Contest::new(World::with(&[("a", a), ("b", b), ("c", c)]));
         contest.settings.mode = mode;
         for [a, b, c] in phases.into_iter().flat_map(|(wants, seconds)| (0..seconds).map(move |_| wants)) {
@@ -241,8 +242,8 @@ proptest! {
             prop_assert!(limit(outcome, "service").is_none());
             prop_assert!(mode != Mode::Off || outcome.throttles.is_empty());
             for eviction in &outcome.evictions {
-                let traits = eviction.victim.workload.offline.as_ref().expect("the victim is online");
-                prop_assert!(mode == Mode::Enforce && !traits.protected && !traits.never_kill);
+                let policy = eviction.victim.workload.offline.as_ref().expect("the victim is online");
+                prop_assert!(mode == Mode::Enforce && !policy.protected && !policy.never_kill);
             }
             prop_assert!(["a", "b", "c"].iter().filter_map(|it| contest.quota(it)).all(|it| it >= 0.05));
         }

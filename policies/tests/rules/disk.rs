@@ -1,6 +1,6 @@
-use levee_policies::disk::{Settings, State, step};
-use levee_policies::snapshot::{Device, Direction, Disk, Transfers};
-use levee_policies::throttle::{Lift, Limit, Notice, Outcome};
+use levee_policies::contention::disk::{Settings, State, step};
+use levee_policies::snapshot::{Device, Direction, Disk, Limit, Transfers};
+use levee_policies::throttle::{Lift, Notice, Outcome};
 use levee_policies::units::Bytes;
 
 use crate::fixtures::{id, victims};
@@ -65,7 +65,7 @@ impl Bench {
             self.world.tick();
             self.transfer();
             self.last =
-                self.world.judge(|it, docket| step(&mut self.state, &self.settings, it, docket));
+                self.world.judge(|it, context| step(&mut self.state, &self.settings, it, context));
             assert!(limit(&self.last, "service").is_none());
             let lift =
                 |it: &Notice| if let Notice::Lifted(_, why) = it { Some(*why) } else { None };
@@ -141,7 +141,7 @@ fn lifts_once_online_work_has_left_the_disk() {
 }
 
 #[test]
-fn c4_slowness_that_offline_work_has_no_part_in_is_left_alone() {
+fn slowness_that_offline_work_has_no_part_in_is_left_alone() {
     let mut bench = Bench::new(500.0, 50.0, false);
     (bench.service, bench.job) = (2000.0, 20.0);
     for _ in 0..30 {
@@ -162,7 +162,7 @@ fn with_no_baseline_a_trial_tells_harm_from_a_disk_that_is_always_slow() {
 }
 
 #[test]
-fn c5_a_cap_that_halves_online_writes_is_withdrawn_for_a_while() {
+fn a_cap_that_halves_online_writes_is_withdrawn_for_a_while() {
     let mut bench = Bench::new(500.0, 50.0, true);
     (bench.direction, bench.shares_a_journal, bench.job) = (Direction::Write, true, 0.0);
     bench.run(5);
@@ -212,7 +212,7 @@ fn the_next_job_of_a_queue_is_born_with_the_cap_until_the_need_ends() {
     bench.world.tick();
     bench.world.replace("job", "next");
     let outcome =
-        bench.world.judge(|it, docket| step(&mut bench.state, &bench.settings, it, docket));
+        bench.world.judge(|it, context| step(&mut bench.state, &bench.settings, it, context));
     assert_eq!(limit(&outcome, "next"), Some(&outcome.for_newborns[0]));
 
     bench.world.replace("next", "job");

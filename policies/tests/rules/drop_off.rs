@@ -1,4 +1,4 @@
-use levee_policies::drop_off::{Cause, State, step};
+use levee_policies::memory::drop_off::{Cause, State, step};
 use levee_policies::settings::DropOff;
 use levee_policies::units::Percent;
 

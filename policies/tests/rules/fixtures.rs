@@ -4,10 +4,10 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
 use levee_policies::decision::Eviction;
-use levee_policies::ledger::Pending;
+use levee_policies::eviction::ledger::Pending;
 use levee_policies::memory::{self, Alerts, Brake, Evidence, Input, Outcome};
 use levee_policies::settings::{Memory, Protect};
-use levee_policies::snapshot::{Candidate, Pool, Sample, Signals, Traits, Usage, Workload};
+use levee_policies::snapshot::{Candidate, OfflinePolicy, Pool, Sample, Signals, Usage, Workload};
 use levee_policies::units::{Bytes, CgroupId, Moment, Name, Percent};
 use proptest::test_runner::{Config, RngSeed};
 
@@ -26,8 +26,8 @@ pub fn id(name: &str) -> CgroupId {
     CgroupId(hasher.finish())
 }
 
-pub fn workload(name: &str, traits: Option<Traits>) -> Workload {
-    Workload { id: id(name), name: Name::new(name), offline: traits.map(Arc::new) }
+pub fn workload(name: &str, policy: Option<OfflinePolicy>) -> Workload {
+    Workload { id: id(name), name: Name::new(name), offline: policy.map(Arc::new) }
 }
 
 pub fn private(size: u64) -> Option<Usage> {
@@ -35,24 +35,24 @@ pub fn private(size: u64) -> Option<Usage> {
 }
 
 pub fn job(name: &str, size: u64) -> Candidate {
-    job_with(name, size, Traits::default())
+    job_with(name, size, OfflinePolicy::default())
 }
 
-pub fn job_with(name: &str, size: u64, traits: Traits) -> Candidate {
-    Candidate { usage: private(size), ..Candidate::unmeasured(workload(name, Some(traits))) }
+pub fn job_with(name: &str, size: u64, policy: OfflinePolicy) -> Candidate {
+    Candidate { usage: private(size), ..Candidate::unmeasured(workload(name, Some(policy))) }
 }
 
-pub fn priority(priority: i32) -> Traits {
-    Traits { priority, ..Traits::default() }
+pub fn priority(priority: i32) -> OfflinePolicy {
+    OfflinePolicy { priority, ..OfflinePolicy::default() }
 }
 
-pub fn protected() -> Traits {
-    Traits { protected: true, ..Traits::default() }
+pub fn protected() -> OfflinePolicy {
+    OfflinePolicy { protected: true, ..OfflinePolicy::default() }
 }
 
-pub fn sample(name: &str, traits: Option<Traits>) -> Sample {
+pub fn sample(name: &str, policy: Option<OfflinePolicy>) -> Sample {
     Sample {
-        workload: workload(name, traits),
+        workload: workload(name, policy),
         populated: true,
         memory: private(0),
         swap_bytes: None,

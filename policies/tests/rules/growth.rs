@@ -1,5 +1,5 @@
-use levee_policies::growth::{History, Reading, Size};
-use levee_policies::snapshot::{Sample, Snapshot, Traits};
+use levee_policies::memory::growth::{History, Reading, Size};
+use levee_policies::snapshot::{OfflinePolicy, Sample, Snapshot};
 use levee_policies::units::Bytes;
 
 use crate::fixtures::{at, id, private, sample};
@@ -8,8 +8,10 @@ const LEAST: Bytes = Bytes::mib(8);
 
 /// Ticks for this many seconds. `sizes` gives those of the job `leak` and of the online work.
 fn history(seconds: u64, sizes: impl Fn(u64) -> (u64, u64)) -> History {
-    let job =
-        |name, size| Sample { memory: private(size), ..sample(name, Some(Traits::default())) };
+    let job = |name, size| Sample {
+        memory: private(size),
+        ..sample(name, Some(OfflinePolicy::default()))
+    };
     let mut history = History::default();
     for second in 0..=seconds {
         let (leak, online) = sizes(second);

@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use levee_policies::holds::{HeldProcess, Hold, Sender, Stopped};
+use levee_policies::memory::holds::{HeldProcess, Hold, Sender, Stopped};
 use levee_policies::settings::{Memory, Mode};
 
 use crate::fixtures::at;

@@ -3,14 +3,16 @@
 mod available;
 mod backoff;
 mod cache;
-mod calm;
 mod capacity;
+mod compat;
 mod cpu;
 mod disk;
 mod drop_off;
+mod engine;
 mod fixtures;
 mod growth;
 mod holds;
+mod idle;
 mod ledger;
 mod margins;
 mod memory;

@@ -1,4 +1,4 @@
-use levee_policies::margins::Machine;
+use levee_policies::memory::margins::Machine;
 use levee_policies::units::Bytes;
 
 const SMALL: Machine = Machine { cpus: 2, page_size: Bytes(4096) };

@@ -1,8 +1,8 @@
 use levee_policies::decision::Rule;
-use levee_policies::ledger::Pending;
+use levee_policies::eviction::ledger::Pending;
 use levee_policies::memory::Brake;
 use levee_policies::settings::Mode;
-use levee_policies::snapshot::{Candidate, Traits};
+use levee_policies::snapshot::{Candidate, OfflinePolicy};
 use levee_policies::units::{Bytes, Headroom, Percent};
 
 use crate::fixtures::{Line, job, job_with, node, protected, victims};
@@ -62,8 +62,8 @@ fn extreme_kill_waits_for_the_danger_level_and_takes_only_the_largest() {
 
 #[test]
 fn extreme_kill_obeys_its_mode_and_never_kill() {
-    let decide = |mode, traits| {
-        let mut line = Line::over([job_with("large", 900, traits)]);
+    let decide = |mode, policy| {
+        let mut line = Line::over([job_with("large", 900, policy)]);
         line.settings.extreme_kill.mode = mode;
         let outcome = line.step(200, 0.0);
         (outcome.evictions.first().map(|eviction| eviction.mode), outcome.unrelieved)
@@ -71,7 +71,10 @@ fn extreme_kill_obeys_its_mode_and_never_kill() {
     assert_eq!(decide(Mode::Enforce, protected()), (Some(Mode::Enforce), false));
     assert_eq!(decide(Mode::Observe, protected()), (Some(Mode::Observe), true));
     assert_eq!(decide(Mode::Off, protected()), (None, true));
-    assert_eq!(decide(Mode::Enforce, Traits { never_kill: true, ..protected() }), (None, true));
+    assert_eq!(
+        decide(Mode::Enforce, OfflinePolicy { never_kill: true, ..protected() }),
+        (None, true)
+    );
 }
 
 #[test]

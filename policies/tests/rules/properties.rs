@@ -1,12 +1,12 @@
 //! What must hold of the memory rules for any workloads and any run of readings.
 
 use levee_policies::decision::{Rule, Verdict};
-use levee_policies::ledger::Pending;
+use levee_policies::eviction::ledger::Pending;
+use levee_policies::eviction::victims::{self, Need};
 use levee_policies::memory::Brake;
 use levee_policies::settings::Protect;
-use levee_policies::snapshot::{Candidate, Traits, Usage};
+use levee_policies::snapshot::{Candidate, OfflinePolicy, Usage};
 use levee_policies::units::Bytes;
-use levee_policies::victims::{self, Need};
 use proptest::bool::weighted;
 use proptest::collection::vec;
 use proptest::option;
@@ -15,8 +15,8 @@ use proptest::prelude::*;
 use crate::fixtures::{Line, seeded, workload};
 
 prop_compose! {
-    pub fn traits()(priority in -2..3, protected in weighted(0.2), never_kill in weighted(0.1)) -> Traits {
-        Traits { priority, protected, never_kill, ..Traits::default() }
+    pub fn policy()(priority in -2..3, protected in weighted(0.2), never_kill in weighted(0.1)) -> OfflinePolicy {
+        OfflinePolicy { priority, protected, never_kill, ..OfflinePolicy::default() }
     }
 }
 
@@ -32,23 +32,24 @@ prop_compose! {
 
 /// Online workloads are named `online-N`. They have every mark that could draw suspicion.
 fn candidates() -> impl Strategy<Value = Vec<Candidate>> {
-    let one = (option::weighted(0.7, traits()), option::weighted(0.9, usage()), any::<[bool; 5]>());
+    let one = (option::weighted(0.7, policy()), option::weighted(0.9, usage()), any::<[bool; 5]>());
     vec(one, 0..12).prop_map(|all| {
-        let build = |(index, (traits, usage, flags)): (usize, (Option<Traits>, _, [bool; 5]))| {
-            let class = if traits.is_some() { "offline" } else { "online" };
-            let [growing, held, overrunning, evicted_often, refused] = flags;
-            let workload = workload(&format!("{class}-{index}"), traits);
-            Candidate {
-                workload,
-                usage,
-                growing,
-                held,
-                overrunning,
-                evicted_often,
-                refused,
-                culprit: held,
-            }
-        };
+        let build =
+            |(index, (policy, usage, flags)): (usize, (Option<OfflinePolicy>, _, [bool; 5]))| {
+                let class = if policy.is_some() { "offline" } else { "online" };
+                let [growing, held, overrunning, evicted_often, refused] = flags;
+                let workload = workload(&format!("{class}-{index}"), policy);
+                Candidate {
+                    workload,
+                    usage,
+                    growing,
+                    held,
+                    overrunning,
+                    evicted_often,
+                    refused,
+                    culprit: held,
+                }
+            };
         all.into_iter().enumerate().map(build).collect()
     })
 }
@@ -81,9 +82,9 @@ proptest! {
             }
             for eviction in &outcome.evictions {
                 let victim = &eviction.victim.workload;
-                let traits = victim.offline.as_ref().expect("the victim is online");
-                prop_assert!(!traits.never_kill);
-                prop_assert!(!traits.protected || eviction.rule == Rule::ExtremeKill);
+                let policy = victim.offline.as_ref().expect("the victim is online");
+                prop_assert!(!policy.never_kill);
+                prop_assert!(!policy.protected || eviction.rule == Rule::ExtremeKill);
                 prop_assert!(eviction.rule != Rule::ExtremeKill || outcome.evictions.len() == 1);
                 let mut listed = eviction.case.candidates.iter();
                 prop_assert!(listed.any(|it| it.name == victim.name && it.verdict == Verdict::Chosen));

@@ -1,4 +1,4 @@
-use levee_policies::reclaim::{State, Totals};
+use levee_policies::memory::reclaim::{State, Totals};
 use levee_policies::units::Bytes;
 
 /// The first reading that finds reclaim failing, on a node with 600 MiB of cache. Each step gives

@@ -1,4 +1,4 @@
-use levee_policies::relief::{Holdings, SharedMemory, Swap, Trust, left_behind};
+use levee_policies::memory::relief::{Holdings, SharedMemory, Swap, Trust, left_behind};
 use levee_policies::snapshot::Usage;
 use levee_policies::units::Bytes;
 

@@ -1,10 +1,8 @@
 use std::time::Duration;
 
-use levee_policies::drain::{self, Step};
-use levee_policies::scratch::{
-    InodeScan, Inodes, Scan, Settings, State, Volume, step, step_inodes,
-};
-use levee_policies::snapshot::Traits;
+use levee_policies::scratch::{InodeScan, Scan, Settings, State, step, step_inodes};
+use levee_policies::snapshot::{Inodes, OfflinePolicy, Volume};
+use levee_policies::taints::need_to_stop::{self, Step};
 use levee_policies::units::{Bytes, Name};
 
 use crate::fixtures::{id, priority, protected, victims};
@@ -28,7 +26,7 @@ fn scan(used: u64, jobs: &[(&str, u64)]) -> Scan {
 }
 
 fn world() -> World {
-    let task = Traits { job: Some(Name::new("app")), ..priority(9) };
+    let task = OfflinePolicy { job: Some(Name::new("app")), ..priority(9) };
     World::with(&[
         ("task-1", task.clone()),
         ("task-2", task),
@@ -38,7 +36,7 @@ fn world() -> World {
 }
 
 fn evicted(state: &State, scan: &Scan) -> String {
-    victims(&step(state, &Settings::default(), scan, &world().docket())).join(" ")
+    victims(&step(state, &Settings::default(), scan, &world().context())).join(" ")
 }
 
 #[test]
@@ -57,7 +55,7 @@ fn inodes_are_judged_as_bytes_are_and_an_unfinished_scan_is_given_the_unseen_one
         let jobs = [("app", 50), ("small", 200)].map(|(job, count)| (Name::new(job), count));
         let scan = InodeScan::new(volume(5), inodes, jobs.into(), unfinished);
         let (state, settings) = (State::default(), Settings::default());
-        victims(&step_inodes(&state, &settings, &scan, &world().docket())).join(" ")
+        victims(&step_inodes(&state, &settings, &scan, &world().context())).join(" ")
     };
     assert_eq!([evicted(990, &[]), evicted(500, &[])], ["small", ""]);
     assert_eq!(evicted(990, &[Name::new("app")]), "task-1 task-2");
@@ -81,26 +79,30 @@ fn what_a_leaving_victim_holds_counts_as_freed() {
     for (app, expected) in [(30, 0), (4, 1)] {
         let scan = scan(90, &[("app", app), ("small", 20)]);
         assert_eq!(
-            step(&State::default(), &Settings::default(), &scan, &world.docket()).len(),
+            step(&State::default(), &Settings::default(), &scan, &world.context()).len(),
             expected
         );
     }
 }
 
 #[test]
-fn k1_another_job_is_tried_after_a_refusal() {
+fn another_job_is_tried_after_a_refusal() {
     let (mut world, scan) = (world(), scan(90, &[("app", 30), ("small", 20)]));
     world.refused = vec![id("task-1"), id("task-2")];
-    let evictions = step(&State::default(), &Settings::default(), &scan, &world.docket());
+    let evictions = step(&State::default(), &Settings::default(), &scan, &world.context());
     assert_eq!(victims(&evictions), ["small"]);
 }
 
 #[test]
 fn a_drain_waits_then_stops_all_that_may_be_killed() {
-    let immortal = Traits { never_kill: true, ..Traits::default() };
+    let immortal = OfflinePolicy { never_kill: true, ..OfflinePolicy::default() };
     let mut world = World::with(&[("vip", protected()), ("immortal", immortal)]);
     let step = |world: &World, seconds| {
-        drain::step(&drain::Settings::default(), Duration::from_secs(seconds), &world.docket())
+        need_to_stop::step(
+            &need_to_stop::Settings::default(),
+            Duration::from_secs(seconds),
+            &world.context(),
+        )
     };
     assert!(matches!(step(&world, 599), Step::Wait));
     assert!(matches!(step(&world, 600), Step::Evict(all) if victims(&all) == ["vip"]));

@@ -1,4 +1,4 @@
-use levee_policies::silence::State;
+use levee_policies::memory::silence::State;
 use levee_policies::units::Bytes;
 
 use crate::fixtures::private;

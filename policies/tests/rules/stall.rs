@@ -1,8 +1,8 @@
 use std::sync::Arc;
 
+use levee_policies::memory::stall::{State, step};
 use levee_policies::settings::{Memory, Protect};
-use levee_policies::snapshot::{Sample, Signals, Snapshot, Traits};
-use levee_policies::stall::{State, step};
+use levee_policies::snapshot::{OfflinePolicy, Sample, Signals, Snapshot};
 use levee_policies::units::Bytes;
 
 use crate::fixtures::{at, private, sample};
@@ -22,8 +22,10 @@ const SHORTAGE: Rates = Rates { stalled: 0.5, every: 1, limit_hits: 0, reclaim: 
 
 fn snapshot(rates: Rates, time: u64) -> Snapshot {
     let stalled_seconds = Some(rates.stalled * (time / rates.every) as f64);
-    let offline =
-        |name, size| Sample { memory: private(size), ..sample(name, Some(Traits::default())) };
+    let offline = |name, size| Sample {
+        memory: private(size),
+        ..sample(name, Some(OfflinePolicy::default()))
+    };
     let service = Sample {
         memory: private(100 * time),
         limit_hits: Some(rates.limit_hits * time),

@@ -59,7 +59,7 @@ fn high_load_is_a_five_minute_average_without_what_a_quota_holds_back() {
 }
 
 #[test]
-fn a2_high_load_does_not_lift_while_its_average_is_rebuilt() {
+fn high_load_does_not_lift_while_its_average_is_rebuilt() {
     let restored = high_load::State::tainted(&high_load::Settings::default());
     assert!(!load_readings(restored, false).contains(&Reading::Calm));
 }
@@ -112,7 +112,7 @@ proptest! {
     #![proptest_config(seeded())]
 
     #[test]
-    fn c6_a_signal_that_hovers_around_the_threshold_makes_one_transition(used in vec(86..95_u64, 1..40)) {
+    fn a_signal_that_hovers_around_the_threshold_makes_one_transition(used in vec(86..95_u64, 1..40)) {
         let mut latch = Latch::default();
         let mut step = |used| latch.step(disk_reading(Policy::Max, &[Some(used)]), Span::secs(0), at(0.0));
         let changes = used.iter().filter_map(|used| step(*used)).count();

@@ -1,7 +1,7 @@
+use levee_policies::eviction::victims::{Need, ordinary};
 use levee_policies::settings::{Protect, ProtectedQueue};
-use levee_policies::snapshot::{Candidate, Traits, Usage};
+use levee_policies::snapshot::{Candidate, OfflinePolicy, Usage};
 use levee_policies::units::Bytes;
-use levee_policies::victims::{Need, ordinary};
 
 use crate::fixtures::{job, job_with, priority, protected};
 
@@ -59,8 +59,8 @@ fn each_kind_of_protection_covers_what_it_says() {
         min_priority: Some(100),
         queue: vec![queue("whole", None), queue("part", Some(5)), queue("root.etl.daily", None)],
     };
-    let queued = |name: &str, level| Traits { queue: Some(name.into()), ..priority(level) };
-    for (traits, covered) in [
+    let queued = |name: &str, level| OfflinePolicy { queue: Some(name.into()), ..priority(level) };
+    for (policy, covered) in [
         (protected(), true),
         (priority(100), true),
         (priority(99), false),
@@ -75,12 +75,12 @@ fn each_kind_of_protection_covers_what_it_says() {
         (queued("root.etl.hourly", 0), false),
         (queued("root.web.daily", 0), false),
     ] {
-        assert_eq!(protect.covers(&traits), covered, "{traits:?}");
+        assert_eq!(protect.covers(&policy), covered, "{policy:?}");
     }
 }
 
 #[test]
-fn k1_a_refusal_moves_a_workload_behind_all_others_unless_it_is_the_allocator() {
+fn a_refusal_moves_a_workload_behind_all_others_unless_it_is_the_allocator() {
     let refused =
         |culprit| Candidate { refused: true, culprit, ..job_with("refused", 900, priority(-9)) };
     assert_eq!(chosen(&[refused(false), job("other", 50)], 5), ["other"]);

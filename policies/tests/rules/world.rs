@@ -1,11 +1,10 @@
 //! A node whose running totals a test moves on, a second at a time.
 
-use levee_policies::eviction::{Docket, Settings};
+use levee_policies::eviction::{EvictionContext, History, Settings};
 use levee_policies::interval::Interval;
-use levee_policies::ledger::History;
 use levee_policies::settings::Protect;
-use levee_policies::snapshot::{NodeCpu, Sample, Snapshot, Traits};
-use levee_policies::throttle::{Limit, Outcome};
+use levee_policies::snapshot::{Limit, NodeCpu, OfflinePolicy, Sample, Snapshot};
+use levee_policies::throttle::Outcome;
 use levee_policies::units::CgroupId;
 
 use crate::fixtures::{at, sample};
@@ -23,8 +22,8 @@ pub struct World {
 
 impl World {
     /// With four cores and an online `service`.
-    pub fn with(jobs: &[(&str, Traits)]) -> Self {
-        let jobs = jobs.iter().map(|(name, traits)| sample(name, Some(traits.clone())));
+    pub fn with(jobs: &[(&str, OfflinePolicy)]) -> Self {
+        let jobs = jobs.iter().map(|(name, policy)| sample(name, Some(policy.clone())));
         let now = Snapshot {
             at: at(0.0),
             cpu: Some(NodeCpu { cores: 4.0, busy_seconds: 0.0, blocked: 0 }),
@@ -36,7 +35,7 @@ impl World {
     }
 
     pub fn of(jobs: &[&str]) -> Self {
-        Self::with(&jobs.iter().map(|name| (*name, Traits::default())).collect::<Vec<_>>())
+        Self::with(&jobs.iter().map(|name| (*name, OfflinePolicy::default())).collect::<Vec<_>>())
     }
 
     /// Begins the next second. Change the totals, and then judge it.
@@ -48,7 +47,7 @@ impl World {
 
     /// Ends one job and begins another, as a queue does. Call it after [`Self::tick`].
     pub fn replace(&mut self, ended: &str, begun: &str) {
-        *self.get(ended) = sample(begun, Some(Traits::default()));
+        *self.get(ended) = sample(begun, Some(OfflinePolicy::default()));
     }
 
     pub fn get(&mut self, name: &str) -> &mut Sample {
@@ -56,9 +55,9 @@ impl World {
         found.unwrap_or_else(|| panic!("no workload {name}"))
     }
 
-    pub fn docket(&self) -> Docket<'_> {
+    pub fn context(&self) -> EvictionContext<'_> {
         let Self { eviction, protect, history, leaving, refused, now, .. } = self;
-        Docket {
+        EvictionContext {
             settings: eviction,
             protect,
             history,
@@ -69,9 +68,9 @@ impl World {
         }
     }
 
-    pub fn judge<T>(&self, rule: impl FnOnce(&Interval<'_>, &Docket<'_>) -> T) -> T {
+    pub fn judge<T>(&self, rule: impl FnOnce(&Interval<'_>, &EvictionContext<'_>) -> T) -> T {
         let interval = Interval::between(&self.before, &self.now);
-        rule(&interval.unwrap_or_else(|| panic!("no time has passed")), &self.docket())
+        rule(&interval.unwrap_or_else(|| panic!("no time has passed")), &self.context())
     }
 }
 

@@ -5,10 +5,10 @@ use std::path::{Path, PathBuf};
 use levee_policies::units::Name;
 
 use super::rules::{DEFAULT_ROOT, Rules};
-use super::selector::Target;
-use super::systemd::{is_slice, is_user_manager};
 use crate::cgroup::Cgroup;
-use crate::platform::Survey;
+use crate::cgroup::systemd::{is_slice, is_user_manager};
+use crate::model::config::host::Target;
+use crate::model::survey::Survey;
 
 /// Bounds the search of one user's slices.
 const MAX_USER_CGROUPS: usize = 256;

@@ -5,51 +5,68 @@
 
 mod mistakes;
 mod rules;
-mod selector;
-mod systemd;
 
-use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use levee_policies::decision::Eviction;
-use levee_policies::snapshot::Traits;
-use levee_policies::units::CgroupId;
-use serde::Deserialize;
+use levee_policies::snapshot::OfflinePolicy;
 
 use self::rules::MAX_BRANCH_DEPTH;
-use self::systemd::{SYSTEM_SLICE, is_slice_path};
-use super::{OfflineRoot, Platform, Survey, vital_cgroups, vital_within};
-use crate::cgroup::{Cgroup, is_gone};
-use crate::config::Config;
-use crate::roster::Member;
+use super::vital::{vital_cgroups, vital_within};
+use super::walk::CgroupWalk;
+use super::{Descriptor, Platform};
+use crate::cgroup::Cgroup;
+use crate::cgroup::systemd::{SYSTEM_SLICE, is_slice_path};
+use crate::model::config::Config;
+use crate::model::finding::Finding;
+use crate::model::roster::Member;
+use crate::model::survey::{OfflineRoot, Survey};
 
+pub use crate::model::config::host::{PathPattern, Selector, Settings, Target};
 pub use rules::Rules;
-pub use selector::{PathPattern, Selector, Target};
-pub use systemd::slice_path;
 
 /// Together they leave room in the probes' maps for roots and limits.
 const MAX_OFFLINE: usize = 3000;
 const MAX_ONLINE: usize = 1000;
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Settings {
-    pub offline: Vec<Selector>,
-    /// From `--offline`.
-    #[serde(skip)]
-    pub flags: Vec<PathPattern>,
+pub(super) const DESCRIPTOR: Descriptor = Descriptor {
+    name: "host",
+    is_enabled: |_| true,
+    start: |config, _, _| Box::pin(async { Ok(Box::new(Host::new(&config.host)) as _) }),
+    describe: |config| Rules::new(&config.host).declared().iter().map(Target::to_string).collect(),
+    examine: |config, root| Box::pin(async { examine(config, root) }),
+    withdraw: |_| Box::pin(async { Ok(None) }),
+    classifier: |config| {
+        let rules = Rules::new(&config.host);
+        Box::new(move |workload, _| {
+            let path = Path::new(workload.name.as_str());
+            rules.covers(path).then(|| rules.describe(path))
+        })
+    },
+};
+
+fn examine(config: &Config, root: &Arc<Cgroup>) -> Vec<Finding> {
+    let finding = |warning| {
+        let consequence = "some batch work may be online, and unguarded";
+        Finding::optional(
+            "offline work",
+            Err(anyhow::Error::msg(warning)),
+            consequence,
+            "see [[host.offline]]",
+        )
+    };
+    Host::new(&config.host).survey(root, &[]).warnings.into_iter().map(finding).collect()
 }
 
 pub struct Host {
     rules: Arc<Rules>,
-    /// The last survey's handles, so that a survey opens only what is new.
-    handles: HashMap<CgroupId, Arc<Cgroup>>,
+    cgroups: CgroupWalk,
 }
 
 impl Host {
     pub fn new(settings: &Settings) -> Self {
-        Self { rules: Arc::new(Rules::new(settings)), handles: HashMap::new() }
+        Self { rules: Arc::new(Rules::new(settings)), cgroups: CgroupWalk::default() }
     }
 
     /// [`Platform::survey`], given the cgroups that must stay online and what each holds.
@@ -63,11 +80,9 @@ impl Host {
             rules: &self.rules,
             claimed,
             vital,
-            known: std::mem::take(&mut self.handles),
-            handles: &mut self.handles,
+            cgroups: &mut self.cgroups,
             matched: vec![false; self.rules.declared().len()],
             online: 0,
-            left_out: 0,
             survey: Survey::default(),
         };
         walk.branch(root.clone());
@@ -93,18 +108,16 @@ struct Walk<'a> {
     rules: &'a Arc<Rules>,
     claimed: &'a [PathBuf],
     vital: &'a [(PathBuf, &'a str)],
-    known: HashMap<CgroupId, Arc<Cgroup>>,
-    handles: &'a mut HashMap<CgroupId, Arc<Cgroup>>,
+    cgroups: &'a mut CgroupWalk,
     /// For each declared target.
     matched: Vec<bool>,
     online: usize,
-    left_out: usize,
     survey: Survey,
 }
 
 impl Walk<'_> {
     fn branch(&mut self, branch: Arc<Cgroup>) {
-        for child in self.children(&branch, usize::MAX) {
+        for child in self.cgroups.children(&branch, usize::MAX) {
             let path = child.path();
             if self.claimed.iter().any(|it| it == path) {
                 continue;
@@ -117,8 +130,8 @@ impl Walk<'_> {
             if is_root && self.may_be_offline(&child) {
                 self.offline_root(child);
             } else if is_workload && self.may_be_offline(&child) {
-                let traits = self.rules.describe(path);
-                self.add(child, Some(traits));
+                let policy = self.rules.describe(path);
+                self.add(child, Some(policy));
             } else if leads_on && path.iter().count() < MAX_BRANCH_DEPTH {
                 self.branch(child);
             } else {
@@ -131,7 +144,7 @@ impl Walk<'_> {
     fn offline_root(&mut self, root: Arc<Cgroup>) {
         // Before the roots that are nested in it.
         let (place, rules) = (self.survey.roots.len(), self.rules.clone());
-        for child in self.children(&root, MAX_OFFLINE) {
+        for child in self.cgroups.children(&root, MAX_OFFLINE) {
             let path = child.path();
             self.declares(|target| target.names(path) || target.is_root(path));
             if rules.is_nested_root(path) {
@@ -182,7 +195,7 @@ impl Walk<'_> {
         false
     }
 
-    fn add(&mut self, cgroup: Arc<Cgroup>, offline: Option<Arc<Traits>>) {
+    fn add(&mut self, cgroup: Arc<Cgroup>, offline: Option<Arc<OfflinePolicy>>) {
         let has_room = match offline {
             Some(_) => self.survey.members.len() - self.online < MAX_OFFLINE,
             None => self.online < MAX_ONLINE,
@@ -191,34 +204,8 @@ impl Walk<'_> {
             self.online += usize::from(offline.is_none());
             self.survey.members.push(Member::new(cgroup, offline));
         } else {
-            self.handles.remove(&cgroup.id());
-            self.left_out += 1;
+            self.cgroups.leave_out(&cgroup);
         }
-    }
-
-    fn children(&mut self, parent: &Cgroup, most: usize) -> Vec<Arc<Cgroup>> {
-        let listed = self.unless_failed(parent.children(), parent).unwrap_or_default();
-        self.left_out += listed.len().saturating_sub(most);
-        let mut children = Vec::new();
-        for (id, name) in listed.into_iter().take(most) {
-            let known = self.known.remove(&id);
-            if let Some(child) =
-                known.or_else(|| self.unless_failed(parent.open(name), parent).map(Arc::new))
-            {
-                self.handles.insert(child.id(), child.clone());
-                children.push(child);
-            }
-        }
-        children
-    }
-
-    /// Cgroups vanish all the time, so only other failures are worth a warning.
-    fn unless_failed<T>(&mut self, result: std::io::Result<T>, parent: &Cgroup) -> Option<T> {
-        let failure = result.as_ref().err().filter(|error| !is_gone(error));
-        let warning =
-            failure.map(|error| format!("cannot read all of /{}: {error}", parent.name()));
-        self.survey.warnings.extend(warning);
-        result.ok()
     }
 
     fn finish(mut self) -> Survey {
@@ -240,12 +227,13 @@ impl Walk<'_> {
                 self.survey.entrances.push(entrance);
             }
         }
-        if self.left_out > 0 {
+        if self.cgroups.left_out > 0 {
             self.survey.warnings.push(format!(
                 "workloads past the first {MAX_OFFLINE} offline and {MAX_ONLINE} online are not \
                  measured; of those, only the children of an offline root are guarded"
             ));
         }
+        self.survey.warnings.extend(self.cgroups.finish());
         self.survey
     }
 }

@@ -3,11 +3,10 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use levee_policies::snapshot::Traits;
+use levee_policies::snapshot::OfflinePolicy;
 
-use super::Settings;
-use super::selector::{Selector, Target};
-use super::systemd::{is_slice, is_user_manager};
+use crate::cgroup::systemd::{is_slice, is_user_manager};
+use crate::model::config::host::{Selector, Settings, Target};
 
 pub const DEFAULT_ROOT: &str = "offline.slice";
 pub const MAX_BRANCH_DEPTH: usize = 16;
@@ -75,16 +74,16 @@ impl Rules {
 
     /// The traits of the offline workload at `path`: those of the first entry that names it, or
     /// else of the first that names the nearest root above it.
-    pub fn describe(&self, path: &Path) -> Arc<Traits> {
+    pub fn describe(&self, path: &Path) -> Arc<OfflinePolicy> {
         let own = self.described.iter().find(|selector| selector.target.names(path));
         let entry = own.or_else(|| self.root_entry(path.parent()?));
         entry.map(|selector| selector.traits.clone()).unwrap_or_default()
     }
 
     /// The most careful treatment that a child of `root` could be due.
-    pub fn newborn(&self, root: &Path) -> Traits {
+    pub fn newborn(&self, root: &Path) -> OfflinePolicy {
         let exceptions = self.described.iter().filter(|it| it.target.could_name_below(root));
-        let mut most = Traits::default();
+        let mut most = OfflinePolicy::default();
         for Selector { traits, .. } in exceptions.chain(self.root_entry(root)) {
             most.never_hold |= traits.never_hold;
             most.never_kill |= traits.never_kill;

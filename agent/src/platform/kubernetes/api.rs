@@ -9,7 +9,7 @@ use tokio::sync::watch;
 
 use super::known::Known;
 use super::objects::Node;
-use super::settings::Settings;
+use crate::model::config::kubernetes::Settings;
 use crate::platform::Outbox;
 use crate::platform::remote::Troubles;
 

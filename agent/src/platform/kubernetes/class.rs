@@ -1,18 +1,19 @@
 //! Whether a pod is offline, and how it is then treated. Any doubt leaves it online.
 
-use levee_policies::snapshot::Traits;
-use levee_policies::throttle::Limit;
+use std::collections::BTreeMap;
+
+use levee_policies::snapshot::{Limit, OfflinePolicy};
 use levee_policies::units::{Bytes, Millicores};
 
 use super::pod::{Marks, Pod};
-use super::selector::Marker;
-use super::settings::{Capacity, Settings};
+use crate::model::config::kubernetes::selector::{Entry, Marker, Selector};
+use crate::model::config::kubernetes::{Capacity, Settings};
 
 /// That of `system-cluster-critical`, the lower of the two critical classes.
 const CRITICAL: i32 = 2_000_000_000;
 
 /// `None` for an online pod. The error is why one that looks offline stays online.
-pub fn classify(pod: &Pod, settings: &Settings) -> Result<Option<Traits>, String> {
+pub fn classify(pod: &Pod, settings: &Settings) -> Result<Option<OfflinePolicy>, String> {
     if !is_marked(pod, &pod.marks, settings)? {
         let Capacity { advertise, cpu_resource, memory_resource, .. } = &settings.capacity;
         let mut ours = [cpu_resource, memory_resource].into_iter().filter(|_| *advertise);
@@ -26,7 +27,7 @@ pub fn classify(pod: &Pod, settings: &Settings) -> Result<Option<Traits>, String
     }
     let mut entries = settings.treat.iter().chain(&settings.offline);
     let entry = entries.find(|it| it.matches(pod, &pod.marks)).map(|it| &it.0);
-    Ok(Some(Traits {
+    Ok(Some(OfflinePolicy {
         priority: entry.and_then(|it| it.priority).unwrap_or(pod.priority),
         queue: Some(pod.namespace.clone()),
         job: pod.owner.as_ref().map(|(_, name)| format!("{}/{name}", pod.namespace).into()),
@@ -88,4 +89,19 @@ pub fn limits(pod: &Pod, capacity: &Capacity) -> Vec<Limit> {
     let memory = only(&capacity.memory_resource.0, "memory").map(|it| Bytes(it.min(1 << 60)));
     let cpu = cpu.map(|quota_millicores| Limit::Cpu { quota_millicores });
     cpu.into_iter().chain(memory.map(|memory_bytes| Limit::Memory { memory_bytes })).collect()
+}
+
+impl Selector {
+    pub fn matches(&self, pod: &Pod, marks: &Marks) -> bool {
+        let Entry { labels, annotations, namespaces, priority_classes, qos_classes, .. } = &self.0;
+        let has = |wanted: &BTreeMap<String, String>, all: &BTreeMap<String, String>| {
+            wanted.iter().all(|(key, value)| all.get(key) == Some(value))
+        };
+        let lists = |names: &[String], name| names.is_empty() || names.contains(name);
+        has(labels, &marks.labels)
+            && has(annotations, &marks.annotations)
+            && lists(namespaces, &pod.namespace)
+            && lists(priority_classes, &pod.priority_class)
+            && (qos_classes.is_empty() || qos_classes.iter().any(|it| Some(it.0) == pod.qos()))
+    }
 }

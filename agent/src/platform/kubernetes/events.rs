@@ -12,7 +12,7 @@ use tokio::sync::mpsc;
 use super::api::{Shared, call};
 use super::pod::Pod;
 use super::publisher::CONFLICT;
-use crate::audit::Record;
+use crate::model::audit::Record;
 use crate::platform::remote::Backoff;
 
 const MAX_NOTE: usize = 1000;

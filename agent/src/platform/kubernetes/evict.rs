@@ -11,8 +11,8 @@ use serde_json::json;
 use super::api::{self, Failure, Shared, call};
 use super::pod::Pod;
 use super::{class, objects};
-use crate::audit::Record;
-use crate::platform::News;
+use crate::model::audit::Record;
+use crate::platform::PlatformEvent;
 use crate::platform::remote::Backoff;
 
 /// With none, the pod's object would go before its containers are known to have.
@@ -41,7 +41,7 @@ pub async fn evict(
         Err(refusal) if insist && is_refusal(&refusal) && is_still_due(shared, pod) => {
             let record = Record::of_override(pod.title(), &refusal.to_string());
             let removed = remove(&pods, pod, &options, &record.id).await;
-            removed.map(|()| drop(shared.outbox.news.send(News::Record(Box::new(record)))))
+            removed.map(|()| drop(shared.outbox.news.send(PlatformEvent::Record(Box::new(record)))))
         }
         outcome => outcome.map(drop),
     };
@@ -86,7 +86,7 @@ async fn remove(
 }
 
 /// Makes sure that each pod which was killed leaves, or the kubelet might start it again.
-pub async fn see_off(shared: Arc<Shared>) {
+pub async fn remove_killed_pods(shared: Arc<Shared>) {
     let (mut known, mut settings) = (shared.known.subscribe(), shared.settings.subscribe());
     let mut backoff = Backoff::default();
     loop {

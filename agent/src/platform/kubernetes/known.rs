@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::objects::{self, Node};
 use super::pod::Pod;
-use crate::state_dir;
+use crate::sys::state_dir;
 
 const FORMAT: u32 = 1;
 const PAUSE: &str = "levee.sh/paused";

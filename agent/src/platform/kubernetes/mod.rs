@@ -13,8 +13,6 @@ pub mod node;
 pub mod objects;
 pub mod pod;
 mod publisher;
-mod selector;
-mod settings;
 pub mod survey;
 mod uninstall;
 mod watchers;
@@ -27,31 +25,53 @@ use std::{env, io};
 use anyhow::{Context, Result};
 use levee_policies::decision::Eviction;
 use levee_policies::settings::Mode;
+use levee_policies::units::CgroupId;
+use serde::Deserialize;
 use serde_json::Value;
 use tokio::sync::{mpsc, watch};
 
 use self::api::Shared;
 use self::known::Known;
 use self::node::Wanted;
+use self::pod::Pod;
 use self::survey::Surveyor;
 use super::remote::{keep_stored, restore, update};
-use super::{News, Outbox, Platform, Survey, vital_cgroups};
-use crate::audit::{Action, Record};
+use super::vital::vital_cgroups;
+use super::{Descriptor, Outbox, Platform, PlatformEvent, Survey};
 use crate::cgroup::Cgroup;
-use crate::config::Config;
-use crate::roster::Member;
-use crate::state_dir::StateDir;
-use crate::status::Status;
+use crate::model::audit::{Action, Record};
+use crate::model::config::Config;
+use crate::model::roster::Member;
+use crate::model::status::Status;
+use crate::sys::state_dir::StateDir;
 
-pub use settings::{Effect, Settings};
+pub use crate::model::config::kubernetes::{Effect, Settings};
 pub use uninstall::uninstall;
 
 pub const NAME: &str = "kubernetes";
 /// Beyond this many, Events are dropped while the API server is away.
 const EVENT_BACKLOG: usize = 256;
 const UNHEARD: &str = "the API server has yet to list the pods, so their last known classes hold";
-/// For which that is no cause for a warning.
+/// For this long after the start, it is no cause for a warning that the pods have not been listed.
 const FIRST_MOMENTS: Duration = Duration::from_secs(5);
+
+pub(super) const DESCRIPTOR: Descriptor = Descriptor {
+    name: NAME,
+    is_enabled: |config| config.kubernetes.enabled,
+    start: |config, dir, outbox| {
+        Box::pin(async { Ok(Box::new(Kubernetes::start(config, dir, outbox).await?) as _) })
+    },
+    describe: |config| config.kubernetes.describe(),
+    examine: |_, _| Box::pin(async { Vec::new() }),
+    // A node's taints and resources last until `levee uninstall --kubernetes`.
+    withdraw: |_| Box::pin(async { Ok(None) }),
+    classifier: |config| {
+        let settings = config.kubernetes.clone();
+        Box::new(move |_, pod| {
+            class::classify(&Pod::deserialize(pod).ok()?, &settings).ok()?.map(Arc::new)
+        })
+    },
+};
 
 pub struct Kubernetes {
     shared: Arc<Shared>,
@@ -89,7 +109,7 @@ impl Kubernetes {
             let (known, troubles) = (shared.known.subscribe(), shared.troubles.clone());
             tokio::spawn(keep_stored(known, (file, Known::store), troubles, "the pods' classes"));
             tokio::spawn(publisher::run(shared.clone(), goal));
-            tokio::spawn(evict::see_off(shared.clone()));
+            tokio::spawn(evict::remove_killed_pods(shared.clone()));
             tokio::spawn(events::post(shared.clone(), backlog));
         }
         Ok(Self { shared, surveyor: Surveyor::default(), wanted, events, began: Instant::now() })
@@ -130,7 +150,7 @@ impl Platform for Kubernetes {
             // Without an answer no budget is known to allow it, and only an emergency goes ahead.
             let refusal =
                 failure.filter(|it| !urgent || evict::is_refusal(it)).map(|it| it.to_string());
-            let _ = shared.outbox.news.send(News::Answer { workload, refusal });
+            let _ = shared.outbox.news.send(PlatformEvent::Answer { workload, refusal });
         });
     }
 
@@ -158,6 +178,10 @@ impl Platform for Kubernetes {
                 let _ = self.events.try_send(event);
             }
         }
+    }
+
+    fn selector_input(&self, workload: CgroupId) -> Option<Value> {
+        serde_json::to_value(self.surveyor.pod(workload)?).ok()
     }
 
     fn is_paused(&self) -> bool {

@@ -10,9 +10,8 @@ use serde_json::{Map, Value, json};
 
 use super::known::Known;
 use super::objects::{Amounts, Node};
-use super::settings::{Effect, Settings};
-use crate::platform::label_value;
-use crate::status::Status;
+use crate::model::config::kubernetes::{Effect, Settings};
+use crate::model::status::{Status, label_value};
 
 const ACCEPTS: &str = "levee.sh/accepts-offline";
 const LABELS: [&str; 6] = [
@@ -63,16 +62,6 @@ fn taint_key(taint: Taint) -> String {
     format!("levee.sh/{taint}")
 }
 
-fn condition_type(taint: Taint) -> &'static str {
-    match taint {
-        Taint::Oom => "LeveeOOM",
-        Taint::HighLoad => "LeveeHighLoad",
-        Taint::HighDisk => "LeveeHighDisk",
-        Taint::LowResource => "LeveeLowResource",
-        Taint::NeedToStop => "LeveeNeedToStop",
-    }
-}
-
 impl Wanted {
     pub fn of(status: &Status, known: &Known, settings: &Settings) -> Self {
         let accepts = status.taints.is_empty().to_string();
@@ -82,10 +71,7 @@ impl Wanted {
             let active = status.taints.iter().find(|active| active.taint == taint);
             let (holds, message) = (active.is_some(), active.map(|it| it.cause.to_string()));
             let reason = if holds { "Tainted" } else { "Clear" };
-            (
-                condition_type(taint),
-                Condition { holds, reason, message: message.unwrap_or_default() },
-            )
+            (taint.condition(), Condition { holds, reason, message: message.unwrap_or_default() })
         });
         let heavy: Vec<_> = status.disk_heavy_jobs.iter().map(Name::as_str).collect();
 
@@ -201,7 +187,7 @@ impl Wanted {
                 })
             })
         };
-        Taint::ALL.map(condition_type).into_iter().chain([GUARDING]).filter_map(change).collect()
+        Taint::ALL.map(Taint::condition).into_iter().chain([GUARDING]).filter_map(change).collect()
     }
 }
 

@@ -8,7 +8,9 @@ use levee_policies::units::Name;
 use serde::{Deserialize, Serialize};
 
 use super::objects::{self, Amounts, Container, PodSpec};
-use super::selector::{Marker, Qos};
+use crate::model::config::kubernetes::selector::{Marker, Qos};
+
+pub use crate::model::config::kubernetes::selector::Marks;
 
 /// They bound what a pod can make the agent remember. Neither is reached by a marker in real use.
 const MAX_MARKS: usize = 128;
@@ -16,12 +18,6 @@ const MAX_VALUE: usize = 256;
 /// On a static pod's mirror, it has the UID by which the kubelet knows the pod.
 const MIRROR: &str = "kubernetes.io/config.mirror";
 const DEFAULT_GRACE_SECONDS: u64 = 30;
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Marks {
-    pub labels: BTreeMap<String, String>,
-    pub annotations: BTreeMap<String, String>,
-}
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]

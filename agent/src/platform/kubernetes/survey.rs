@@ -1,30 +1,30 @@
 //! Matching the kubelet's cgroups with the pods that are known.
 
 use std::collections::HashMap;
-use std::ffi::OsStr;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use levee_policies::capacity::Resources;
-use levee_policies::throttle::Limit;
+use levee_policies::snapshot::Limit;
 use levee_policies::units::{Bytes, CgroupId, Millicores, Name};
 
 use super::known::Known;
 use super::pod::Pod;
-use super::selector::Qos;
-use super::settings::Settings;
 use super::{class, layout};
 use crate::cgroup::Cgroup;
-use crate::platform::{Survey, Terms, Threshold, vital_within};
-use crate::roster::Member;
+use crate::model::config::kubernetes::Settings;
+use crate::model::config::kubernetes::selector::Qos;
+use crate::model::roster::Member;
+use crate::model::survey::{EvictionContract, Survey, Threshold};
+use crate::platform::vital::vital_within;
+use crate::platform::walk::CgroupWalk;
 
 const KUBELET_DEFAULT: Bytes = Bytes::mib(100);
 
 #[derive(Default)]
 pub struct Surveyor {
     tops: Vec<Arc<Cgroup>>,
-    /// The last survey's handles, so that a survey opens only what is new.
-    handles: HashMap<CgroupId, Arc<Cgroup>>,
+    cgroups: CgroupWalk,
     /// A pod that is deleted by force keeps its class until its cgroup has gone too.
     pods: HashMap<CgroupId, Arc<Pod>>,
     /// The allocatable memory from which the kubelet's threshold was worked out, and that threshold.
@@ -92,21 +92,20 @@ impl Surveyor {
         }
         survey.claimed = self.tops.iter().map(|top| top.path().into()).collect();
 
-        let (mut earlier, mut pods) = (std::mem::take(&mut self.handles), Vec::new());
+        let mut pods = Vec::new();
         let mut branches: Vec<_> = self.tops.iter().map(|top| (top.clone(), true)).collect();
         while let Some((branch, is_top)) = branches.pop() {
-            for (id, name) in branch.children().unwrap_or_default() {
-                let open = |name: &OsStr| branch.open(name).ok().map(Arc::new);
-                let Some(child) = earlier.remove(&id).or_else(|| open(&name)) else { continue };
-                self.handles.insert(child.id(), child.clone());
-                match layout::pod_uid(&name) {
+            for child in self.cgroups.children(&branch, usize::MAX) {
+                let name = child.path().file_name().unwrap_or_default();
+                match layout::pod_uid(name) {
                     Some(uid) => pods.push((uid, child)),
-                    None if is_top && layout::is_qos_level(&name) => branches.push((child, false)),
+                    None if is_top && layout::is_qos_level(name) => branches.push((child, false)),
                     None => survey.members.push(Member::new(child, None)),
                 }
             }
             survey.branches.push(branch);
         }
+        survey.warnings.extend(self.cgroups.finish());
         pods
     }
 
@@ -155,11 +154,11 @@ fn member(
         (class, _) => class,
     };
     let warn = |why| warnings.push(format!("the pod {} stays online: {why}", pod.title()));
-    let traits = class.map_err(warn).ok().flatten().map(Arc::new);
+    let policy = class.map_err(warn).ok().flatten().map(Arc::new);
     // Writing the weight of an idle cgroup fails. The kubelet does so when it makes a pod's cgroup
     // and when it resizes the pod, and a BestEffort pod cannot be resized.
     let is_settled = pod.qos() == Some(Qos::BestEffort) && pod.started;
-    let terms = traits.is_some().then(|| Terms {
+    let terms = policy.is_some().then(|| EvictionContract {
         patience: settings.eviction_deadline.0,
         parts: layout::containers,
         idle: if is_settled { Limit::Idle } else { Limit::LeastWeight },
@@ -169,7 +168,7 @@ fn member(
     let is_pinned = pod.whole_cores > 0 && layout::is_pinned(&cgroup);
     let dedicated = is_pinned.then(|| Millicores(pod.whole_cores.saturating_mul(1000)));
     let mut member =
-        Member { terms: terms.map(Arc::new), dedicated, ..Member::new(cgroup, traits) };
+        Member { terms: terms.map(Arc::new), dedicated, ..Member::new(cgroup, policy) };
     member.workload.name = pod.title();
     member
 }

@@ -13,8 +13,8 @@ use super::resource_manager::ResourceManager;
 use super::survey::Surveyor;
 use super::{Seen, Settings, node_manager, plugin};
 use crate::cgroup::Cgroup;
-use crate::doctor::Finding;
-use crate::platform::vital_cgroups;
+use crate::model::finding::Finding;
+use crate::platform::vital::vital_cgroups;
 
 /// Enough readings, far enough apart, to tell a container that has no cgroup from one being started.
 const ROUNDS: u64 = 3;

@@ -27,7 +27,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tokio::sync::{Semaphore, watch};
 
-use super::settings::{Endpoint, Settings};
+use crate::model::config::yarn::{Endpoint, Settings};
 use crate::sys::gssapi;
 
 const DEADLINE: Duration = Duration::from_secs(10);

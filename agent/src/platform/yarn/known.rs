@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::http::Access;
 use super::replies::Size;
 use super::resource_manager::Application;
-use crate::state_dir;
+use crate::sys::state_dir;
 
 const FORMAT: u32 = 1;
 

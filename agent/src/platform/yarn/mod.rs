@@ -12,7 +12,6 @@ mod plugin;
 pub mod replies;
 mod resizer;
 pub mod resource_manager;
-mod settings;
 pub mod survey;
 mod watchers;
 mod withdraw;
@@ -27,6 +26,8 @@ use anyhow::Result;
 use levee_policies::decision::{Eviction, Rule};
 use levee_policies::settings::{Mode, Protect};
 use levee_policies::units::CgroupId;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
 use tokio::sync::{Mutex, watch};
 
 use self::http::{Failure, Http};
@@ -35,22 +36,59 @@ use self::known::Known;
 use self::replies::Size;
 use self::resizer::{Goal, Resizer};
 use self::resource_manager::ResourceManager;
-use self::survey::Surveyor;
+use self::survey::{Applications, Rules, Surveyor};
 use self::watchers::Present;
 use super::remote::{Troubles, keep_stored, restore, update};
-use super::{News, Outbox, Platform, Survey, vital_cgroups};
-use crate::audit::Record;
+use super::vital::vital_cgroups;
+use super::{Descriptor, Outbox, Platform, PlatformEvent, Survey};
 use crate::cgroup::Cgroup;
-use crate::config::Config;
-use crate::roster::Member;
-use crate::state_dir::StateDir;
-use crate::status::Status;
+use crate::model::audit::Record;
+use crate::model::config::Config;
+use crate::model::finding::Finding;
+use crate::model::roster::Member;
+use crate::model::status::Status;
+use crate::sys::state_dir::StateDir;
 
-pub use settings::{Endpoint, Settings};
+pub use crate::compat::in_yarn::*;
+pub use crate::model::config::yarn::{Endpoint, Settings};
 pub use watchers::Seen;
-pub use withdraw::{withdraw, withdraw_in_time};
+pub use withdraw::withdraw;
 
 const NAME: &str = "yarn";
+
+pub(crate) const DESCRIPTOR: Descriptor = Descriptor {
+    name: NAME,
+    is_enabled: |config| config.yarn.is_enabled(),
+    start: |config, dir, outbox| {
+        Box::pin(async { Ok(Box::new(Yarn::start(config, dir, outbox)?) as _) })
+    },
+    describe: |config| Vec::from_iter(config.yarn.describe()),
+    examine: |config, root| {
+        let failed = |error| vec![Finding::required("YARN", Err(error))];
+        Box::pin(async move { examine::examine(&config.yarn, root).await.unwrap_or_else(failed) })
+    },
+    withdraw: |dir| {
+        Box::pin(async {
+            Ok(withdraw(dir).await?.map(|size| format!("The YARN node is back at {size}.")))
+        })
+    },
+    classifier: |config| {
+        let (settings, protect) = (config.yarn.clone(), config.protect.clone());
+        Box::new(move |_, input| {
+            let SelectorInput { container, applications } = Deserialize::deserialize(input).ok()?;
+            let rules = Rules::new(applications, &settings, &protect);
+            Some(Arc::new(rules.traits(&ContainerId::parse(&container)?)))
+        })
+    },
+};
+
+/// What a recording keeps of one container.
+#[derive(Serialize, Deserialize)]
+struct SelectorInput {
+    container: String,
+    /// Its own application, if the ResourceManager has answered.
+    applications: Applications,
+}
 
 struct Shared {
     settings: Settings,
@@ -155,7 +193,7 @@ impl Platform for Yarn {
                 Some(id) => shared.preempt(&id, &eviction, true).await,
                 None => {}
             }
-            let _ = shared.outbox.news.send(News::Answer { workload, refusal });
+            let _ = shared.outbox.news.send(PlatformEvent::Answer { workload, refusal });
         });
     }
 
@@ -168,6 +206,15 @@ impl Platform for Yarn {
             tokio::spawn(async move { shared.preempt(&id, &told, false).await });
         }
         member.ask_to_leave(eviction)
+    }
+
+    fn selector_input(&self, workload: CgroupId) -> Option<Value> {
+        let (id, known) = (self.surveyor.containers.get(&workload)?, self.shared.known.borrow());
+        let own =
+            known.applications.iter().filter(|(application, _)| **application == id.application);
+        let applications =
+            own.map(|(application, answer)| (application.clone(), answer.clone())).collect();
+        serde_json::to_value(SelectorInput { container: id.text.clone(), applications }).ok()
     }
 
     fn publish(&mut self, status: &Status, _records: &[Record]) {
@@ -202,7 +249,7 @@ impl Shared {
                 Ok(()) => return,
             };
         let record = Record::of_blame(&eviction.victim.workload, &why);
-        let _ = self.outbox.news.send(News::Record(Box::new(record)));
+        let _ = self.outbox.news.send(PlatformEvent::Record(Box::new(record)));
     }
 
     /// Only the end of an application frees its files.

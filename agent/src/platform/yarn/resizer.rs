@@ -17,8 +17,8 @@ use super::known::{Known, Node};
 use super::replies::Size;
 use super::resource_manager::ResourceManager;
 use super::{NAME, Seen, Settings, Shared};
-use crate::audit::{Action, Record};
-use crate::platform::News;
+use crate::model::audit::{Action, Record};
+use crate::platform::PlatformEvent;
 use crate::platform::remote::Backoff;
 
 /// A plan changes every node's size in the same second.
@@ -145,7 +145,7 @@ impl Resizer {
                 format!("the ResourceManager has resized {} from {} to {size}", node.id, now.size);
             let record =
                 Record { rule: Some(NAME.into()), ..Record::new(Action::Capacity, summary) };
-            let _ = outbox.news.send(News::Record(Box::new(record)));
+            let _ = outbox.news.send(PlatformEvent::Record(Box::new(record)));
         }
         shortfall.map_or(Ok(size), Err)
     }

@@ -1,22 +1,23 @@
 //! Joining the containers' cgroups with what the daemons have said.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use levee_policies::settings::Protect;
-use levee_policies::snapshot::Traits;
-use levee_policies::throttle::Limit;
+use levee_policies::snapshot::{Limit, OfflinePolicy};
 use levee_policies::units::CgroupId;
 
 use super::ids::ContainerId;
 use super::known::Known;
 use super::resource_manager::{Application, Master};
-use super::settings::Settings;
 use super::watchers::{Present, Seen};
 use crate::cgroup::Cgroup;
-use crate::platform::{OfflineRoot, Survey, Terms, vital_within};
-use crate::roster::Member;
+use crate::model::config::yarn::Settings;
+use crate::model::roster::Member;
+use crate::model::survey::{EvictionContract, OfflineRoot, Survey};
+use crate::platform::vital::vital_within;
+use crate::platform::walk::CgroupWalk;
 
 /// Far more than a node runs. Those beyond it are still guarded, as children of an offline root.
 const MAX_CONTAINERS: usize = 2000;
@@ -36,17 +37,25 @@ pub fn advice(root: &Cgroup, problem: &str) -> String {
     )
 }
 
+/// By id. `None` for one that the ResourceManager does not know.
+pub(super) type Applications = BTreeMap<String, Option<Application>>;
+
 /// What decides a container's traits.
 pub struct Rules {
-    pub applications: std::collections::BTreeMap<String, Option<Application>>,
+    pub applications: Applications,
     pub protect_masters: bool,
     /// Some queue or priority is protected.
     pub is_choosy: bool,
 }
 
 impl Rules {
+    pub(super) fn new(applications: Applications, settings: &Settings, protect: &Protect) -> Self {
+        let is_choosy = *protect != Protect::default();
+        Self { applications, protect_masters: settings.protect_masters, is_choosy }
+    }
+
     /// What might be protected is, until the ResourceManager has answered.
-    pub fn traits(&self, id: &ContainerId) -> Traits {
+    pub fn traits(&self, id: &ContainerId) -> OfflinePolicy {
         let answer = self.applications.get(&id.application);
         let application = answer.and_then(Option::as_ref);
         let attempt = |master: &str| ContainerId::parse(master).map(|it| it.attempt);
@@ -55,17 +64,18 @@ impl Rules {
             Some(Master::Unmanaged) => false,
             _ => id.is_first,
         };
-        Traits {
+        OfflinePolicy {
             priority: application.map_or(0, |it| it.priority),
             queue: application.map(|it| it.queue.clone()),
             job: Some(id.application.clone().into()),
             protected: (is_master && self.protect_masters) || (answer.is_none() && self.is_choosy),
-            ..Traits::default()
+            ..OfflinePolicy::default()
         }
     }
 
-    fn describe(&self, path: &Path) -> Arc<Traits> {
-        let spared = Traits { never_hold: true, never_kill: true, ..Traits::default() };
+    fn describe(&self, path: &Path) -> Arc<OfflinePolicy> {
+        let spared =
+            OfflinePolicy { never_hold: true, never_kill: true, ..OfflinePolicy::default() };
         Arc::new(container_at(path).map_or(spared, |id| self.traits(&id)))
     }
 }
@@ -76,10 +86,10 @@ pub fn container_at(path: &Path) -> Option<ContainerId> {
 
 #[derive(Default)]
 pub struct Surveyor {
-    handles: HashMap<CgroupId, Arc<Cgroup>>,
+    cgroups: CgroupWalk,
     pub containers: HashMap<CgroupId, ContainerId>,
     /// The containers that have been said to run and had no cgroup, and in which reading first.
-    homeless: HashMap<String, u64>,
+    containers_without_cgroup: HashMap<String, u64>,
     /// That has lasted, and no container has had a cgroup since.
     makes_no_cgroups: bool,
 }
@@ -93,18 +103,13 @@ impl Surveyor {
         (known, seen): (&Known, &Seen),
         vital: &[(PathBuf, &str)],
     ) -> Survey {
-        let rules = Arc::new(Rules {
-            applications: known.applications.clone(),
-            protect_masters: settings.protect_masters,
-            is_choosy: *protect != Protect::default(),
-        });
+        let rules = Arc::new(Rules::new(known.applications.clone(), settings, protect));
         let mut survey = Survey {
             configured: Some(known.node.as_ref().map(|node| node.configured.resources())),
             scratch_dirs: seen.local_dirs.clone(),
             allocated: seen.info.as_ref().map(|_| seen.allocated()),
             ..Survey::default()
         };
-        let mut earlier = std::mem::take(&mut self.handles);
         self.containers.clear();
         for parent in settings.cgroup.find(root) {
             if let Some(who) = vital_within(vital, &parent) {
@@ -113,14 +118,7 @@ impl Surveyor {
                 continue;
             }
             let mut has_strays = parent.has_own_processes();
-            for (id, name) in parent.children().unwrap_or_default().into_iter().take(MAX_CONTAINERS)
-            {
-                let Some(cgroup) =
-                    earlier.remove(&id).or_else(|| parent.open(name).ok().map(Arc::new))
-                else {
-                    continue;
-                };
-                self.handles.insert(cgroup.id(), cgroup.clone());
+            for cgroup in self.cgroups.children(&parent, MAX_CONTAINERS) {
                 let container = container_at(cgroup.path());
                 has_strays |= container.is_none();
                 let traits = container.as_ref().map(|id| Arc::new(rules.traits(id)));
@@ -134,12 +132,13 @@ impl Surveyor {
                 is_nested_root: Arc::new(|_| false),
                 cgroup: Arc::new(parent),
                 // It may turn out to be no container.
-                newborn: Traits { never_kill: true, ..Traits::default() },
+                newborn: OfflinePolicy { never_kill: true, ..OfflinePolicy::default() },
                 describe: Arc::new(move |path| rules.describe(path)),
                 has_strays,
             });
         }
-        self.look_for_homeless(seen);
+        survey.warnings.extend(self.cgroups.finish());
+        self.look_for_containers_without_cgroup(seen);
         let problem = if survey.roots.is_empty() {
             Some(format!("there is no cgroup {}", settings.cgroup))
         } else {
@@ -152,20 +151,22 @@ impl Surveyor {
     }
 
     /// A container is listed a moment before its cgroup is made, and after it is removed.
-    fn look_for_homeless(&mut self, seen: &Seen) {
+    fn look_for_containers_without_cgroup(&mut self, seen: &Seen) {
         // Cgroups that an earlier NodeManager left say nothing about this one.
         let is_listed = |id: &ContainerId| seen.containers.iter().any(|it| it.id == id.text);
         let has_any = self.containers.values().any(is_listed);
         let running = seen.containers.iter().filter(|it| it.is_running && !has_any);
-        let since = |id: &String| self.homeless.get(id).copied().unwrap_or(seen.round);
-        self.homeless = running.map(|it| (it.id.clone(), since(&it.id))).collect();
-        self.makes_no_cgroups |= self.homeless.values().any(|round| seen.round >= round + 2);
+        let since =
+            |id: &String| self.containers_without_cgroup.get(id).copied().unwrap_or(seen.round);
+        self.containers_without_cgroup = running.map(|it| (it.id.clone(), since(&it.id))).collect();
+        self.makes_no_cgroups |=
+            self.containers_without_cgroup.values().any(|round| seen.round >= round + 2);
         self.makes_no_cgroups &= !has_any;
     }
 
     /// Whether it takes more readings to tell.
     pub fn has_doubts(&self) -> bool {
-        !self.homeless.is_empty()
+        !self.containers_without_cgroup.is_empty()
     }
 
     pub fn present(&self) -> Present {
@@ -178,9 +179,9 @@ impl Surveyor {
     }
 }
 
-fn terms(id: &ContainerId, settings: &Settings, seen: &Seen) -> Terms {
+fn terms(id: &ContainerId, settings: &Settings, seen: &Seen) -> EvictionContract {
     let user = seen.containers.iter().find(|it| it.id == id.text).map(|it| &it.user);
-    Terms {
+    EvictionContract {
         patience: settings.patience.0,
         parts: |_| None,
         // The NodeManager writes a container's weight, which the kernel refuses for an idle one.

@@ -1,19 +1,14 @@
 //! Giving the node its own size back, with no agent or no platform running.
 
-use std::time::Duration;
-
 use anyhow::{Context, Result};
-use tokio::time::sleep;
-use tracing::{info, warn};
 
 use super::http::{Failure, Http};
 use super::known::{Known, Node};
 use super::replies::Size;
 use super::resource_manager::ResourceManager;
 use super::{NAME, node_manager};
-use crate::state_dir::{self, StateDir};
+use crate::sys::state_dir::{self, StateDir};
 
-const RETRY: Duration = Duration::from_secs(60);
 /// A NodeManager in one of these states comes back, if at all, as a new run.
 const ENDED: [&str; 3] = ["SHUTDOWN", "DECOMMISSIONED", "REBOOTED"];
 
@@ -48,18 +43,5 @@ async fn undo(manager: &ResourceManager, node: &Node) -> Result<Option<Size>, Fa
         now => {
             manager.resize(&node.id, &now?, node.configured).await.map(|()| Some(node.configured))
         }
-    }
-}
-
-/// For an agent whose configuration has dropped the platform.
-pub async fn withdraw_in_time(dir: StateDir) {
-    loop {
-        match withdraw(&dir).await {
-            Ok(size) => {
-                return size.into_iter().for_each(|it| info!("the YARN node is back at {it}"));
-            }
-            Err(error) => warn!("{error:#}"),
-        }
-        sleep(RETRY).await;
     }
 }

@@ -1,7 +1,6 @@
 //! The metrics, rendered from the latest status. A figure that is unknown has no series.
 
 mod page;
-mod settings;
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -10,9 +9,8 @@ use std::sync::Arc;
 
 use levee_policies::capacity::{Resources, Verdict};
 use levee_policies::decision::Rule;
-use levee_policies::snapshot::{Sample, Transfers};
+use levee_policies::snapshot::{Limit, Sample, Transfers};
 use levee_policies::taints::Taint;
-use levee_policies::throttle::Limit;
 use procfs::process::Process;
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::{DescriptorEncoder, text};
@@ -20,11 +18,9 @@ use prometheus_client::metrics::MetricType::{Counter, Gauge};
 use prometheus_client::registry::Registry;
 
 use self::page::{Labels, Page, Value, bytes, whole};
-use crate::probes::{Mechanism, ProbeCost};
-use crate::reflex::{PoolStatus, Worst};
-use crate::status::Status;
+use crate::model::status::{Mechanism, PoolStatus, ProbeCost, Status, Worst};
 
-pub use settings::Settings;
+pub use crate::model::config::metrics::Settings;
 
 /// Of one workload: those to which it has transferred most.
 const MAX_DISKS: usize = 8;

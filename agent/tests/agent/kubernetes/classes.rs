@@ -1,14 +1,13 @@
 use levee::platform::kubernetes::class::{classify, limits};
 use levee::platform::kubernetes::known::Known;
 use levee::platform::kubernetes::objects::{Pod, Quantity};
-use levee_policies::snapshot::Traits;
-use levee_policies::throttle::Limit;
+use levee_policies::snapshot::{Limit, OfflinePolicy};
 use levee_policies::units::{Bytes, Millicores};
 use serde_json::json;
 
 use super::{knowing, marked, pod, settings};
 
-fn class_after(config: &str, sightings: Vec<Pod>) -> Result<Option<Traits>, String> {
+fn class_after(config: &str, sightings: Vec<Pod>) -> Result<Option<OfflinePolicy>, String> {
     classify(knowing(sightings).pods().next().unwrap(), &settings(config))
 }
 
@@ -94,7 +93,7 @@ fn only_the_operator_grants_protection_and_chooses_the_namespaces() {
 }
 
 #[test]
-fn k8_a_label_counts_if_it_came_before_the_pod_ran() {
+fn a_label_counts_if_it_came_before_the_pod_ran() {
     let pending = pod(&[("status/phase", json!("Pending"))]);
     let offline = || pod(&[marked()]);
     assert!(class_after("", vec![pending, offline(), offline()]).unwrap().is_some());
@@ -103,7 +102,7 @@ fn k8_a_label_counts_if_it_came_before_the_pod_ran() {
 }
 
 #[test]
-fn k8_neither_losing_its_owner_nor_a_flood_of_labels_makes_a_pod_offline() {
+fn neither_losing_its_owner_nor_a_flood_of_labels_makes_a_pod_offline() {
     let owner = json!([{"apiVersion": "apps/v1", "kind": "StatefulSet", "name": "db", "uid": "1", "controller": true}]);
     let owned = pod(&[marked(), ("metadata/ownerReferences", owner)]);
     assert!(class_after("", vec![owned, pod(&[marked()])]).is_err());
@@ -117,7 +116,7 @@ fn k8_neither_losing_its_owner_nor_a_flood_of_labels_makes_a_pod_offline() {
 }
 
 #[test]
-fn k2_k8_a_checkpoint_of_format_1_still_tells_which_pods_are_offline() {
+fn a_checkpoint_of_format_1_still_tells_which_pods_are_offline() {
     let known = Known::load(&crate::sample("format-1/kubernetes.json")).unwrap();
     let offline = |config: &str| -> Vec<_> {
         let pods =

@@ -3,7 +3,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use levee::cgroup::Cgroup;
-use levee::platform::Survey;
+use levee::model::survey::Survey;
 use levee::platform::kubernetes::known::Known;
 use levee::platform::kubernetes::layout;
 use levee::platform::kubernetes::survey::Surveyor;
@@ -34,7 +34,7 @@ fn classes(survey: &Survey) -> Vec<(&str, bool)> {
 }
 
 #[test]
-fn k4_a_pod_is_found_by_its_uid_in_each_layout() {
+fn a_pod_is_found_by_its_uid_in_each_layout() {
     let escaped = UID.replace('-', "_");
     let kind = format!(
         "kubelet.slice/kubelet-kubepods.slice/kubelet-kubepods-besteffort.slice/\
@@ -57,7 +57,7 @@ fn k4_a_pod_is_found_by_its_uid_in_each_layout() {
 }
 
 #[test]
-fn k4_a_static_pod_is_found_by_its_hash_and_is_never_offline() {
+fn a_static_pod_is_found_by_its_hash_and_is_never_offline() {
     let (_dir, root) =
         tree(&["kubepods/burstable/pod9f86d081884c7d659a2feaa0c55ad015", "kubepods/podunknown"]);
     let mirror = (
@@ -97,7 +97,7 @@ fn the_kubelets_threshold_is_what_it_keeps_from_the_pods_limit() {
 }
 
 #[test]
-fn k3_k4_a_kill_spares_the_sandbox_and_cri_os_monitors_but_nothing_that_is_large() {
+fn a_kill_spares_the_sandbox_and_cri_os_monitors_but_nothing_that_is_large() {
     let names = ["crio-conmon-a.scope", "crio-conmon-b.scope", "crio-a.scope", "crio-b.scope"];
     let (dir, pod) = tree(&names);
     // Directories are not numbered in the order of their making, as cgroups are.

@@ -4,8 +4,9 @@ mod classes;
 mod layouts;
 mod node;
 
+use levee::model::config::kubernetes::Settings;
 use levee::platform::kubernetes::known::Known;
-use levee::platform::kubernetes::{Settings, objects};
+use levee::platform::kubernetes::objects;
 use serde_json::{Value, json};
 
 const UID: &str = "0a1b2c3d-1111-2222-3333-444455556666";

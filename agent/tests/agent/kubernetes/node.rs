@@ -1,8 +1,8 @@
-use levee::platform::kubernetes::Effect;
+use levee::model::config::kubernetes::Effect;
+use levee::model::status::label_value;
 use levee::platform::kubernetes::known::Known;
 use levee::platform::kubernetes::node::{Offer, Patch, Wanted};
 use levee::platform::kubernetes::objects::Node;
-use levee::platform::label_value;
 use levee_policies::taints::Taint;
 use serde_json::{Value, json};
 
@@ -11,7 +11,7 @@ fn node(metadata: Value, spec: Value, status: Value) -> Node {
 }
 
 #[test]
-fn k5_a_patch_keeps_all_that_is_not_levees_and_names_the_version_that_it_read() {
+fn a_patch_keeps_all_that_is_not_levees_and_names_the_version_that_it_read() {
     let theirs = json!({"key": "levee.sh/theirs", "effect": "NoExecute", "timeAdded": "2027-01-01T00:00:00Z"});
     let labels = json!({"levee.sh/cpuarch": "x86_64", "levee.sh/pool": "batch"});
     let node = node(
@@ -31,7 +31,7 @@ fn k5_a_patch_keeps_all_that_is_not_levees_and_names_the_version_that_it_read() 
 }
 
 #[test]
-fn k6_no_less_is_advertised_than_is_requested_and_the_same_amount_is_not_written_again() {
+fn no_less_is_advertised_than_is_requested_and_the_same_amount_is_not_written_again() {
     let advertises = |present: &str, offered, requested| {
         let amounts = json!({"levee.sh/batch-cpu": present});
         let listed = json!({"annotations": {"levee.sh/resources": "levee.sh/batch-cpu"}});

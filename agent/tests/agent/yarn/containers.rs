@@ -2,7 +2,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use levee::cgroup::Cgroup;
-use levee::platform::Survey;
+use levee::model::survey::Survey;
 use levee::platform::yarn::Seen;
 use levee::platform::yarn::ids::ContainerId;
 use levee::platform::yarn::known::Known;
@@ -86,7 +86,7 @@ fn the_master_is_the_container_that_the_resource_manager_names_or_else_the_first
 }
 
 #[test]
-fn y5_only_a_container_that_lasts_without_a_cgroup_fails_readiness() {
+fn only_a_container_that_lasts_without_a_cgroup_fails_readiness() {
     let ((dir, root), mut surveyor) = (tree(&["hadoop-yarn"]), Surveyor::default());
     let mut is_ready = |round, id: &str| {
         let container = Container {

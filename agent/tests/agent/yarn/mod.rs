@@ -3,7 +3,7 @@
 mod containers;
 mod replies;
 
-use levee::platform::yarn::Endpoint;
+use levee::model::config::yarn::Endpoint;
 use levee_policies::capacity::Model;
 
 use crate::read_config;

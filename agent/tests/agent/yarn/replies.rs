@@ -93,7 +93,7 @@ async fn a_bad_reply_leads_to_the_next_address_which_is_then_kept() {
 }
 
 #[tokio::test]
-async fn y2_a_resize_moves_the_deadline_away_and_is_read_back() {
+async fn a_resize_moves_the_deadline_away_and_is_read_back() {
     let (old, new) = (node("RUNNING", 2048, 0), node("RUNNING", 1024, 0));
     let (address, requests) = server(&[&old, "{}", &old, &new]);
     let manager = manager(&[&address]);

@@ -1,0 +1,92 @@
+//! The actuators that the control loop drives. The reflex has its own, for freezes and kills.
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::Result;
+use levee_policies::engine::{AttemptedThrottle, LimitResults, RuleSettings};
+use levee_policies::snapshot::Limit;
+use levee_policies::units::CgroupId;
+use nix::unistd::Pid;
+use rustc_hash::FxHashMap;
+use tokio::sync::oneshot;
+use tracing::warn;
+
+use super::gate::Gate;
+use super::oom_priority::OomPriority;
+use super::stop_command::StopCommand;
+use super::throttler::{DesiredLimits, Throttler};
+use crate::cgroup::Cgroup;
+use crate::model::roster::{Member, Roster};
+use crate::observe::stacks::Stacks;
+
+pub struct Actuators {
+    pub gate: Gate,
+    pub throttler: Throttler,
+    pub limit_results: LimitResults,
+    pub oom_priority: OomPriority,
+    pub stop_command: StopCommand,
+    /// The kernel's id of the reflex thread, whose real-time priority can keep a controller off.
+    reflex_thread: Pid,
+    /// The throttler's warnings that have been logged.
+    logged_warnings: BTreeSet<String>,
+}
+
+/// What [`Actuators::set_limits`] is to put in force.
+pub struct WantedLimits {
+    pub limits: Vec<(CgroupId, Limit)>,
+    /// The controllers to enable for the children of each cgroup, parents first.
+    pub controllers: Vec<(Arc<Cgroup>, &'static str)>,
+    pub stacks: Arc<Stacks>,
+}
+
+impl Actuators {
+    pub fn start(gate: Gate, throttle_journal: PathBuf, reflex_thread: Pid) -> Result<Self> {
+        Ok(Self {
+            throttler: Throttler::start_behind(gate.clone(), throttle_journal)?,
+            limit_results: LimitResults::default(),
+            oom_priority: OomPriority::start(gate.clone())?,
+            stop_command: StopCommand::new(gate.clone()),
+            gate,
+            reflex_thread,
+            logged_warnings: BTreeSet::new(),
+        })
+    }
+
+    /// Makes these the only limits in force. The result closes once they have been set.
+    pub fn set_limits(&mut self, wanted: WantedLimits, roster: &Roster) -> oneshot::Receiver<()> {
+        let WantedLimits { limits, controllers, stacks } = wanted;
+        self.limit_results.keep_only(&limits);
+        let roots = roster.roots.iter().map(|root| &root.cgroup);
+        let offline = roots.chain(roster.offline().map(|member| &member.cgroup));
+        let handles: FxHashMap<_, _> = offline.map(|cgroup| (cgroup.id(), cgroup)).collect();
+        let with_handle = |(id, limit)| Some((Arc::clone(handles.get(&id)?), limit));
+        let limits = limits.into_iter().filter_map(with_handle).collect();
+        self.throttler.order(DesiredLimits {
+            controllers,
+            limits,
+            stacks,
+            reflex: Some(self.reflex_thread),
+        })
+    }
+
+    /// Reads the throttler's latest report, and returns the new throttles whose result it gives.
+    pub fn take_attempted_throttles(&mut self) -> Vec<AttemptedThrottle> {
+        let report = self.throttler.report();
+        let warnings = BTreeSet::from_iter(report.warnings);
+        warnings.difference(&self.logged_warnings).for_each(|warning| warn!("{warning}"));
+        self.logged_warnings = warnings;
+        self.limit_results.take_results(&report.results)
+    }
+
+    /// Makes offline work the first choice of the kernel's OOM killer, as far as the journal covers it.
+    pub fn set_oom_priority(&mut self, roster: &Roster, settings: &RuleSettings) {
+        let is_covered = |member: &&Member| {
+            settings.memory.oom_priority
+                && member.workload.offline.as_ref().is_some_and(|policy| !policy.never_kill)
+                && roster.journalled.contains(&roster.top_of(&member.cgroup))
+        };
+        self.oom_priority.cover(roster.offline().filter(is_covered));
+    }
+}

@@ -1,0 +1,192 @@
+//! The processes that the probe has stopped, and resuming them and whatever stopped because of them.
+
+use std::collections::HashSet;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use aya::maps::{HashMap, MapData};
+use levee_common::{Hold, Line, MAX_HOLDS, StopSignals};
+use levee_policies::memory::holds::{HeldProcess, REACTION_TIME, Sender, Stopped};
+use levee_policies::units::{Bytes, CgroupId, Moment};
+use nix::errno::Errno;
+use nix::sys::signal::Signal;
+use procfs::ProcError;
+use procfs::process::Process;
+
+use crate::model::roster::Roster;
+use crate::sys::{self, PidFd};
+
+/// The kernel may send the probe's signal a moment after the probe asked. Resuming sooner could
+/// come before the stop.
+const SIGNAL_IN_FLIGHT: Duration = Duration::from_millis(1);
+
+struct Maps {
+    holds: HashMap<MapData, u32, Hold>,
+    stop_signals: HashMap<MapData, u32, StopSignals>,
+}
+
+/// A process that had stopped itself because of a hold, and has been resumed.
+pub struct Repair {
+    pub workload: CgroupId,
+    pub pid: u32,
+}
+
+#[derive(Default)]
+pub struct Holds {
+    maps: Option<Maps>,
+    current: Vec<(u32, Hold)>,
+    /// Holds that have ended so lately that a parent may yet react, each with when it ended.
+    ended: Vec<(u32, Hold, Moment)>,
+    total: u64,
+}
+
+impl Holds {
+    pub fn new(
+        holds: HashMap<MapData, u32, Hold>,
+        stop_signals: HashMap<MapData, u32, StopSignals>,
+    ) -> Self {
+        Self { maps: Some(Maps { holds, stop_signals }), ..Self::default() }
+    }
+
+    pub fn refresh(&mut self) {
+        let Some(maps) = &self.maps else { return };
+        let mut seen: HashSet<_> =
+            self.current.iter().map(|(pid, it)| (*pid, it.held_at)).collect();
+        self.current.clear();
+        // Iteration starts again if the probe removes a key under it, hence the bound.
+        self.current.extend(maps.holds.iter().take(MAX_HOLDS as usize).flatten());
+        let new = self.current.iter().filter(|(pid, hold)| seen.insert((*pid, hold.held_at)));
+        self.total += new.count() as u64;
+    }
+
+    pub fn count(&self) -> usize {
+        self.current.len()
+    }
+
+    pub fn total(&self) -> u64 {
+        self.total
+    }
+
+    /// The workload and the line of each stopped process.
+    pub fn all(&self) -> impl Iterator<Item = (CgroupId, u32)> {
+        self.current.iter().map(|(_, hold)| (CgroupId(hold.workload), hold.line))
+    }
+
+    /// The workloads with a process that has taken `least` or more although `line` holds it.
+    pub fn overrunning(&self, line: u32, least: Bytes) -> impl Iterator<Item = CgroupId> {
+        let holds = self.current.iter().map(|(_, hold)| hold);
+        holds
+            .filter(move |it| it.line == line && it.overran >= least.0)
+            .map(|it| CgroupId(it.workload))
+    }
+
+    /// The probe's kills whose alarms were lost, each once.
+    pub fn take_unreported(&mut self) -> Vec<Hold> {
+        let Some(maps) = &mut self.maps else { return Vec::new() };
+        let lost = self.current.extract_if(.., |(_, hold)| hold.killed == Hold::UNREPORTED);
+        let taken = Vec::from_iter(lost.filter(|(pid, _)| maps.holds.remove(pid).is_ok()));
+        self.ended.extend(taken.iter().map(|(pid, hold)| (*pid, *hold, sys::now())));
+        taken.into_iter().map(|(_, hold)| hold).collect()
+    }
+
+    /// Ends the holds that `due` picks, and returns those whose process has been resumed.
+    pub fn release(
+        &mut self,
+        due: impl Fn(&Hold) -> bool,
+        roster: &Roster,
+        now: Moment,
+    ) -> Vec<Hold> {
+        let Some(maps) = self.maps.as_mut().filter(|_| !self.current.is_empty()) else {
+            return Vec::new();
+        };
+        let (mut resumed, stopped) = (Vec::new(), stopped(&sys::entries(&maps.stop_signals)));
+        self.current.retain(|(pid, hold)| {
+            if !due(hold) || now.since(Moment(hold.signalled_at)) < SIGNAL_IN_FLIGHT {
+                return true;
+            }
+            let is_in_workload = || {
+                let member = roster.member(CgroupId(hold.workload)).cloned();
+                let member = member.or_else(|| roster.find_offline(CgroupId(hold.workload)));
+                member.is_some_and(|it| {
+                    it.cgroup.pids().is_ok_and(|pids| pids.contains(&(*pid as i32)))
+                })
+            };
+            let Ok(process) = find(*pid, hold.started, is_in_workload) else { return true };
+            // The mark goes first. A stop that crosses this leaves a new mark behind it.
+            let _ = maps.holds.remove(pid);
+            self.ended.push((*pid, *hold, now));
+            let process =
+                process.filter(|_| !held_process(*pid, hold).is_stopped_by_others(&stopped));
+            if process.is_some_and(|it| it.signal(Signal::SIGCONT).is_ok()) && hold.killed == 0 {
+                resumed.push(*hold);
+            }
+            false
+        });
+        resumed
+    }
+
+    /// Resumes the processes that have stopped because of a hold that has ended. `node` is the
+    /// node's line, and `stops_made` its count from before the last [`Self::refresh`].
+    pub fn repair(&mut self, node: &Line, stops_made: u64, now: Moment) -> Vec<Repair> {
+        let is_watching = node.stops_settled.load(Relaxed) != stops_made;
+        let Some(maps) = self.maps.as_mut().filter(|_| is_watching) else { return Vec::new() };
+        let signals = sys::entries(&maps.stop_signals);
+        let (mut repairs, stopped) = (Vec::<Repair>::new(), stopped(&signals));
+        // A wrapper that is resumed would resume its child, which may be held again.
+        let is_held_again = |pid: &u32| self.current.iter().any(|(held, _)| held == pid);
+        for (pid, hold, _) in self.ended.iter().filter(|(pid, ..)| !is_held_again(pid)) {
+            let followers = held_process(*pid, hold).followers(&stopped);
+            for (pid, StopSignals { started, .. }) in
+                signals.iter().filter(|it| followers.contains(&it.0))
+            {
+                // Where /proc hides it, its id was seen too lately to have been reused.
+                if repairs.iter().all(|done| done.pid != *pid)
+                    && let Ok(Some(process)) = find(*pid, *started, || true)
+                    && process.signal(Signal::SIGCONT).is_ok()
+                {
+                    repairs.push(Repair { workload: CgroupId(hold.workload), pid: *pid });
+                }
+            }
+        }
+        self.ended.retain(|(.., at)| now.since(*at) < REACTION_TIME);
+        self.ended.drain(..self.ended.len().saturating_sub(MAX_HOLDS as usize));
+        if self.current.is_empty() && self.ended.is_empty() {
+            signals.iter().for_each(|(pid, _)| drop(maps.stop_signals.remove(pid)));
+            node.stops_settled.store(stops_made, Relaxed);
+        }
+        repairs
+    }
+}
+
+fn held_process(pid: u32, hold: &Hold) -> HeldProcess<'_> {
+    HeldProcess { pid, ancestors: &hold.ancestors, since: Moment(hold.held_at) }
+}
+
+fn stopped(signals: &[(u32, StopSignals)]) -> Vec<Stopped> {
+    let stopped = |(pid, it): &(u32, StopSignals)| Stopped {
+        pid: *pid,
+        by_itself_at: (it.by_itself_at != 0).then_some(Moment(it.by_itself_at)),
+        by_other: (it.signal != 0)
+            .then_some(Sender { pid: it.sender, is_certain: it.signal == Signal::SIGSTOP as u32 }),
+    };
+    signals.iter().map(stopped).collect()
+}
+
+/// The very process that `started` then: `None` if it has gone, even if its id is in use again.
+/// With `hidepid`, `/proc` may hide a live process, and `is_same` then decides.
+fn find(pid: u32, started: u64, is_same: impl FnOnce() -> bool) -> anyhow::Result<Option<PidFd>> {
+    let handle = match PidFd::open(pid.try_into()?) {
+        // The last two mean that the id now belongs to a thread.
+        Err(Errno::ESRCH | Errno::EINVAL | Errno::ENOENT) => return Ok(None),
+        handle => handle?,
+    };
+    let stat = match Process::new(pid.try_into()?).and_then(|process| process.stat()) {
+        Err(ProcError::NotFound(_) | ProcError::PermissionDenied(_)) => {
+            return Ok(is_same().then_some(handle));
+        }
+        stat => stat?,
+    };
+    let exited = stat.state == 'Z' && stat.num_threads == 1;
+    let is_same = stat.starttime == started / (1_000_000_000 / procfs::ticks_per_second());
+    Ok((is_same && !exited).then_some(handle))
+}

@@ -1,0 +1,114 @@
+//! The cgroup settings that a throttle changes, each read and written as one piece of text.
+
+use std::io;
+
+use levee_policies::snapshot::{Direction, Limit};
+use serde::{Deserialize, Serialize};
+
+use super::squeeze::LONGEST_WRITE;
+use crate::cgroup::{Cgroup, is_gone};
+use crate::sys;
+
+const IDLE: &str = "idle";
+const IDLE_FILE: &str = "cpu.idle";
+const UNLIMITED: &str = "max";
+/// The kernel's least quota, in microseconds.
+const LEAST_QUOTA: u64 = 1000;
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Knob {
+    /// `cpu.weight`, or [`IDLE`]. They are one setting: leaving idle priority resets the weight.
+    CpuWeight,
+    CpuMax,
+    MemoryHigh,
+    MemoryMax,
+    /// One key on one line of `io.max`.
+    IoMax {
+        device: String,
+        key: String,
+    },
+}
+
+impl Knob {
+    pub fn of(limit: &Limit) -> Self {
+        match limit {
+            Limit::Idle | Limit::LeastWeight => Self::CpuWeight,
+            Limit::Memory { .. } => Self::MemoryMax,
+            Limit::Cpu { .. } => Self::CpuMax,
+            Limit::Cache { .. } => Self::MemoryHigh,
+            Limit::Disk { device, direction, .. } => {
+                let key = if *direction == Direction::Read { "rbps" } else { "wbps" };
+                Self::IoMax { device: device.clone(), key: key.into() }
+            }
+        }
+    }
+
+    pub fn file(&self) -> &'static str {
+        match self {
+            Self::CpuWeight => "cpu.weight",
+            Self::CpuMax => "cpu.max",
+            Self::MemoryHigh => "memory.high",
+            Self::MemoryMax => "memory.max",
+            Self::IoMax { .. } => "io.max",
+        }
+    }
+
+    pub fn read(&self, cgroup: &Cgroup) -> io::Result<String> {
+        let text = cgroup.read(self.file())?;
+        Ok(match self {
+            Self::CpuWeight if is_idle(cgroup) => IDLE.into(),
+            Self::CpuWeight | Self::CpuMax | Self::MemoryHigh | Self::MemoryMax => {
+                text.trim().into()
+            }
+            Self::IoMax { device, key } => {
+                let line = text.lines().find(|line| line.split(' ').next() == Some(device));
+                let mut pairs = line.unwrap_or("").split(' ').filter_map(|it| it.split_once('='));
+                pairs.find(|(name, _)| name == key).map_or(UNLIMITED, |(_, value)| value).into()
+            }
+        })
+    }
+
+    pub fn write(&self, cgroup: &Cgroup, value: &str) -> io::Result<()> {
+        match self {
+            Self::CpuWeight if value == IDLE => cgroup.write(IDLE_FILE, "1"),
+            Self::CpuWeight if is_idle(cgroup) => {
+                cgroup.write(IDLE_FILE, "0").and_then(|()| cgroup.write(self.file(), value))
+            }
+            Self::CpuWeight | Self::CpuMax => cgroup.write(self.file(), value),
+            Self::MemoryHigh | Self::MemoryMax => {
+                sys::with_time_limit(LONGEST_WRITE, || cgroup.write(self.file(), value))?
+            }
+            Self::IoMax { device, key } => {
+                cgroup.write(self.file(), &format!("{device} {key}={value}"))
+            }
+        }
+    }
+}
+
+fn is_idle(cgroup: &Cgroup) -> bool {
+    cgroup.read(IDLE_FILE).is_ok_and(|it| it.trim() == "1")
+}
+
+/// The nearest to `limit` that this kernel has. Idle priority came with Linux 5.15.
+pub fn nearest<'a>(cgroup: &Cgroup, limit: &'a Limit) -> &'a Limit {
+    let lacks_idle = || cgroup.read(IDLE_FILE).is_err_and(|error| is_gone(&error));
+    if *limit == Limit::Idle && lacks_idle() { &Limit::LeastWeight } else { limit }
+}
+
+/// The value that imposes `limit`. `None` if `original` is as tight, since nothing is ever loosened.
+pub fn value(limit: &Limit, original: &str) -> Option<String> {
+    let (own, period) = original.split_once(' ').unwrap_or((original, ""));
+    let wanted = match limit {
+        Limit::Idle => return (original != IDLE).then(|| IDLE.into()),
+        Limit::LeastWeight if original == IDLE => return None,
+        Limit::LeastWeight => 1,
+        // The kernel rounds down to a page, and the value must read back the same.
+        Limit::Memory { memory_bytes } => memory_bytes.0.next_multiple_of(procfs::page_size()),
+        Limit::Cpu { quota_millicores } => {
+            (quota_millicores.0 * period.parse::<u64>().ok()? / 1000).max(LEAST_QUOTA)
+        }
+        Limit::Disk { bytes_per_second: size, .. } | Limit::Cache { memory_bytes: size } => size.0,
+    };
+    (own.parse().unwrap_or(u64::MAX) > wanted).then(|| format!("{wanted} {period}").trim().into())
+}

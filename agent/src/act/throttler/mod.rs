@@ -1,0 +1,165 @@
+//! Putting limits on cgroups, and taking them off again.
+//!
+//! It has a thread of its own, because a write can block for a moment. The control loop sends all
+//! that it wants at every tick. If it falls silent, everything is undone.
+
+mod applied;
+mod knob;
+mod squeeze;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use levee_policies::engine::LimitResult;
+use levee_policies::snapshot::Limit;
+use nix::libc;
+use nix::unistd::Pid;
+use tokio::sync::{oneshot, watch};
+
+use super::gate::Gate;
+use crate::cgroup::Cgroup;
+use crate::observe::stacks::Stacks;
+use crate::sys;
+use crate::sys::worker::Worker;
+
+pub use applied::{AppliedLimits, CANNOT_RESTORE, Report, undo, undo_set_aside};
+
+const EXPIRY: Duration = Duration::from_secs(30);
+/// Between the steps in which a cache is cut. Whatever waits to remove the cgroup gets its turn then.
+const BETWEEN_STEPS: Duration = Duration::from_millis(10);
+
+#[derive(Default)]
+pub struct DesiredLimits {
+    /// For the children of each cgroup. Parents come first.
+    pub controllers: Vec<(Arc<Cgroup>, &'static str)>,
+    pub limits: Vec<(Arc<Cgroup>, Limit)>,
+    pub stacks: Arc<Stacks>,
+    /// The agent's own real-time thread.
+    pub reflex: Option<Pid>,
+}
+
+type Job = (DesiredLimits, oneshot::Sender<()>);
+
+pub struct Throttler {
+    worker: Worker<Job>,
+    report: watch::Receiver<Report>,
+}
+
+impl Throttler {
+    pub(crate) fn start_behind(gate: Gate, journal: PathBuf) -> Result<Self> {
+        let (reports, report) = watch::channel(Report::default());
+        let mut applied = AppliedLimits::new(journal)?;
+        let worker = Worker::start("throttler", 8, move |backlog: Receiver<Job>, _| {
+            let (mut desired, mut desired_at, mut patience) =
+                (DesiredLimits::default(), Instant::now(), EXPIRY);
+            loop {
+                let first = backlog.recv_timeout(patience);
+                let is_last = matches!(first, Err(RecvTimeoutError::Disconnected));
+                let (mut newer, _done): (Vec<_>, Vec<_>) =
+                    first.into_iter().chain(backlog.try_iter()).unzip();
+                if let Some(newest) = newer.pop() {
+                    (desired, desired_at) = (newest, Instant::now());
+                } else if is_last || desired_at.elapsed() >= EXPIRY {
+                    desired = DesiredLimits::default();
+                }
+                if !gate.is_open() {
+                    desired = DesiredLimits::default();
+                }
+                // A dry run leaves an earlier agent's limits alone too.
+                let report = match gate.is_dry_run() {
+                    true => Report::default(),
+                    false => carry_out(&mut applied, &desired),
+                };
+                patience = if report.is_unfinished { BETWEEN_STEPS } else { EXPIRY };
+                reports.send_replace(report);
+                if is_last {
+                    break;
+                }
+            }
+        })?;
+        Ok(Self { worker, report })
+    }
+
+    /// The result closes once the limits have been set, or dropped for a full backlog.
+    pub fn order(&self, desired: DesiredLimits) -> oneshot::Receiver<()> {
+        let (done, is_done) = oneshot::channel();
+        self.worker.offer((desired, done));
+        is_done
+    }
+
+    pub fn report(&self) -> Report {
+        self.report.borrow().clone()
+    }
+
+    /// BackOffWatch until there is a report that this has not waited for before.
+    pub async fn next_report(&mut self) {
+        // It fails only once the thread has ended, and no report will come then.
+        if self.report.changed().await.is_err() {
+            std::future::pending().await
+        }
+    }
+
+    /// Undoes everything. What cannot be undone in time stays in the journal.
+    pub fn finish(self, patience: Duration) {
+        self.worker.finish(patience);
+    }
+}
+
+fn carry_out(applied: &mut AppliedLimits, desired: &DesiredLimits) -> Report {
+    let enable = |(cgroup, controller): &(Arc<Cgroup>, &str)| {
+        let error = enable(cgroup, controller, desired.reflex).err()?;
+        Some(format!("cannot enable the {controller} controller in /{}: {error}", cgroup.name()))
+    };
+    let refused: Vec<_> = desired.controllers.iter().filter_map(enable).collect();
+    let parts = |(cgroup, limit): &(Arc<Cgroup>, Limit)| {
+        Vec::from_iter(
+            on_each_top_device(limit, &desired.stacks).into_iter().map(|it| (cgroup.clone(), it)),
+        )
+    };
+    let mut report = applied.reconcile(&Vec::from_iter(desired.limits.iter().flat_map(parts)));
+    report.warnings.extend(refused);
+    // The rules know a stack by one number.
+    let failed: Vec<_> = report.results.drain(..).filter(|it| it.failure.is_some()).collect();
+    for (cgroup, limit) in &desired.limits {
+        let is_part = |it: &&LimitResult| {
+            it.cgroup == cgroup.id()
+                && on_each_top_device(limit, &desired.stacks)
+                    .iter()
+                    .any(|part| part.is_like(&it.limit))
+        };
+        let failure = failed.iter().find(is_part).and_then(|it| it.failure.clone());
+        report.results.push(LimitResult { cgroup: cgroup.id(), limit: limit.clone(), failure });
+    }
+    report
+}
+
+fn on_each_top_device(limit: &Limit, stacks: &Stacks) -> Vec<Limit> {
+    let &Limit::Disk { ref device, direction, bytes_per_second } = limit else {
+        return vec![limit.clone()];
+    };
+    stacks
+        .entrances(device)
+        .into_iter()
+        .map(|device| Limit::Disk { device, direction, bytes_per_second })
+        .collect()
+}
+
+/// A kernel with `CONFIG_RT_GROUP_SCHED` refuses the `cpu` controller while a real-time thread lies
+/// below the cgroup. Quotas matter more than the reflex's priority, which then is nice -20.
+fn enable(cgroup: &Cgroup, controller: &str, reflex: Option<Pid>) -> std::io::Result<()> {
+    match (cgroup.enable(controller), reflex.filter(|it| sys::is_real_time(*it))) {
+        (Err(error), Some(reflex))
+            if controller == "cpu" && error.raw_os_error() == Some(libc::EINVAL) =>
+        {
+            sys::set_real_time(reflex, false)?;
+            let enabled = cgroup.enable(controller);
+            // The status says so if this is refused.
+            let _ = sys::set_real_time(reflex, true);
+            enabled
+        }
+        (outcome, _) => outcome,
+    }
+}

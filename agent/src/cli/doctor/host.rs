@@ -1,0 +1,109 @@
+//! How this host is set up, where that changes what Levee can guard. What a host does not have
+//! gets no finding.
+
+use std::fs;
+
+use anyhow::{Result, anyhow};
+use levee_common::MAX_NUMA_NODES;
+use levee_policies::units::Bytes;
+
+use crate::cgroup::numa::NumaNodes;
+use crate::cgroup::{Cgroup, ProtectedCache};
+use crate::model::config::Config;
+use crate::model::finding::Finding;
+use crate::observe::host::has_strict_overcommit;
+use crate::observe::meminfo::Meminfo;
+use crate::observe::stacks::Stacks;
+use crate::observe::zfs;
+
+pub fn examine(config: &Config, root: &Cgroup) -> Vec<Finding> {
+    let mut findings = memory(config, root);
+    findings.extend(disks());
+    findings
+}
+
+fn guarded(name: &str, state: String) -> Finding {
+    Finding::optional(name, Ok(state), "", "")
+}
+
+fn lacking(state: impl Into<String>) -> Result<String> {
+    Err(anyhow!(state.into()))
+}
+
+fn memory(config: &Config, root: &Cgroup) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    if !config.memory.oom_priority {
+        let consequence =
+            "the kernel's OOM killer picks the largest process, which may be a service";
+        findings.push(Finding::optional(
+            "OOM priority",
+            lacking("turned off"),
+            consequence,
+            "remove memory.oom_priority = false",
+        ));
+    }
+    let protected = ProtectedCache::default().refresh(root, true);
+    if protected > Bytes::ZERO {
+        findings.push(guarded(
+            "memory.min",
+            format!("{protected} of cache is protected, and not counted as available"),
+        ));
+    }
+    let info = Meminfo::parse(&fs::read_to_string("/proc/meminfo").unwrap_or_default())
+        .unwrap_or_default();
+    if info.hugetlb > Bytes::ZERO {
+        let state = lacking(format!("{} is set aside, and not counted as memory", info.hugetlb));
+        let consequence = "offline work can take the huge pages that a service has yet to map";
+        findings.push(Finding::optional(
+            "hugepage pool",
+            state,
+            consequence,
+            "set hugetlb.SIZE.max on the offline slice",
+        ));
+    }
+    if has_strict_overcommit() {
+        let state =
+            lacking(format!("strict, with {} of room, which is polled", info.commit.room()));
+        let consequence = "a service's mapping can be refused in the moment between a job's mapping and its eviction";
+        findings.push(Finding::optional(
+            "overcommit",
+            state,
+            consequence,
+            "give batch units a LimitAS=, or set vm.overcommit_memory=0",
+        ));
+    }
+    if let Some(nodes) = NumaNodes::of_this_host() {
+        findings.push(match root.is_scoped() {
+            true => Finding::optional("NUMA", lacking(format!("nodes {nodes}")), "a service that is bound to some of them has no reserve there", "guard the host, and not a scope"),
+            false => guarded("NUMA", format!(
+                "of nodes {nodes}, those that a service is bound to get a reserve of their own; beside a binding to more than {MAX_NUMA_NODES}, file readers may be held briefly"
+            )),
+        });
+    }
+    findings
+}
+
+fn disks() -> Vec<Finding> {
+    let mut findings = Vec::new();
+    for hider in Stacks::of_this_host().0.iter().flat_map(|stack| stack.hiders.values()) {
+        findings.push(Finding::optional(
+            "disk stack",
+            lacking(format!("{hider} can hide the writer from the disks below it")),
+            "offline writes are capped on that device when online reads suffer, but slow online writes may go unnoticed",
+            "give batch work a disk of its own, or a fixed IOWriteBandwidthMax=",
+        ));
+    }
+    if let Some(cache) = zfs::cache() {
+        findings.push(guarded(
+            "ZFS cache",
+            format!("{} of it is counted as available", cache.reclaimable()),
+        ));
+        findings.push(Finding::optional(
+            "disk stack",
+            lacking("ZFS hides both the reader and the writer"),
+            "neither IO nor cache on ZFS is throttled",
+            "give batch work a disk of its own",
+        ));
+    }
+    findings
+}

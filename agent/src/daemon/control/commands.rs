@@ -1,0 +1,129 @@
+//! What an operator can ask of a running agent: its commands, and a reload.
+
+use std::time::Duration;
+
+use levee_policies::engine::{Engine, EngineEvent};
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::timeout;
+
+use super::Control;
+use crate::act::throttler::DesiredLimits;
+use crate::daemon::reflex::Request;
+use crate::model::audit::{Action, Record};
+use crate::model::command::Command;
+use crate::serve::CommandRequest;
+
+/// How long a reply waits for the change to reach the cgroups and the disk.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+impl Control {
+    /// Sends the request's `done` to `finished` once the command has taken effect.
+    pub(super) fn handle_command(
+        &mut self,
+        CommandRequest { command, done }: CommandRequest,
+        finished: &mpsc::UnboundedSender<oneshot::Sender<()>>,
+    ) {
+        self.pace.mark_active();
+        let store = &mut self.records.store;
+        let records = store.checkpoint.apply_command(command);
+        store.save();
+        records.into_iter().for_each(|record| store.audit(record));
+        if command == (Command::Reset { all: true }) {
+            self.engine = Engine::default();
+        }
+        self.tell_engine(EngineEvent::OperatorCommand(
+            self.records.store.checkpoint.stored_taints(),
+        ));
+        self.send_permits();
+        let limits_set = match command {
+            Command::Reset { .. } => {
+                self.reflex.link.request(Request::ReleaseHolds);
+                self.engine.rules = Default::default();
+                self.restart_recorder();
+                self.actuators.throttler.order(DesiredLimits::default())
+            }
+            Command::Pause | Command::Resume => self.apply_configuration(),
+            Command::Allow(_) => {
+                self.scan();
+                self.set_limits()
+            }
+            Command::Status | Command::Taint { .. } => self.set_limits(),
+        };
+        // The reply is the status, which must be made again once the change has been carried out.
+        let (stored, finished) = (self.records.store.flush(), finished.clone());
+        tokio::spawn(async move {
+            let _ = timeout(PATIENCE, async { (limits_set.await, stored.await) }).await;
+            let _ = finished.send(done);
+        });
+    }
+
+    /// Reads the configuration again. A bad one changes nothing.
+    pub(super) fn reload(&mut self) {
+        self.configuration.reload_error = None;
+        let summary = match self.configuration.reread(&self.discovery.root) {
+            Ok(keys) => {
+                self.apply_configuration();
+                match keys[..] {
+                    [] => "the configuration was read again".into(),
+                    _ => format!(
+                        "the configuration was read again; a restart is needed for {}",
+                        keys.join(", ")
+                    ),
+                }
+            }
+            Err(error) => {
+                let warning = format!("the last good configuration stays in force: {error:#}");
+                format!("FAILED: {}", self.configuration.reload_error.insert(warning))
+            }
+        };
+        self.records.store.audit(Record::new(Action::Reload, summary));
+    }
+
+    /// Follows a pause that was begun or ended through a platform.
+    pub(super) fn sync_platform_pause(&mut self) {
+        if self.should_be_paused() != self.configuration.is_paused {
+            self.apply_configuration();
+            self.records.store.audit(Record::of_pause(self.configuration.is_paused));
+        }
+    }
+
+    fn should_be_paused(&self) -> bool {
+        self.records.store.checkpoint.paused || self.discovery.platforms.is_paused()
+    }
+
+    /// The scan updates the probes' marks before the reflex is told, so that nothing is held after
+    /// the reflex has let go. The result closes once the limits have been set.
+    fn apply_configuration(&mut self) -> oneshot::Receiver<()> {
+        let is_paused = self.should_be_paused();
+        self.actuators.gate.set_paused(is_paused);
+        self.configuration.update(is_paused);
+        let config = self.configuration.in_effect.clone();
+        self.discovery.platforms.configure(&config);
+        self.discovery.arming.memory = config.memory.clone();
+        self.scan();
+        self.send_permits();
+        self.reflex.link.request(Request::Configure(Box::new(config)));
+        self.restart_recorder();
+        self.set_limits()
+    }
+
+    pub(super) fn send_permits(&self) {
+        self.reflex
+            .link
+            .request(Request::Permit(Box::new(self.engine.permits(&self.configuration.rules))));
+    }
+
+    /// Call after a change that a replay could not follow.
+    pub(super) fn restart_recorder(&mut self) {
+        self.pace.mark_active();
+        self.record_passes();
+        let Self { configuration, engine, observer, .. } = self;
+        self.records.recorder.start_over(
+            &configuration.origin,
+            &configuration.in_effect,
+            configuration.is_paused,
+            engine,
+            &observer.snapshot,
+        );
+    }
+}

@@ -1,0 +1,105 @@
+//! Answering the reflex's events: telling platforms of evictions, and auditing what has happened.
+
+use std::io;
+
+use levee_policies::decision::{Eviction, Rule};
+use levee_policies::engine::EngineEvent;
+use levee_policies::settings::Mode;
+
+use super::Control;
+use super::tally::Noted;
+use crate::daemon::reflex::{Event, Request};
+use crate::model::roster::Member;
+use crate::sys;
+
+const NO_LONGER_DUE: &str = "it had gone, or its grounds had, before it was asked";
+
+impl Control {
+    pub(super) fn take_reflex_events(&mut self) {
+        self.record_passes();
+        if let Some(report) = self.reflex.link.new_report() {
+            let has_other_dying = report.dying != self.report.dying;
+            (self.report, self.pace.silent_ticks) = (report, 0);
+            if has_other_dying {
+                self.set_limits();
+            }
+        }
+        while let Some(event) = self.reflex.link.next_event() {
+            self.pace.mark_active();
+            let event = self.answer(event);
+            let (roster, settings) = (&self.discovery.roster, &self.configuration.rules);
+            if let Some(noted) = self.records.tally.note(event, roster, settings) {
+                self.audit_and_taint(noted);
+            }
+        }
+    }
+
+    pub(super) fn record_passes(&mut self) {
+        while let Some((pass, outcome)) = self.reflex.link.next_pass() {
+            self.records.recorder.add_pass(pass, &outcome);
+        }
+    }
+
+    /// Does what the event calls for, and returns it with any failure of that.
+    fn answer(&mut self, mut event: Event) -> Event {
+        match &mut event {
+            Event::Asking(eviction) => self.ask_platform(eviction),
+            Event::Evicted { eviction, asked, failure, .. } if eviction.mode == Mode::Enforce => {
+                *failure = self.tell_platform(eviction, *asked).err().or(failure.take());
+            }
+            Event::Refused { eviction, .. } if eviction.rule == Rule::Scratch => {
+                self.tell_engine(EngineEvent::ScratchVictimRefused(eviction.victim.workload.id));
+            }
+            Event::OomScore(workload) => self.actuators.oom_priority.check(vec![*workload]),
+            Event::DropOff(_) => self.observer.inspect(self.discovery.roster.clone(), &self.report),
+            Event::Surge => {
+                self.pace.is_cache_surging = self.configuration.in_effect.cache.mode != Mode::Off
+            }
+            _ => {}
+        }
+        event
+    }
+
+    pub(super) fn audit_and_taint(&mut self, Noted { record, oom_cause }: Noted) {
+        let is_observed = record.dry_run;
+        self.records.store.audit(record);
+        if let Some(cause) = oom_cause {
+            self.tell_engine(EngineEvent::MemoryEmergency { cause, is_observed, at: sys::now() });
+        }
+    }
+
+    fn ask_platform(&mut self, eviction: &Eviction) {
+        let (workload, roster) = (eviction.victim.workload.id, self.discovery.roster.clone());
+        match roster
+            .member(workload)
+            .filter(|it| it.terms.is_some() && self.is_still_due(eviction, it))
+        {
+            Some(member) => self.discovery.platforms.ask(member, eviction),
+            None => self
+                .reflex
+                .link
+                .request(Request::PlatformReply { workload, refusal: Some(NO_LONGER_DUE.into()) }),
+        }
+    }
+
+    /// Reports a kill to the victim's platform, or has the victim asked to leave. `has_agreed` says
+    /// that the platform has accepted the eviction already, which then stands in any case.
+    fn tell_platform(&mut self, eviction: &Eviction, has_agreed: bool) -> io::Result<()> {
+        let roster = self.discovery.roster.clone();
+        let member = roster.member(eviction.victim.workload.id);
+        match member
+            .filter(|member| eviction.kills_at_once() || self.is_still_due(eviction, member))
+        {
+            Some(member) => self.discovery.platforms.evicted(member, eviction),
+            None if has_agreed || eviction.kills_at_once() => Ok(()),
+            None => Err(io::Error::other(NO_LONGER_DUE)),
+        }
+    }
+
+    /// The operator may have changed something while the event was on its way from the reflex.
+    fn is_still_due(&self, eviction: &Eviction, member: &Member) -> bool {
+        self.engine
+            .permits(&self.configuration.rules)
+            .allows(eviction.rule, member.workload.offline.as_deref())
+    }
+}

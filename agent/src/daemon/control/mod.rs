@@ -1,0 +1,188 @@
+//! The control loop: a shell around the engine in `levee_policies`.
+//!
+//! About once a second it measures the node, has the engine decide, and applies the plan. In
+//! between it passes on what the reflex, the platforms and the operator have to say.
+
+mod commands;
+mod configuration;
+mod discovery;
+mod events;
+mod records;
+mod start;
+mod status;
+mod supervisor;
+mod tally;
+mod tick;
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use levee_policies::engine::Engine;
+use tokio::io::unix::AsyncFd;
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::sync::{Notify, mpsc, watch};
+use tokio::time::{Instant, MissedTickBehavior, interval, sleep_until};
+use tracing::info;
+
+use self::configuration::Configuration;
+use self::discovery::Discovery;
+use self::records::Records;
+use self::tick::Pace;
+use super::reflex::{Reflex, Request};
+use crate::act::actuators::Actuators;
+use crate::model::command::Command;
+use crate::model::status::{Report, Status};
+use crate::observe::observer::Observer;
+use crate::observe::probes::KernelLog;
+use crate::platform::PlatformEvent;
+use crate::serve::CommandRequest;
+use crate::sys;
+
+pub use configuration::Source;
+pub use start::{run, vet};
+
+const TICK: Duration = Duration::from_secs(1);
+/// When the page cache begins to fill quickly, the next tick comes this soon.
+const SURGE_TICK: Duration = Duration::from_millis(150);
+/// A storm of new cgroups gets at most one part in this many of the loop's time.
+const SCAN_DUTY: u32 = 5;
+
+struct Control {
+    configuration: Configuration,
+    discovery: Discovery,
+    observer: Observer,
+    engine: Engine,
+    actuators: Actuators,
+    records: Records,
+    reflex: Reflex,
+    /// The reflex's report of its latest pass.
+    report: Report,
+    pace: Pace,
+}
+
+/// What the loop waits on, beside its timer, the reflex and the cgroups.
+struct Inbox {
+    commands: mpsc::Receiver<CommandRequest>,
+    platform_events: mpsc::UnboundedReceiver<PlatformEvent>,
+    /// A platform or the inspector has learned something that a new survey would show.
+    survey_is_stale: Arc<Notify>,
+    hangup: Signal,
+}
+
+impl Control {
+    /// Runs until a signal asks the agent to stop, or the reflex fails.
+    async fn serve(&mut self, status: &watch::Sender<Arc<Status>>, inbox: Inbox) -> Result<()> {
+        let Inbox { mut commands, mut platform_events, survey_is_stale, mut hangup } = inbox;
+        let reflex_events = sys::watch(&self.reflex.link.to_control)?;
+        let cgroups = sys::watch(&*self.discovery.changes)?;
+        if let Some(log) = self.observer.probes.log.take() {
+            tokio::spawn(relay_kernel_log(sys::watch(&log)?, log));
+        }
+        let mut terminate = signal(SignalKind::terminate())?;
+        let mut interrupt = signal(SignalKind::interrupt())?;
+        let mut ticks = interval(TICK);
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let (mut next_scan, edited) = (Instant::now(), self.configuration.source.changed.clone());
+        let (finish_command, mut finished_commands) = mpsc::unbounded_channel();
+
+        // A command's sender is told before the status at the end of the loop is published. That is
+        // safe, because the sender's task runs on this thread, and only once the loop waits again.
+        loop {
+            tokio::select! {
+                _ = ticks.tick() => {
+                    let began = Instant::now();
+                    if !self.tick(false)? {
+                        continue;
+                    }
+                    // Ticks that ran end to end would leave the servers and platforms no time.
+                    if began.elapsed() > TICK / 2 {
+                        ticks.reset_after(began.elapsed());
+                    }
+                }
+                ready = reflex_events.readable() => {
+                    ready?.clear_ready();
+                    let _ = self.reflex.link.to_control.read();
+                    self.take_reflex_events();
+                }
+                ready = async { sleep_until(next_scan).await; cgroups.readable().await } => {
+                    ready?.clear_ready();
+                    if self.discovery.has_births() {
+                        next_scan = self.timed_scan();
+                    }
+                    self.pace.mark_active();
+                    continue;
+                }
+                _ = async { sleep_until(next_scan).await; survey_is_stale.notified().await } => {
+                    next_scan = self.timed_scan();
+                    self.sync_platform_pause();
+                }
+                Some(event) = platform_events.recv() => match event {
+                    PlatformEvent::Answer { workload, refusal } => {
+                        self.reflex.link.request(Request::PlatformReply { workload, refusal });
+                    }
+                    PlatformEvent::Record(record) => self.records.store.audit(*record),
+                },
+                _ = self.actuators.throttler.next_report(), if self.actuators.limit_results.is_awaiting() => {
+                    self.audit_attempted_throttles();
+                }
+                _ = edited.notified() => self.reload(),
+                Some(request) = commands.recv() => match request.command {
+                    Command::Status => {
+                        let _ = request.done.send(());
+                        if !self.pace.has_skipped_ticks() {
+                            continue;
+                        }
+                        self.tick(true)?;
+                        ticks.reset();
+                    }
+                    _ => self.handle_command(request, &finish_command),
+                },
+                Some(done) = finished_commands.recv() => drop(done.send(())),
+                _ = hangup.recv() => self.reload(),
+                _ = terminate.recv() => break,
+                _ = interrupt.recv() => break,
+            }
+            // One tick now and one soon after show the surge's own rate, not a second's average.
+            if std::mem::take(&mut self.pace.is_cache_surging) {
+                if sys::now().since(self.observer.snapshot.at) >= SURGE_TICK {
+                    self.tick(true)?;
+                }
+                ticks.reset_after(SURGE_TICK);
+            }
+            let records = self.records.take_new();
+            let latest = self.status();
+            self.discovery.platforms.publish(&latest, &records);
+            status.send_replace(latest);
+        }
+        info!("stopping");
+        Ok(())
+    }
+
+    /// Scans the cgroups, and returns when the next scan may begin.
+    fn timed_scan(&mut self) -> Instant {
+        let began = Instant::now();
+        self.scan();
+        if self.engine.limits_newborns(&self.configuration.rules) {
+            self.set_limits();
+        }
+        began + began.elapsed() * SCAN_DUTY
+    }
+
+    /// Makes a new roster, and gives it to the probes and the reflex.
+    fn scan(&mut self) {
+        let marks = self.observer.probes.loaded.as_mut().map(|loaded| &mut loaded.marks);
+        self.discovery.numa_bindings = self.observer.inspector.bindings();
+        self.discovery.scan(self.records.store.checkpoint.allowance, marks);
+        self.reflex.link.send_roster(self.discovery.roster.clone());
+        self.actuators.set_oom_priority(&self.discovery.roster, &self.configuration.rules);
+    }
+}
+
+async fn relay_kernel_log(lines: AsyncFd<OwnedFd>, mut log: KernelLog) {
+    while let Ok(mut ready) = lines.readable().await {
+        ready.clear_ready();
+        log.flush();
+    }
+}

@@ -1,0 +1,44 @@
+//! All that the control loop writes down or counts.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use super::tally::Tally;
+use crate::model::audit::Record;
+use crate::record::flight::Recorder;
+use crate::record::store::Store;
+
+/// How many audit records the status shows.
+const MAX_RECENT: usize = 20;
+
+pub struct Records {
+    pub store: Store,
+    pub recorder: Recorder,
+    pub tally: Tally,
+    /// The latest audit records without their candidates, the newest last.
+    pub recent: VecDeque<Arc<Record>>,
+    /// Why some of what an earlier agent had in force could not be undone.
+    pub undo_warning: Option<String>,
+}
+
+impl Records {
+    pub fn new(store: Store, recorder: Recorder) -> Self {
+        Self {
+            store,
+            recorder,
+            tally: Tally::default(),
+            recent: VecDeque::new(),
+            undo_warning: None,
+        }
+    }
+
+    /// Passes the audit records that are new to the status and the recorder, and returns them.
+    pub fn take_new(&mut self) -> Vec<Record> {
+        let records = std::mem::take(&mut self.store.unpublished);
+        let brief = |record: &Record| Arc::new(Record { candidates: Vec::new(), ..record.clone() });
+        self.recent.extend(records.iter().map(brief));
+        self.recent.drain(..self.recent.len().saturating_sub(MAX_RECENT));
+        self.recorder.add_records(&records);
+        records
+    }
+}

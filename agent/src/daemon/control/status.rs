@@ -1,0 +1,120 @@
+//! Gathering the status.
+
+use std::sync::Arc;
+
+use levee_common::{Loss, MAX_DEPTH, MAX_WORKLOADS};
+use levee_policies::settings::Mode;
+use levee_policies::units::Name;
+
+use super::Control;
+use crate::model::status::{Status, Totals};
+use crate::sys;
+
+impl Control {
+    pub(super) fn status(&self) -> Arc<Status> {
+        let Self { configuration, observer, records, .. } = self;
+        let config = &configuration.in_effect;
+        let mut totals = records.tally.totals.clone();
+        totals.lost.insert("event".into(), self.reflex.link.dropped_events());
+        totals.lost.insert("record".into(), records.store.lost());
+        totals.lost.insert("recording".into(), records.recorder.lost());
+        for (loss, kind) in Loss::ALL.into_iter().zip(["alarm", "counter", "hold", "depth"]) {
+            let count =
+                observer.probes.loaded.as_ref().and_then(|loaded| loaded.counters.lost(loss));
+            totals.lost.extend(count.map(|count| (kind.into(), count)));
+        }
+        let not_ready = if config.memory.mode == Mode::Off {
+            Some("memory.mode is \"off\"".to_owned())
+        } else {
+            self.report.pools.is_empty().then(|| "the node's memory cannot be read".to_owned())
+        }
+        .or_else(|| self.discovery.survey.not_ready.clone());
+        let throttles = self.actuators.throttler.report();
+        let unsaved =
+            "the checkpoint cannot be written, so a restart would lose taints and a pause";
+        let warnings = (observer.probes.warnings.iter().chain(&self.discovery.warnings))
+            .chain(
+                observer
+                    .disks
+                    .warnings
+                    .iter()
+                    .chain(&configuration.reload_error)
+                    .chain(&records.undo_warning),
+            )
+            .cloned()
+            .chain(throttles.warnings)
+            .chain(self.actuators.oom_priority.warning())
+            .chain(self.weaknesses())
+            .chain(losses(&totals))
+            .chain(records.store.unreadable.clone())
+            .chain(records.store.is_unsaved().then(|| unsaved.into()));
+        let capacity = self.engine.capacity().cloned();
+        Arc::new(Status {
+            version: env!("CARGO_PKG_VERSION").into(),
+            pid: std::process::id(),
+            dry_run: config.dry_run,
+            mode: config.memory.mode,
+            paused: configuration.is_paused,
+            not_ready,
+            warnings: warnings.collect(),
+            config_ok: configuration.reload_error.is_none(),
+            taints: records.store.checkpoint.taints.clone(),
+            memory: self.report.clone(),
+            // No scheduler tells a plain host what it has allocated, so the offer stands for that.
+            gain: capacity.as_ref().map(|capacity| {
+                capacity.gain(self.discovery.survey.allocated.unwrap_or(capacity.offered))
+            }),
+            capacity,
+            load_per_core: self.engine.load_per_core(),
+            scratch: observer.disks.volumes.iter().flatten().cloned().collect(),
+            scratch_inodes: observer.disks.inodes.clone(),
+            disk_heavy_jobs: records.tally.disk_heavy.iter().map(|(job, _)| job.clone()).collect(),
+            throttles: throttles.in_force,
+            eviction_budget: self.report.budget.left(&config.eviction, sys::now()),
+            attributes: configuration.attributes.clone(),
+            scope: self
+                .discovery
+                .roster
+                .scope
+                .as_ref()
+                .map(|it| Name::new(&it.cgroup.full_path().to_string_lossy())),
+            allowance: records.store.checkpoint.allowance,
+            offline_roots: self.discovery.survey.entrances.clone(),
+            probes: observer.probes.states.clone(),
+            probe_costs: observer.probes.costs(),
+            totals,
+            reference_seconds: observer.speed.reference_seconds,
+            recent: records.recent.iter().cloned().collect(),
+            exported: config
+                .metrics
+                .choose(&observer.snapshot, |id| observer.sampler.populated_at(id)),
+            snapshot: observer.snapshot.clone(),
+        })
+    }
+
+    /// What has turned out, since the start, to work less well than it should.
+    fn weaknesses(&self) -> impl Iterator<Item = String> {
+        let is_demoted = self.reflex.had_real_time && !sys::is_real_time(self.reflex.thread_id);
+        let demoted = "the reflex has lost its real-time priority, which this kernel allows only without the cpu controller";
+        let silent = "the memory probe is attached but never runs, so allocators cannot be held";
+        [(is_demoted, demoted), (self.observer.silence.is_silent(), silent)]
+            .into_iter()
+            .filter(|(holds, _)| *holds)
+            .map(|(_, text)| text.into())
+    }
+}
+
+/// Those that an operator can do something about.
+fn losses(totals: &Totals) -> impl Iterator<Item = String> {
+    let warning = |(kind, _): (&String, _)| match kind.as_str() {
+        "counter" => Some(format!(
+            "some signals went uncounted: the probes follow {MAX_WORKLOADS} workloads"
+        )),
+        "depth" => Some(format!(
+            "memory was taken {MAX_DEPTH} or more cgroups below its workload, where it cannot be held"
+        )),
+        "record" => Some("some records could not be written to the state directory".into()),
+        _ => None,
+    };
+    totals.lost.iter().filter(|(_, count)| **count > 0).filter_map(warning)
+}

@@ -1,0 +1,173 @@
+//! Keeping a job frozen while it backs off, without getting in its supervisor's way.
+//!
+//! Kubernetes and YARN move or delay an evicted job themselves, so this is for the host's alone.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use levee_policies::memory::backoff::{Backoff, Wait};
+use levee_policies::units::{Bytes, CgroupId, Moment};
+use nix::sys::signal::Signal;
+use procfs::process::{Process, StatFlags};
+
+use super::link::{Event, Link};
+use crate::act::freezer::Freezer;
+use crate::model::roster::{Member, Roster};
+use crate::model::status::BackingOff;
+
+/// How soon a job that may have to wait is noticed, and how often one that waits is looked at.
+const LOOK_FOR_RETURN: Duration = Duration::from_millis(20);
+const LOOK_AT_FROZEN: Duration = Duration::from_millis(200);
+const MAX_PROCESSES: usize = 64;
+const END_SIGNALS: [Signal; 4] = [Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP, Signal::SIGQUIT];
+
+/// One run of a job that is being watched.
+#[derive(Default)]
+struct Run {
+    /// The least shared memory that it has been seen with.
+    least_shared: Option<Bytes>,
+    /// It began before the eviction, or has been asked to end, and so is left alone.
+    is_excused: bool,
+    /// While it back_off: why, and the processes that its supervisor had started by then.
+    waiting: Option<(BackingOff, BTreeSet<i32>)>,
+}
+
+#[derive(Default)]
+pub struct BackOffWatch {
+    pub rule: Backoff,
+    runs: BTreeMap<CgroupId, Run>,
+    /// `None` while there is nothing to watch.
+    next_look: Option<Moment>,
+    /// A run has been stopped from adding to its leftovers since this was last cleared.
+    pub has_left_memory: bool,
+}
+
+impl BackOffWatch {
+    /// Call when `victim` has been killed for its own growth.
+    pub fn note_eviction(&mut self, victim: &Member, roster: &Roster, now: Moment) {
+        let (job, id) = (victim.workload.job(), victim.workload.id);
+        self.rule.note_eviction(job, now);
+        self.runs.remove(&id);
+        let others = roster.offline().filter(|it| it.workload.job() == job && it.workload.id != id);
+        for elder in others.filter(|it| it.is_populated()) {
+            self.runs
+                .entry(elder.workload.id)
+                .or_insert(Run { is_excused: true, ..Run::default() });
+        }
+        self.next_look = Some(now);
+    }
+
+    pub fn next_look(&self) -> Option<Moment> {
+        self.next_look
+    }
+
+    pub fn waiting(&self) -> Vec<BackingOff> {
+        self.runs.values().filter_map(|run| Some(run.waiting.as_ref()?.0.clone())).collect()
+    }
+
+    /// Freezes and thaws as the rule says, but only what `is_open` accepts. Returns whether a wait
+    /// has begun or ended.
+    pub fn step(
+        &mut self,
+        roster: &Roster,
+        freezer: &mut Freezer,
+        is_open: impl Fn(&Member) -> bool,
+        link: &Link,
+        now: Moment,
+    ) -> bool {
+        if self.next_look.is_none() {
+            return false;
+        }
+        // A run that has reached a line may be too new for the roster.
+        let newborns = freezer.frozen().filter(|it| roster.member(it.workload.id).is_none());
+        let is_watched = |it: &&Member| {
+            it.terms.is_none() && self.rule.watches(it.workload.job(), now) && roster.may_hold(it)
+        };
+        let members: Vec<_> =
+            roster.offline().chain(newborns).filter(is_watched).cloned().collect();
+        let (mut earlier, mut has_changed) = (std::mem::take(&mut self.runs), false);
+        for member in members.iter().filter(|it| is_open(it) && it.is_populated()) {
+            let mut run = earlier.remove(&member.workload.id).unwrap_or_default();
+            let was_waiting = run.waiting.as_ref().map(|(it, _)| it.leftover_bytes.is_some());
+            self.judge(member, &mut run, freezer, now);
+            let waits = run.waiting.as_ref().map(|(it, _)| it.leftover_bytes.is_some());
+            if let Some((status, _)) = run.waiting.as_ref().filter(|_| waits != was_waiting) {
+                self.has_left_memory |= status.leftover_bytes.is_some();
+                link.emit(Event::BackingOff(Box::new(status.clone())));
+            }
+            has_changed |= waits != was_waiting;
+            self.runs.insert(member.workload.id, run);
+        }
+        for (id, _) in earlier.into_iter().filter(|(_, run)| run.waiting.is_some()) {
+            freezer.end_back_off(id);
+            has_changed = true;
+        }
+        let is_settled = |it: &Member| {
+            self.runs.get(&it.workload.id).is_some_and(|it| it.is_excused || it.waiting.is_some())
+        };
+        let gap = if members.iter().all(is_settled) { LOOK_AT_FROZEN } else { LOOK_FOR_RETURN };
+        self.next_look =
+            self.rule.watches_any(now).then_some(Moment(now.0 + gap.as_nanos() as u64));
+        has_changed
+    }
+
+    fn judge(&mut self, member: &Member, run: &mut Run, freezer: &mut Freezer, now: Moment) {
+        let (id, job) = (member.workload.id, member.workload.job());
+        let shared = member.cgroup.charged_usage().unwrap_or_default().shared_bytes;
+        let least = *run.least_shared.insert(run.least_shared.map_or(shared, |it| it.min(shared)));
+        let wait = (!run.is_excused).then(|| self.rule.wait(job, shared - least, now)).flatten();
+        let earlier = run.waiting.take();
+        let Some(wait) = wait else { return freezer.end_back_off(id) };
+
+        // It is frozen first, since looking at it takes longer than it needs to do harm.
+        if earlier.is_none() && !freezer.begin_back_off(member) {
+            return freezer.end_back_off(id);
+        }
+        let seen = Processes::of(member);
+        let known = earlier.map_or_else(|| seen.spawned.clone(), |(_, known)| known);
+        run.is_excused = seen.is_asked_to_end;
+        if run.is_excused || seen.blocks_its_parent || !seen.spawned.is_subset(&known) {
+            freezer.end_back_off(id);
+        } else {
+            freezer.begin_back_off(member);
+        }
+        let (seconds_left, leftover_bytes) = match wait {
+            Wait::Timed(left) => (Some(left.as_secs_f64()), None),
+            Wait::Leftovers(size) => (None, Some(size)),
+        };
+        let (workload, evictions) = (member.workload.name.clone(), self.rule.evictions(job));
+        let status =
+            BackingOff { workload, job: job.clone(), evictions, seconds_left, leftover_bytes };
+        run.waiting = Some((status, known));
+    }
+}
+
+/// What a frozen workload's processes show of its supervisor's wishes.
+#[derive(Default)]
+struct Processes {
+    /// Those whose parent is outside the workload. A new one is a command such as `ExecStop=`,
+    /// which must be let run.
+    spawned: BTreeSet<i32>,
+    /// One of those has yet to exec, and its parent sleeps until it has. systemd would hang so.
+    blocks_its_parent: bool,
+    is_asked_to_end: bool,
+}
+
+impl Processes {
+    fn of(member: &Member) -> Self {
+        let end_signals: u64 = END_SIGNALS.into_iter().map(|it| 1 << (it as u64 - 1)).sum();
+        let (pids, mut seen) = (member.cgroup.pids().unwrap_or_default(), Self::default());
+        // The newest have the highest ids, unless those have just wrapped around.
+        for process in pids.iter().rev().take(MAX_PROCESSES).flat_map(|pid| Process::new(*pid)) {
+            let (Ok(stat), Ok(status)) = (process.stat(), process.status()) else { continue };
+            seen.is_asked_to_end |= (status.shdpnd | status.sigpnd) & end_signals != 0;
+            if !pids.contains(&stat.ppid) {
+                let parent = || Process::new(stat.ppid).and_then(|parent| parent.stat());
+                seen.blocks_its_parent |= stat.flags & StatFlags::PF_FORKNOEXEC.bits() != 0
+                    && parent().is_ok_and(|parent| parent.state == 'D');
+                seen.spawned.insert(stat.pid);
+            }
+        }
+        seen
+    }
+}

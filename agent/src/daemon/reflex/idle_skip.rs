@@ -1,0 +1,37 @@
+//! Leaving out a pass of the timer where nothing has moved, since each has to read `/proc/zoneinfo`.
+
+use std::time::Duration;
+
+use levee_common::WAKE_GAP;
+use levee_policies::units::{Bytes, Moment};
+
+use super::FASTEST_GROWTH;
+use crate::observe::node;
+
+const LONGEST: Duration = Duration::from_secs(2);
+/// Nearer the line than this, the slope needs every reading.
+const FAR: Bytes = Bytes::mib(512);
+
+/// The node as a pass found it.
+pub struct IdlePassSkip {
+    at: Moment,
+    spent: u64,
+    free: Bytes,
+}
+
+impl IdlePassSkip {
+    /// `None` unless a shortage would show in the node's `spent` credit or its free memory. Locking
+    /// cached files shows in neither, so it must be too slow to matter, or the reserve must be
+    /// covered by free memory alone.
+    pub fn of(at: Moment, spent: u64, credit: Bytes, is_covered: bool) -> Option<Self> {
+        let is_safe =
+            credit >= if is_covered { FAR } else { FASTEST_GROWTH.times(LONGEST.as_secs_f64()) };
+        Some(Self { at, spent, free: is_safe.then(node::free_on_no_list)?? })
+    }
+
+    pub fn lasts(&self, spent: u64, now: Moment) -> bool {
+        now.since(self.at) < LONGEST
+            && spent - self.spent < WAKE_GAP
+            && node::free_on_no_list().is_some_and(|free| free.0.abs_diff(self.free.0) < WAKE_GAP)
+    }
+}

@@ -1,0 +1,69 @@
+//! What the control loop last measured of each offline workload.
+//!
+//! Reading every workload is most of the time between an alarm and a kill. One that has charged
+//! nothing since it was measured can only have shrunk, so the old figure serves to rank it. A
+//! victim is always read again.
+
+use std::time::Duration;
+
+use levee_policies::memory::growth::History;
+use levee_policies::snapshot::{Sample, Snapshot, Usage};
+use levee_policies::units::{Bytes, CgroupId, Moment};
+use rustc_hash::FxHashMap;
+
+/// Longer than a measurement stays the latest.
+const BLIND_FOR: Duration = Duration::from_secs(5);
+
+/// Whether the probe has lately seen charges that no workload's counters show. Any workload may then
+/// have grown, so none is recalled.
+#[derive(Default)]
+pub struct UncountedCharges {
+    uncounted: u64,
+    rose_at: Option<Moment>,
+}
+
+impl UncountedCharges {
+    pub fn note(&mut self, uncounted: u64, now: Moment) {
+        if std::mem::replace(&mut self.uncounted, uncounted) != uncounted {
+            self.rose_at = Some(now);
+        }
+    }
+
+    pub fn lasts(&self, now: Moment) -> bool {
+        self.rose_at.is_some_and(|at| now.since(at) < BLIND_FOR)
+    }
+}
+
+#[derive(Default)]
+pub struct UsageCache {
+    latest: FxHashMap<CgroupId, (Bytes, Option<Size>)>,
+    pub history: History,
+}
+
+/// A workload's memory, and what it has in swap.
+pub type Size = (Usage, Bytes);
+
+impl UsageCache {
+    pub fn new(snapshot: &Snapshot, history: History) -> Self {
+        let entry = |it: &Sample| {
+            it.workload.offline.as_ref()?;
+            let size = if it.populated {
+                Some((it.memory?, it.swap_bytes.unwrap_or_default()))
+            } else {
+                None
+            };
+            Some((it.workload.id, (it.signals.charged_bytes?, size)))
+        };
+        Self { latest: snapshot.workloads.iter().filter_map(entry).collect(), history }
+    }
+
+    /// After this every workload is read again.
+    pub fn forget_latest(&mut self) {
+        self.latest.clear();
+    }
+
+    /// `charged` is the workload's running total now. `Some(None)` if it had no processes.
+    pub fn cached_size(&self, id: CgroupId, charged: Bytes) -> Option<Option<Size>> {
+        self.latest.get(&id).filter(|(then, _)| *then == charged).map(|(_, size)| *size)
+    }
+}

@@ -1,0 +1,82 @@
+//! Putting a decision's figures into words.
+
+use levee_policies::contention::describe_harm;
+use levee_policies::decision::{Considered, Figures, Rule};
+use levee_policies::snapshot::Pool;
+use levee_policies::units::Bytes;
+
+pub fn reason(rule: Rule, figures: &Figures) -> String {
+    let standing = standing(figures);
+    match rule {
+        Rule::Reserve => match (&figures.repeat_offender, &figures.grown_workload) {
+            (Some(job), _) => format!("{standing}, and {job} has caused that again"),
+            (None, Some(grown)) => format!("{standing}, after {grown} grew"),
+            (None, None) => standing,
+        },
+        Rule::Reclaim => {
+            format!("it grew while the kernel failed to reclaim memory, although {standing}")
+        }
+        Rule::Suspect => {
+            format!("{standing}, and it was by far the busiest in the kernel meanwhile")
+        }
+        Rule::Slope => format!(
+            "{standing}, falling by {} a second with nothing to hold it",
+            figures.falling_bytes_per_second.unwrap_or_default()
+        ),
+        Rule::Stall => format!(
+            "it grew while {} spent {} of its time stalled on memory",
+            figures.stalled_workload.as_ref().map_or("online work", |name| name.as_str()),
+            figures.stalled_percent.unwrap_or_default()
+        ),
+        Rule::Overrun => format!("it went on allocating while held, and {standing}"),
+        Rule::ExtremeKill => format!("{standing}, and ending unprotected work would not help"),
+        Rule::LastResort => format!(
+            "it went on allocating while held, so the probe killed it {} past the line",
+            figures.needed_bytes.unwrap_or_default()
+        ),
+        Rule::Cpu | Rule::Disk => {
+            format!("{}, with the throttle at its floor", describe_harm(figures))
+        }
+        Rule::StopAll => format!("{}, and evictions brought no relief", describe_harm(figures)),
+        Rule::Scratch if let Some(inodes) = &figures.inodes => format!(
+            "its job is disk-heavy: it has {} inodes on {}, where {} of them are in use",
+            figures.scratch_inodes.unwrap_or_default(),
+            inodes.name,
+            inodes.used()
+        ),
+        Rule::Scratch => figures.volume.as_ref().map_or(String::new(), |volume| {
+            let size = figures.scratch_bytes.unwrap_or_default();
+            format!(
+                "its job is disk-heavy: it has {size} on {}, which is {} full",
+                volume.name,
+                volume.used()
+            )
+        }),
+        Rule::NeedToStop => "the node needs to stop, and the drain period is over".into(),
+    }
+}
+
+pub fn standing(figures: &Figures) -> String {
+    let mut text = figures.pool.as_ref().map(Pool::to_string).unwrap_or_default();
+    if let Some(lead) = figures.lead_bytes {
+        text += &format!(", with offline work still growing within {lead} of it");
+    }
+    if let Some(taken) = figures.unaccounted_bytes {
+        text +=
+            &format!(", with {taken} taken since earlier evictions that no cgroup is charged for");
+    }
+    if let Some(returning) = figures.returning_bytes.filter(|bytes| *bytes > Bytes::ZERO) {
+        text += &format!(", with {returning} to come from earlier victims");
+    }
+    text
+}
+
+pub fn milliseconds(seconds: f64) -> String {
+    format!("{:.1} ms", seconds * 1e3)
+}
+
+/// What it has to do with the shortage.
+pub fn part(Considered { relief_bytes, share_percent, .. }: &Considered) -> String {
+    let relief = relief_bytes.map_or("unknown".into(), |bytes| bytes.to_string());
+    share_percent.map_or(format!("{relief} to give back"), |share| format!("{share} of the cause"))
+}

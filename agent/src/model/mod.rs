@@ -1,0 +1,11 @@
+//! The data that the rest of the agent passes around.
+
+pub mod audit;
+pub(crate) mod command;
+pub mod config;
+pub(crate) mod finding;
+pub mod rates;
+pub mod roster;
+pub(crate) mod scope;
+pub mod status;
+pub mod survey;

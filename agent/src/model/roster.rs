@@ -1,0 +1,327 @@
+//! The roster: an immutable list of the workloads, and of the limits that they share.
+
+use std::collections::HashSet;
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+
+use levee_common::{MAX_LINES, NODE_LINE};
+use levee_policies::contention::Controller;
+use levee_policies::decision::Eviction;
+use levee_policies::engine::{OfflineCgroup, OfflineTier};
+use levee_policies::snapshot::{Limit, OfflinePolicy, Workload};
+use levee_policies::units::{CgroupId, Millicores, Name};
+use nix::sys::signal::Signal;
+
+use crate::cgroup::Cgroup;
+use crate::model::scope::Scope;
+use crate::model::survey::{EvictionContract, HostLimit, OfflineRoot, Survey, Threshold};
+
+/// A workload, with the handle through which it is read and ended.
+#[derive(Clone, Debug)]
+pub struct Member {
+    pub workload: Workload,
+    pub cgroup: Arc<Cgroup>,
+    /// Its place among the node's platforms.
+    pub platform: usize,
+    /// For offline work of a platform that has a say in what becomes of it.
+    pub terms: Option<Arc<EvictionContract>>,
+    /// Cores that its platform keeps for it alone.
+    pub dedicated: Option<Millicores>,
+}
+
+impl Member {
+    pub fn new(cgroup: Arc<Cgroup>, offline: Option<Arc<OfflinePolicy>>) -> Self {
+        let workload = Workload { id: cgroup.id(), name: cgroup.name(), offline };
+        Self { workload, cgroup, platform: 0, terms: None, dedicated: None }
+    }
+
+    /// Whether it has processes that an eviction would end.
+    pub fn is_populated(&self) -> bool {
+        let parts = || self.parts().is_none_or(|parts| parts.iter().any(Cgroup::is_populated));
+        self.cgroup.is_populated() && parts()
+    }
+
+    /// As [`Cgroup::kill`]. A part may start at any time, so killing by parts must be repeated.
+    pub fn kill(&self) -> io::Result<bool> {
+        let Some(parts) = self.parts() else { return self.cgroup.kill() };
+        // Every one is tried before any failure is reported.
+        let outcomes: Vec<_> = parts.iter().map(Cgroup::kill).collect();
+        outcomes.into_iter().try_for_each(|it| it.map(drop)).map(|()| false)
+    }
+
+    /// One that has no grace has been killed already.
+    pub fn ask_to_leave(&self, eviction: &Eviction) -> io::Result<()> {
+        if eviction.grace.is_zero() {
+            return Ok(());
+        }
+        self.cgroup.signal(Signal::SIGTERM, |_| true).map(drop)
+    }
+
+    /// Makes the processes that an eviction would end the first choice of the kernel's OOM killer.
+    pub fn raise_oom_scores(&self) -> io::Result<()> {
+        match self.parts() {
+            Some(parts) => self.cgroup.raise_oom_scores(&Vec::from_iter(&parts)),
+            None => self.cgroup.raise_oom_scores(&[&self.cgroup]),
+        }
+    }
+
+    fn parts(&self) -> Option<Vec<Cgroup>> {
+        (self.terms.as_ref()?.parts)(&self.cgroup)
+    }
+}
+
+/// What people call a workload: the last part of its name, with and without a unit's suffix.
+pub fn short_names(name: &Name) -> [&str; 2] {
+    let last = name.as_str().rsplit('/').next().unwrap_or_default();
+    [last, last.strip_suffix(".service").or(last.strip_suffix(".scope")).unwrap_or(last)]
+}
+
+/// A pool of memory other than the node's: a cgroup with a memory limit that holds both online and
+/// offline work, a platform's threshold, or a limit of the host's.
+#[derive(Clone, Debug)]
+pub struct SharedLimit {
+    /// The root, for a limit of the host's.
+    pub cgroup: Arc<Cgroup>,
+    pub threshold: Option<Threshold>,
+    pub host_limit: Option<HostLimit>,
+    /// Its index among the probe's lines.
+    pub line: u32,
+}
+
+impl SharedLimit {
+    pub fn name(&self) -> Name {
+        match (&self.threshold, &self.host_limit) {
+            (Some(threshold), _) => threshold.name.clone(),
+            (None, Some(HostLimit::Numa(nodes))) => format!("numa:{nodes}").into(),
+            (None, Some(HostLimit::Commit)) => Name::new("commit"),
+            (None, None) => format!("/{}", self.cgroup.name()).into(),
+        }
+    }
+
+    pub fn is_same(&self, other: &Self) -> bool {
+        self.cgroup.id() == other.cgroup.id() && self.name() == other.name()
+    }
+}
+
+#[derive(Default)]
+pub struct Roster {
+    pub members: Vec<Member>,
+    pub roots: Vec<OfflineRoot>,
+    /// The cgroups above the workloads, other than the roots.
+    branches: Vec<Arc<Cgroup>>,
+    /// The offline workloads that are below no root.
+    standalone: Vec<Arc<Cgroup>>,
+    pub limits: Vec<SharedLimit>,
+    pub scope: Option<Scope>,
+    /// The cgroup that stands for the node.
+    pub root: Option<Arc<Cgroup>>,
+    /// The branches that have a memory limit and hold no offline work.
+    pub online_limits: Vec<Arc<Cgroup>>,
+    /// Those of [`Self::offline_tops`] that the undo journal covers. Nothing else may be held.
+    pub journalled: HashSet<CgroupId>,
+}
+
+impl Roster {
+    /// Takes the survey's workloads. A limit keeps the line that it had in `previous`.
+    pub fn new(survey: &mut Survey, scope: Option<Scope>, previous: &Self) -> Self {
+        let (members, roots) =
+            (std::mem::take(&mut survey.members), std::mem::take(&mut survey.roots));
+        let branches = survey.branches.clone();
+        let mut roster = Self { members, roots, branches, scope, ..Self::default() };
+        let standalone = roster.offline().filter(|member| roster.root_of(member).is_none());
+        roster.standalone = standalone.map(|member| member.cgroup.clone()).collect();
+        // The root of the hierarchy is the node itself.
+        let (root, below): (Vec<_>, Vec<_>) =
+            survey.branches.iter().partition(|it| it.path().parent().is_none());
+        roster.root = root.first().copied().cloned();
+        let (mixed, online): (Vec<_>, Vec<_>) = below
+            .into_iter()
+            .filter(|it| it.limit().is_some())
+            .partition(|it| roster.has_offline_in(it));
+        roster.online_limits = online.into_iter().cloned().collect();
+
+        let limit = |cgroup: &Arc<Cgroup>, threshold, host_limit| SharedLimit {
+            cgroup: cgroup.clone(),
+            threshold,
+            host_limit,
+            line: 0,
+        };
+        let thresholds =
+            survey.thresholds.iter().map(|(cgroup, it)| limit(cgroup, Some(it.clone()), None));
+        let shared =
+            mixed.into_iter().filter(|it| roster.has_online_in(it)).map(|it| limit(it, None, None));
+        let of_host = survey
+            .host_limits
+            .iter()
+            .filter_map(|it| Some(limit(root.first()?, None, Some(it.clone()))));
+        let wanted: Vec<_> = thresholds.chain(shared).chain(of_host).collect();
+
+        let old = |new: &SharedLimit| Some(previous.limits.iter().find(|it| it.is_same(new))?.line);
+        let mut free = (NODE_LINE + 1..MAX_LINES)
+            .filter(|line| wanted.iter().all(|limit| old(limit) != Some(*line)));
+        for limit in &wanted {
+            match old(limit).or_else(|| free.next()) {
+                Some(line) => roster.limits.push(SharedLimit { line, ..limit.clone() }),
+                None => survey.warnings.push(format!(
+                    "the limit of {} is not guarded: at most {} shared limits are",
+                    limit.name(),
+                    MAX_LINES - 1
+                )),
+            }
+        }
+        roster
+    }
+
+    /// Whether it is an offline root, or has one or an offline workload below it.
+    pub fn has_offline_in(&self, branch: &Cgroup) -> bool {
+        let mut offline = self.roots.iter().map(|root| &root.cgroup).chain(&self.standalone);
+        offline.any(|it| it.path().starts_with(branch.path()))
+    }
+
+    fn has_online_in(&self, branch: &Cgroup) -> bool {
+        let mut online = self.members.iter().filter(|member| member.workload.offline.is_none());
+        online.any(|member| member.cgroup.path().starts_with(branch.path()))
+    }
+
+    /// A bit for the node, and for each shared limit that charges below `path` draw on.
+    pub fn lines_of(&self, path: &Path) -> u32 {
+        let charged = self.limits.iter().filter(|it| it.host_limit != Some(HostLimit::Commit));
+        let within = charged.filter(|limit| path.starts_with(limit.cgroup.path()));
+        within.fold(1 << NODE_LINE, |lines, limit| lines | 1 << limit.line)
+    }
+
+    /// The one of [`Self::offline_tops`] that an offline cgroup is, or lies below.
+    pub fn top_of(&self, cgroup: &Cgroup) -> CgroupId {
+        // A root comes before those that are nested in it.
+        let mut roots = self.roots.iter().map(|root| &*root.cgroup);
+        roots.find(|root| cgroup.path().starts_with(root.path())).unwrap_or(cgroup).id()
+    }
+
+    /// Cgroup v1 has no freezer that Levee can use.
+    pub fn can_freeze(&self) -> bool {
+        self.root.as_ref().is_some_and(|root| !root.is_legacy())
+    }
+
+    /// Whether the workload may be frozen or stopped.
+    pub fn may_hold(&self, member: &Member) -> bool {
+        member.workload.offline.as_ref().is_some_and(|policy| !policy.never_hold)
+            && self.journalled.contains(&self.top_of(&member.cgroup))
+    }
+
+    pub fn root_of(&self, member: &Member) -> Option<&OfflineRoot> {
+        self.roots.iter().find(|root| member.cgroup.path().parent() == Some(root.cgroup.path()))
+    }
+
+    pub fn offline(&self) -> impl Iterator<Item = &Member> + Clone {
+        self.members.iter().filter(|member| member.workload.offline.is_some())
+    }
+
+    /// Every cgroup above a workload.
+    pub fn parents(&self) -> impl Iterator<Item = &Arc<Cgroup>> {
+        self.branches.iter().chain(self.roots.iter().map(|root| &root.cgroup))
+    }
+
+    /// The outermost offline roots, and the offline workloads that are below none.
+    pub fn offline_tops(&self) -> impl Iterator<Item = &Arc<Cgroup>> {
+        let roots = self.roots.iter().map(|root| &root.cgroup);
+        roots.filter(|root| self.top_of(root) == root.id()).chain(&self.standalone)
+    }
+
+    /// The outermost cgroups that hold offline work alone. Processes directly in a root are online, so
+    /// the children of such a root stand in for it, and for each root above it.
+    fn wholly_offline(&self) -> Vec<&Arc<Cgroup>> {
+        let has_direct_processes = |cgroup: &Cgroup| {
+            self.roots
+                .iter()
+                .any(|root| root.has_strays && root.cgroup.path().starts_with(cgroup.path()))
+        };
+        let (mut mixed, mut whole): (Vec<_>, Vec<_>) =
+            self.offline_tops().partition(|it| has_direct_processes(it));
+        while let Some(root) = mixed.pop() {
+            let below =
+                self.roots.iter().map(|it| &it.cgroup).chain(self.offline().map(|it| &it.cgroup));
+            for child in below.filter(|it| it.path().parent() == Some(root.path())) {
+                if has_direct_processes(child) { mixed.push(child) } else { whole.push(child) }
+            }
+        }
+        whole
+    }
+
+    /// The offline work, as the engine needs it to work out limits. `dying` are the killed victims.
+    pub(crate) fn offline_tier(&self, dying: &[CgroupId]) -> OfflineTier<'_> {
+        let workloads = self.offline().map(|member| OfflineCgroup {
+            id: member.workload.id,
+            path: member.cgroup.path(),
+            idle: member.terms.as_ref().map_or(Limit::Idle, |contract| contract.idle.clone()),
+            requested: member.terms.as_ref().map_or(&[], |contract| &contract.limits),
+        });
+        OfflineTier {
+            workloads: workloads.collect(),
+            groups: self.wholly_offline().into_iter().map(|it| (it.id(), it.path())).collect(),
+            dying: dying.iter().filter_map(|id| Some(self.member(*id)?.cgroup.path())).collect(),
+        }
+    }
+
+    /// The cgroups whose children need each of these controllers, parents first.
+    pub(crate) fn places_for(
+        &self,
+        controllers: &[Controller],
+    ) -> Vec<(Arc<Cgroup>, &'static str)> {
+        let mut places = Vec::new();
+        if self.offline_tops().next().is_none() {
+            return places;
+        }
+        for parent in self.parents() {
+            let is_needed = |it: &&Controller| it.is_for_all_work || self.has_offline_in(parent);
+            places.extend(controllers.iter().filter(is_needed).map(|it| (parent.clone(), it.name)));
+        }
+        places.sort_by_key(|(cgroup, _)| cgroup.path().iter().count());
+        places
+    }
+
+    /// The offline workloads, with those born below a root since the roster was made. The reflex
+    /// must not blame an older workload for a newborn's growth, however late the control loop is.
+    pub fn offline_now(&self) -> Vec<Member> {
+        self.offline().cloned().chain(self.newborns(false)).collect()
+    }
+
+    /// An offline workload by the id that the probe gave it. For a slice that was born since the
+    /// roster was made, that is the slice's own.
+    pub fn find_offline(&self, id: CgroupId) -> Option<Member> {
+        match self.member(id) {
+            Some(member) => member.workload.offline.is_some().then(|| member.clone()),
+            None => self.newborns(true).into_iter().find(|member| member.workload.id == id),
+        }
+    }
+
+    /// Whether it lies below an offline root, and was born since the roster was made.
+    pub fn is_newborn(&self, cgroup: &Cgroup) -> bool {
+        self.member(cgroup.id()).is_none() && self.top_of(cgroup) != cgroup.id()
+    }
+
+    fn newborns(&self, with_slices: bool) -> Vec<Member> {
+        let workloads = self.members.iter().map(|member| member.workload.id);
+        let known: HashSet<_> =
+            workloads.chain(self.roots.iter().map(|it| it.cgroup.id())).collect();
+        let mut newborns = Vec::new();
+        for root in &self.roots {
+            let children = root.cgroup.children().unwrap_or_default();
+            let unknown = children.into_iter().filter(|(id, _)| !known.contains(id));
+            let mut unseen: Vec<_> = unknown.flat_map(|(_, name)| root.cgroup.open(name)).collect();
+            while let Some(cgroup) = unseen.pop() {
+                if !with_slices && (root.is_nested_root)(cgroup.path()) {
+                    unseen.extend(cgroup.open_children());
+                } else {
+                    let policy = (root.describe)(cgroup.path());
+                    newborns.push(Member::new(Arc::new(cgroup), Some(policy)));
+                }
+            }
+        }
+        newborns
+    }
+
+    pub fn member(&self, id: CgroupId) -> Option<&Member> {
+        self.members.iter().find(|member| member.workload.id == id)
+    }
+}

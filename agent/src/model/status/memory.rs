@@ -1,0 +1,109 @@
+//! What the reflex reports after each pass. The status shows most of it.
+
+use std::fmt::{self, Display};
+
+use levee_policies::eviction::{Budget, History};
+use levee_policies::memory::drop_off::Outlook;
+use levee_policies::snapshot::Pool;
+use levee_policies::units::{Bytes, CgroupId, Name};
+use serde::{Deserialize, Serialize};
+
+/// The name of the node's own pool of memory.
+pub const NODE_POOL: &str = "node";
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PoolStatus {
+    #[serde(flatten)]
+    pub pool: Pool,
+    #[serde(flatten)]
+    pub outlook: Outlook,
+    /// The reserve is in use, and no eviction can restore it.
+    pub unrelieved: bool,
+    /// It is a platform's threshold or a limit of the host's, whose use says nothing of how full the node is.
+    #[serde(skip)]
+    pub is_threshold: bool,
+    /// Such a pool with offline work's cache counted as used, if its reserve is reached that way.
+    #[serde(skip)]
+    pub crowded: Option<Pool>,
+}
+
+/// The reflex at its slowest since the agent started.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Worst {
+    /// From the probe's alarm, or the end of the timer, until the pass was over.
+    pub latency_seconds: f64,
+    /// A pass alone. The rest of a latency is spent waiting to run.
+    pub pass_seconds: f64,
+}
+
+/// The reflex's view after its latest pass.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Report {
+    /// The node first. A pool that could not be read is left out, and named below.
+    pub pools: Vec<PoolStatus>,
+    pub unreadable_pools: Vec<Name>,
+    pub held_processes: usize,
+    pub stuck_victims: usize,
+    pub holds_total: u64,
+    pub wakeups_total: u64,
+    #[serde(default)]
+    pub worst: Worst,
+    #[serde(default)]
+    pub passes_total: u64,
+    /// As [`Worst::latency_seconds`], added up over the passes.
+    #[serde(default)]
+    pub latency_seconds_total: f64,
+    /// The runs that are kept frozen because their job keeps causing a shortage.
+    #[serde(default)]
+    pub backing_off: Vec<BackingOff>,
+    #[serde(skip)]
+    pub free: Bytes,
+    /// All that have yet to go, and those of them that have been killed.
+    #[serde(skip)]
+    pub victims: Vec<CgroupId>,
+    #[serde(skip)]
+    pub dying: Vec<CgroupId>,
+    #[serde(skip)]
+    pub refused: Vec<CgroupId>,
+    #[serde(skip)]
+    pub history: History,
+    #[serde(skip)]
+    pub budget: Budget,
+}
+
+impl Report {
+    pub fn node(&self) -> Option<&Pool> {
+        self.pools.first().map(|status| &status.pool).filter(|pool| pool.name.as_str() == NODE_POOL)
+    }
+
+    /// Whether any pool is in a DropOff.
+    pub(crate) fn is_short(&self) -> bool {
+        self.pools.iter().any(|status| status.outlook.drop_off.is_some())
+    }
+}
+
+/// A run that is kept frozen, as the status shows it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct BackingOff {
+    pub workload: Name,
+    pub job: Name,
+    /// How often the job has lately been evicted for its own growth.
+    pub evictions: u32,
+    /// `None` while it waits for its leftovers to be freed.
+    pub seconds_left: Option<f64>,
+    /// The shared memory that its earlier runs have left, if it waits for that.
+    pub leftover_bytes: Option<Bytes>,
+}
+
+impl Display for BackingOff {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { workload, evictions, .. } = self;
+        write!(f, "{workload} is kept frozen after {evictions} eviction(s) for its own growth, ")?;
+        match self.leftover_bytes {
+            Some(size) => {
+                write!(f, "until the {size} of shared memory that it left has been freed")
+            }
+            None => write!(f, "for {:.1} s more", self.seconds_left.unwrap_or_default()),
+        }
+    }
+}

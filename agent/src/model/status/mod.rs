@@ -1,0 +1,169 @@
+//! The agent's state as `levee status` and the metrics show it.
+
+mod memory;
+mod probes;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use levee_policies::capacity::{Capacity, Resources};
+use levee_policies::decision::Rule;
+use levee_policies::settings::Mode;
+use levee_policies::snapshot::{Inodes, Limit, Snapshot, Volume};
+use levee_policies::taints::{Cause, Taint};
+use levee_policies::units::Name;
+use serde::{Deserialize, Serialize};
+
+use crate::model::audit::Record;
+use crate::model::scope::Allowance;
+
+pub(crate) use memory::NODE_POOL;
+pub use memory::{BackingOff, PoolStatus, Report, Worst};
+pub use probes::{Mechanism, Probe, ProbeCost, ProbeState};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Status {
+    pub version: String,
+    pub pid: u32,
+    pub dry_run: bool,
+    /// Of the memory rule.
+    pub mode: Mode,
+    pub paused: bool,
+    /// Why the node is not protected. `None` when it is.
+    pub not_ready: Option<String>,
+    pub warnings: Vec<String>,
+    /// False from a reload that was refused until one that is not.
+    pub config_ok: bool,
+    pub taints: Vec<ActiveTaint>,
+    pub memory: Report,
+    pub capacity: Option<Capacity>,
+    pub gain: Option<Resources>,
+    pub load_per_core: f64,
+    pub scratch: Vec<Volume>,
+    #[serde(default)]
+    pub scratch_inodes: Vec<Inodes>,
+    pub disk_heavy_jobs: Vec<Name>,
+    pub throttles: Vec<InForce>,
+    /// What is left of it.
+    pub eviction_budget: usize,
+    pub attributes: Attributes,
+    /// The cgroup that stands for the node, if one does.
+    pub scope: Option<Name>,
+    pub allowance: Allowance,
+    /// Where `levee exec` may start work.
+    pub offline_roots: Vec<String>,
+    pub probes: Vec<ProbeState>,
+    #[serde(default)]
+    pub probe_costs: Vec<ProbeCost>,
+    pub totals: Totals,
+    /// The CPU time that a fixed piece of arithmetic last took.
+    #[serde(default)]
+    pub reference_seconds: Option<f64>,
+    /// The latest audit records, oldest first and without their candidates.
+    #[serde(default)]
+    pub recent: Vec<Arc<Record>>,
+    #[serde(flatten)]
+    pub snapshot: Arc<Snapshot>,
+    /// The places in it of the workloads that have series in the metrics.
+    #[serde(skip)]
+    pub exported: Vec<usize>,
+}
+
+impl Status {
+    /// Whether it guards the node, in a few words.
+    pub fn state(&self) -> String {
+        match &self.not_ready {
+            Some(reason) => format!("not ready: {reason}"),
+            None if self.paused => "paused by an operator".into(),
+            None if self.dry_run => "dry run".into(),
+            None => format!("ready, mode {}", self.mode),
+        }
+    }
+
+    /// The attributes and the taints, as a scheduler can match them.
+    pub fn labels(&self) -> BTreeMap<String, String> {
+        let texts = self.attributes.texts();
+        let texts = texts.into_iter().filter_map(|(key, it)| Some((key.into(), label_value(it?))));
+        let flags = (Taint::ALL.into_iter())
+            .map(|taint| (format!("taint-{taint}"), self.taints.iter().any(|it| it.taint == taint)))
+            .chain([("accepts-offline".into(), self.taints.is_empty())]);
+        let all = texts.chain(flags.map(|(key, is_set)| (key, is_set.to_string())));
+        all.filter(|(_, value)| !value.is_empty()).collect()
+    }
+}
+
+/// Counts since the agent started.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Totals {
+    pub evictions: BTreeMap<Rule, u64>,
+    /// Those that a dry run or an observing rule only reported.
+    pub observed_evictions: BTreeMap<Rule, u64>,
+    /// Those that the budget did not allow.
+    pub refused_evictions: u64,
+    /// Offline workloads that have been seen running.
+    pub offline_workloads: u64,
+    /// Throttles that began, by kind.
+    pub throttles: BTreeMap<String, u64>,
+    /// Rounds of the control loop.
+    pub ticks: u64,
+    pub drop_offs: u64,
+    pub kernel_oom_kills: u64,
+    /// Those of them for which the node, or a shared limit, had run out.
+    #[serde(default)]
+    pub node_oom_kills: u64,
+    /// Times that a rule found that evicting does not help.
+    #[serde(default)]
+    pub no_reliefs: u64,
+    /// What the probes or the agent had to drop, by kind.
+    pub lost: BTreeMap<String, u64>,
+}
+
+/// The nearest text that schedulers accept as the value of a label or an attribute.
+pub fn label_value(text: &str) -> String {
+    const MAX_LABEL: usize = 63;
+    let words = text.split(|it: char| !it.is_ascii_alphanumeric() && !"._".contains(it));
+    let mut value = words.filter(|word| !word.is_empty()).collect::<Vec<_>>().join("-");
+    value.truncate(MAX_LABEL);
+    value.trim_matches(|it: char| !it.is_ascii_alphanumeric()).into()
+}
+
+/// A taint that is set.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ActiveTaint {
+    pub taint: Taint,
+    pub cause: Cause,
+    /// RFC 3339.
+    pub since: String,
+}
+
+/// A limit that is on a cgroup, by Levee's doing.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct InForce {
+    pub cgroup: Name,
+    #[serde(flatten)]
+    pub limit: Limit,
+}
+
+/// What schedulers and fleet queries group nodes by.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Attributes {
+    pub cpuarch: String,
+    pub cpumodel: Option<Name>,
+    /// `nvme`, `ssd`, `hdd` or `mixed`.
+    pub disktype: Option<String>,
+    pub lifecycle: Option<Name>,
+    pub cpuperf: Option<Name>,
+}
+
+impl Attributes {
+    /// Each by its name.
+    pub fn texts(&self) -> [(&'static str, Option<&str>); 5] {
+        [
+            ("cpuarch", Some(self.cpuarch.as_str())),
+            ("cpumodel", self.cpumodel.as_ref().map(Name::as_str)),
+            ("disktype", self.disktype.as_deref()),
+            ("lifecycle", self.lifecycle.as_ref().map(Name::as_str)),
+            ("cpuperf", self.cpuperf.as_ref().map(Name::as_str)),
+        ]
+    }
+}

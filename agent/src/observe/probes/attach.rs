@@ -1,0 +1,179 @@
+//! The five probes: where each attaches, what it needs, and what it falls back on.
+
+use anyhow::{Context, Result, bail};
+use aya::programs::{BtfTracePoint, FEntry, KProbe, Program, ProgramError};
+use aya::{Btf, Ebpf};
+use levee_common::Fact::{self, *};
+use levee_common::Source;
+
+use super::facts::Facts;
+use crate::model::config::{ProbeChoice, ProbeSettings};
+use crate::model::status::{Mechanism, Probe};
+
+/// Each names the stem of its programs, and the place in the kernel.
+#[derive(Clone, Copy)]
+enum Hook {
+    Function(&'static str, &'static str),
+    Tracepoint(&'static str, &'static str),
+}
+
+const PLACING: &[Fact] =
+    &[TaskCgroups, CssSetCgroup, CgroupNode, CgroupParentCss, CssCgroup, NodeId, CssSetSubsystems];
+
+impl Probe {
+    pub const ALL: [Self; 5] = [Self::Memory, Self::Stall, Self::Load, Self::Disk, Self::Oom];
+
+    /// In the order of attaching: an end is watched before its start.
+    fn hooks(self) -> &'static [Hook] {
+        use Hook::{Function, Tracepoint};
+        match self {
+            Self::Memory => &[Function("charge", "page_counter_try_charge")],
+            Self::Stall => &[
+                Function("stall_leave", "psi_memstall_leave"),
+                Function("stall_enter", "psi_memstall_enter"),
+            ],
+            Self::Load => &[Tracepoint("switch", "sched_switch")],
+            Self::Disk => &[Tracepoint("complete", "block_rq_complete")],
+            Self::Oom => &[Function("oom", "out_of_memory"), Tracepoint("victim", "mark_victim")],
+        }
+    }
+
+    #[rustfmt::skip]
+    fn needs(self) -> &'static [Fact] {
+        match self {
+            Self::Memory => &[
+                TaskProcess, TaskParent, TaskSignals, SignalsOomScore,
+                TaskLeader, TaskStarted, MemorySubsystem, MemcgCss, MemcgCounter,
+                CounterUsage, CounterMax, CounterParent,
+                StatActiveAnon, StatInactiveAnon, StatUnevictable, StatSlab,
+            ],
+            Self::Stall => &[TaskFlags],
+            Self::Load => &[TaskQueued, TaskCfsQueue, CfsRunQueue, RunQueueClock],
+            Self::Disk => &[
+                RequestBio, RequestFlags, RequestRemaining, RequestStarted, RequestQueue,
+                DiskMajor, DiskMinor, BioGroup, GroupBlkcg, BlkcgCgroup,
+            ],
+            Self::Oom => &[TaskProcess, MemcgCss, OomMemcg, OomOrder, OomChosen, OomConstraint],
+        }
+    }
+
+    /// What the node goes without when the probe does not run.
+    pub fn loss(self) -> &'static str {
+        match self {
+            Self::Memory => {
+                "allocators cannot be held, so memory is polled and evictions come earlier"
+            }
+            Self::Stall => "stalls come from memory.pressure, which needs PSI",
+            Self::Load => {
+                "waits have no known cause, so offline work gets idle priority but no quota"
+            }
+            Self::Disk => "IO has no known latency, so none is throttled",
+            Self::Oom => "OOM kills come from counters, without their victim",
+        }
+    }
+
+    pub(super) fn choice(self, settings: &ProbeSettings) -> ProbeChoice {
+        match self {
+            Self::Memory => settings.memory,
+            Self::Stall => settings.stall,
+            Self::Load => settings.load,
+            Self::Disk => settings.disk,
+            Self::Oom => settings.oom,
+        }
+    }
+}
+
+/// The tracepoints that the memory probe can do without: each one's program, its place in the
+/// kernel, and what is lost if it is refused.
+const HELPERS: [(&str, &str, &str); 2] = [
+    ("signal_tracepoint", "signal_generate", "a wrapper such as su may stay stopped after a hold"),
+    ("retry_tracepoint", "reclaim_retry_zone", "failing reclaim is noticed only by its stalls"),
+];
+
+/// One of those that is not attached.
+#[derive(Clone, Debug)]
+pub struct MissingHelper {
+    pub tracepoint: &'static str,
+    pub loss: &'static str,
+    pub reason: String,
+}
+
+pub(super) struct Attacher<'a> {
+    pub ebpf: &'a mut Ebpf,
+    pub btf: &'a Btf,
+    pub facts: &'a Facts,
+}
+
+impl Attacher<'_> {
+    /// Attaches all of a probe's hooks by the best mechanism that works, or none of them.
+    pub fn attach(&mut self, probe: Probe, choice: ProbeChoice) -> Result<Mechanism> {
+        if let Some(fact) = PLACING.iter().chain(probe.needs()).find(|it| !self.facts.has(**it))
+            && let Source::Offset(outer, inner) | Source::Value(outer, inner) = fact.source()
+        {
+            bail!("this kernel has no {outer}.{inner}");
+        }
+        if probe.hooks().iter().all(|hook| matches!(hook, Hook::Tracepoint(..))) {
+            return self.attach_by(probe, Mechanism::Tracepoint);
+        }
+        if choice == ProbeChoice::Kprobe {
+            return self.attach_by(probe, Mechanism::Kprobe);
+        }
+        self.attach_by(probe, Mechanism::Fentry).or_else(|fentry| {
+            self.attach_by(probe, Mechanism::Kprobe).with_context(|| format!("{fentry:#}; then"))
+        })
+    }
+
+    pub fn attach_helpers(&mut self) -> Vec<MissingHelper> {
+        let mut attach = |(program, tracepoint, loss)| {
+            let error = self.attach_program(program, tracepoint).err()?;
+            Some(MissingHelper { tracepoint, loss, reason: format!("{tracepoint}: {error:#}") })
+        };
+        HELPERS.into_iter().filter_map(&mut attach).collect()
+    }
+
+    fn attach_by(&mut self, probe: Probe, mechanism: Mechanism) -> Result<Mechanism> {
+        let programs: Vec<_> = (probe.hooks().iter())
+            .map(|hook| match *hook {
+                Hook::Function(stem, place) => (format!("{stem}_{mechanism}"), place),
+                Hook::Tracepoint(stem, place) => (format!("{stem}_tracepoint"), place),
+            })
+            .collect();
+        let attached = programs.iter().try_for_each(|(name, place)| {
+            self.attach_program(name, place).with_context(|| format!("{mechanism} on {place}"))
+        });
+        if attached.is_err() {
+            programs.iter().for_each(|(name, _)| self.unload(name));
+        }
+        attached.map(|()| mechanism)
+    }
+
+    fn attach_program(&mut self, name: &str, place: &str) -> Result<()> {
+        let program = self.ebpf.program_mut(name).context("no such program")?;
+        let attached = match program {
+            Program::FEntry(it) => it.load(place, self.btf).and_then(|()| it.attach().map(drop)),
+            Program::KProbe(it) => it.load().and_then(|()| it.attach(place, 0).map(drop)),
+            Program::BtfTracePoint(it) => {
+                it.load(place, self.btf).and_then(|()| it.attach().map(drop))
+            }
+            _ => bail!("unexpected kind of program"),
+        };
+        attached.map_err(|error| match error {
+            // The verifier's log runs to thousands of lines.
+            ProgramError::LoadError { io_error, verifier_log } => {
+                tracing::debug!("the verifier's log for {name}:\n{verifier_log}");
+                anyhow::Error::new(io_error).context("the kernel refused it")
+            }
+            other => other.into(),
+        })
+    }
+
+    fn unload(&mut self, name: &str) {
+        // An error means that it was never loaded.
+        let _ = match self.ebpf.program_mut(name) {
+            Some(Program::FEntry(it)) => FEntry::unload(it),
+            Some(Program::KProbe(it)) => KProbe::unload(it),
+            Some(Program::BtfTracePoint(it)) => BtfTracePoint::unload(it),
+            _ => Ok(()),
+        };
+    }
+}

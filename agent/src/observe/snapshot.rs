@@ -1,0 +1,251 @@
+//! Taking a snapshot: each signal from its probe if that runs, and otherwise from cgroup files.
+//!
+//! Reading cgroup files is most of what the agent costs, so the probes say which need reading. A
+//! workload that has had no turn on a CPU is as it was. So is the memory of one that has charged
+//! nothing, if its total is the same.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use levee_common::{Counters, UNPLACED};
+use levee_policies::snapshot::{Cpu, Sample, Signals, Snapshot};
+use levee_policies::units::{Bytes, CgroupId, Moment};
+use nix::sys::resource::{Resource, getrlimit};
+use rustc_hash::{FxBuildHasher, FxHashMap};
+
+use super::machine;
+use super::stacks::Stacks;
+use crate::cgroup::{KeptFiles, keyed};
+use crate::model::roster::{Member, Roster};
+use crate::model::scope::Scope;
+use crate::model::status::Probe;
+use crate::observe::probes::{Probes, Totals};
+
+/// Reclaim and other people change a cgroup too, so each is read whole once in this many ticks.
+const REFRESH_EVERY: u64 = 60;
+/// And all are, once this many more or fewer pages are locked.
+const LOCKED_PAGES: u64 = 1024;
+/// Work that a limit holds back still finishes some IO within this time.
+const IO_PAUSE: Duration = Duration::from_secs(30);
+/// Files are kept open only where that leaves this many descriptors for acting.
+const SPARE_FILES: usize = 8192;
+
+#[derive(Default)]
+pub struct Sampler {
+    ticks: u64,
+    /// The node's locked pages when all workloads were last read.
+    locked: u64,
+    traces: FxHashMap<CgroupId, Trace>,
+    pub stacks: Arc<Stacks>,
+    /// The block devices that there were when `stacks` was read.
+    devices: Vec<String>,
+}
+
+/// What tells whether a workload's last sample still holds.
+struct Trace {
+    /// Its place in the last snapshot.
+    index: usize,
+    ran_at: u64,
+    throttled_above: u64,
+    /// How often the limits above it that hold only online work have been reached.
+    limit_hits_above: u64,
+    /// It did not run between its last two readings, so it cannot without a new turn.
+    resting: bool,
+    charged_total: Option<Bytes>,
+    populated_at: Moment,
+    /// When it last finished any IO, or may have.
+    io_at: Moment,
+    files: KeptFiles,
+}
+
+impl Sampler {
+    /// `totals` have just been read, `at` that time. `previous` is the last result.
+    pub fn take(
+        &mut self,
+        roster: &Roster,
+        probes: &Probes,
+        (mut totals, at): (Totals, Moment),
+        vmstat: &str,
+        previous: &Snapshot,
+    ) -> Snapshot {
+        let quotas: Vec<_> = roster
+            .parents()
+            .map(|parent| (parent.path(), parent.throttled_periods()))
+            .filter(|(_, periods)| *periods > 0)
+            .collect();
+        let limits: Vec<_> =
+            roster.online_limits.iter().map(|it| (it.path(), it.own_limit_hits())).collect();
+        self.ticks += 1;
+        let (mut devices, used) = machine::devices_and_names();
+        if std::mem::replace(&mut self.devices, used) != self.devices
+            || self.ticks.is_multiple_of(REFRESH_EVERY)
+        {
+            self.stacks = Arc::new(Stacks::of_this_host());
+        }
+        self.stacks.merge_devices(&mut devices);
+        // Locking cached files pins memory, with no charge and no change of any total.
+        let locked = keyed(vmstat, "nr_unevictable").unwrap_or(0);
+        let is_in_doubt = totals.is_incomplete || locked.abs_diff(self.locked) > LOCKED_PAGES;
+        if is_in_doubt {
+            self.locked = locked;
+        }
+        let needed = (3 * roster.members.len() + SPARE_FILES) as u64;
+        let keeps_files = getrlimit(Resource::RLIMIT_NOFILE).is_ok_and(|(most, _)| most >= needed);
+        let mut earlier = std::mem::replace(
+            &mut self.traces,
+            FxHashMap::with_capacity_and_hasher(roster.members.len(), FxBuildHasher),
+        );
+        let sample = |(index, member): (usize, &Member)| {
+            let id = member.workload.id;
+            let ancestors =
+                quotas.iter().filter(|(path, _)| member.cgroup.path().starts_with(path));
+            let counters = totals.counters.get(&id).copied();
+            let files = earlier.get_mut(&id).map(|it| std::mem::take(&mut it.files));
+            let last =
+                earlier.get(&id).and_then(|it| Some((it, previous.workloads.get(it.index)?)));
+            // Ids lie evenly apart, so the place in the roster spreads the readings better.
+            let is_due = (self.ticks + index as u64).is_multiple_of(REFRESH_EVERY) || is_in_doubt;
+            let mut trace = Trace {
+                index,
+                ran_at: counters.map_or(0, |it| it.ran_at),
+                throttled_above: ancestors.map(|(_, periods)| periods).sum(),
+                limit_hits_above: limits
+                    .iter()
+                    .filter(|(path, _)| member.cgroup.path().starts_with(path))
+                    .map(|(_, hits)| hits)
+                    .sum(),
+                resting: false,
+                charged_total: None,
+                populated_at: last.map_or(at, |(trace, _)| trace.populated_at),
+                io_at: at,
+                files: files.unwrap_or_default(),
+            };
+            let mut signals = signals(member, probes, counters.unwrap_or_default(), &mut totals);
+            if probes.runs(Probe::Disk) {
+                signals.disks =
+                    signals.disks.map(|it| self.stacks.merge_disks(it, || member.cgroup.disks()));
+            }
+            let sample = measure(member, signals, &mut trace, last.filter(|_| !is_due));
+            let was_idle = last.is_some_and(|(old, then)| {
+                old.ran_at == trace.ran_at && then.cpu.is_some() && then.cpu == sample.cpu
+            });
+            trace.resting = was_idle && probes.runs(Probe::Load);
+            if let Some((old, then)) = last
+                && sample.signals.disks.is_some()
+                && sample.signals.disks == then.signals.disks
+            {
+                trace.io_at = old.io_at;
+            }
+            if sample.populated {
+                trace.populated_at = at;
+            }
+            if trace.resting || !keeps_files {
+                trace.files = KeptFiles::default();
+            }
+            self.traces.insert(id, trace);
+            sample
+        };
+        let workloads = roster.members.iter().enumerate().map(sample).collect();
+        let in_scope = roster.scope.as_ref().map_or(0, Scope::reclaims);
+        let does_io = |it: &&Member| {
+            self.traces.get(&it.workload.id).is_some_and(|it| at.since(it.io_at) < IO_PAUSE)
+        };
+        Snapshot {
+            at,
+            node_reclaim: node_reclaim(vmstat).map(|count| count + in_scope),
+            cpu: machine::cpu(roster, roster.members.iter().filter(does_io)),
+            devices,
+            workloads,
+            ..Snapshot::default()
+        }
+    }
+
+    /// When it last had processes, or was first seen.
+    pub fn populated_at(&self, id: CgroupId) -> Option<Moment> {
+        self.traces.get(&id).map(|trace| trace.populated_at)
+    }
+}
+
+/// Newer kernels count reclaim at a cgroup's limit in `pgscan_direct`, but never in `allocstall`.
+pub fn node_reclaim(vmstat: &str) -> Option<u64> {
+    Some(keyed(vmstat, "pgscan_kswapd")? + allocation_stalls(vmstat))
+}
+
+/// How often an allocation has had to wait for reclaim, in all zones.
+pub fn allocation_stalls(vmstat: &str) -> u64 {
+    let stalls = vmstat.lines().filter(|line| line.starts_with("allocstall"));
+    stalls.filter_map(|line| line.rsplit(' ').next()?.parse::<u64>().ok()).sum()
+}
+
+/// The host's anonymous, shared and unevictable pages, and its unreclaimable slab.
+pub fn pinned(vmstat: &str) -> Option<Bytes> {
+    let kinds = ["nr_active_anon", "nr_inactive_anon", "nr_unevictable", "nr_slab_unreclaimable"];
+    let pages: u64 = kinds.into_iter().map(|kind| keyed(vmstat, kind)).sum::<Option<_>>()?;
+    Some(Bytes(pages * procfs::page_size()))
+}
+
+fn measure(
+    member: &Member,
+    signals: Signals,
+    trace: &mut Trace,
+    last: Option<(&Trace, &Sample)>,
+) -> Sample {
+    let Member { workload, cgroup, .. } = member;
+    let workload = workload.clone();
+    if let Some((old, sample)) = last
+        && old.resting
+        && signals.charged_bytes == sample.signals.charged_bytes
+        && (old.ran_at, old.throttled_above) == (trace.ran_at, trace.throttled_above)
+    {
+        trace.charged_total = old.charged_total;
+        return Sample { workload, signals, ..sample.clone() };
+    }
+
+    trace.charged_total = trace.files.charged(cgroup);
+    let is_steady = |(old, sample): &(&Trace, &Sample)| {
+        let now = signals.charged_bytes.zip(trace.charged_total);
+        now.is_some() && now == sample.signals.charged_bytes.zip(old.charged_total)
+    };
+    let steady = last.filter(is_steady).map(|(_, sample)| sample);
+    let dedicated = || {
+        steady
+            .and_then(|it| it.cpu)
+            .map_or_else(|| cgroup.dedicated(), |it| it.dedicated_millicores)
+    };
+    let cpu = (trace.files.cpu(cgroup, trace.throttled_above))
+        .map(|cpu| Cpu { dedicated_millicores: member.dedicated.unwrap_or_else(dedicated), ..cpu });
+    if let Some(sample) = steady {
+        // If that turn was its last, the next tick finds out.
+        let has_run = last.is_some_and(|(old, _)| old.ran_at != trace.ran_at);
+        let populated = (sample.populated && has_run) || member.is_populated();
+        return Sample { workload, populated, cpu, signals, ..sample.clone() };
+    }
+    let (populated, (memory, cache)) = (member.is_populated(), cgroup.memory(trace.charged_total));
+    let swap_bytes = cgroup.swap();
+    let limit_hits = cgroup.limit_hits().map(|own| own + trace.limit_hits_above);
+    Sample { workload, populated, memory, cache, cpu, swap_bytes, limit_hits, signals }
+}
+
+fn signals(member: &Member, probes: &Probes, counters: Counters, totals: &mut Totals) -> Signals {
+    let Member { workload, cgroup, .. } = member;
+    let offline = workload.offline.is_some();
+    let seconds = |probe, nanoseconds: u64| probes.runs(probe).then_some(nanoseconds as f64 / 1e9);
+    Signals {
+        charged_bytes: probes.runs(Probe::Memory).then_some(Bytes(counters.charged)),
+        stalled_seconds: seconds(Probe::Stall, counters.stalled)
+            .or_else(|| cgroup.pressure("memory.pressure")),
+        stalled_threads: probes.runs(Probe::Stall).then_some(counters.stalled_threads),
+        waited_seconds: seconds(Probe::Load, counters.waited)
+            .or_else(|| cgroup.pressure("cpu.pressure")),
+        waited_behind_offline_seconds: seconds(Probe::Load, counters.waited_behind_offline)
+            .filter(|_| !offline),
+        wait_caused_seconds: seconds(Probe::Load, counters.wait_caused).filter(|_| offline),
+        blocker: (counters.blocker != UNPLACED).then_some(CgroupId(counters.blocker)),
+        oom_kills: (probes.runs(Probe::Oom).then_some(counters.oom_kills))
+            .or_else(|| cgroup.counter("memory.events", "oom_kill")),
+        disks: (probes
+            .runs(Probe::Disk)
+            .then(|| totals.disks.remove(&workload.id).unwrap_or_default()))
+        .or_else(|| cgroup.disks()),
+    }
+}

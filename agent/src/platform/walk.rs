@@ -1,0 +1,57 @@
+//! Walking down the cgroup tree, as every platform does to find its workloads.
+
+use std::collections::HashMap;
+use std::io;
+use std::sync::Arc;
+
+use levee_policies::units::CgroupId;
+
+use crate::cgroup::{Cgroup, is_gone};
+
+/// Keeps the handles from one walk to the next, so that each opens only what is new.
+#[derive(Default)]
+pub struct CgroupWalk {
+    last_walk: HashMap<CgroupId, Arc<Cgroup>>,
+    this_walk: HashMap<CgroupId, Arc<Cgroup>>,
+    warnings: Vec<String>,
+    /// How many cgroups this walk has left out because there were too many.
+    pub left_out: usize,
+}
+
+impl CgroupWalk {
+    /// The first `most` children of `parent`. One that cannot be opened affects no other.
+    pub fn children(&mut self, parent: &Cgroup, most: usize) -> Vec<Arc<Cgroup>> {
+        let listed = self.warn_on_failure(parent.children(), parent).unwrap_or_default();
+        self.left_out += listed.len().saturating_sub(most);
+        let mut children = Vec::new();
+        for (id, name) in listed.into_iter().take(most) {
+            let known = self.last_walk.remove(&id);
+            let open = || self.warn_on_failure(parent.open(name), parent).map(Arc::new);
+            if let Some(child) = known.or_else(open) {
+                self.this_walk.insert(child.id(), child.clone());
+                children.push(child);
+            }
+        }
+        children
+    }
+
+    /// Closes the handle of a cgroup for which there is no room.
+    pub fn leave_out(&mut self, cgroup: &Cgroup) {
+        self.this_walk.remove(&cgroup.id());
+        self.left_out += 1;
+    }
+
+    /// Ends a walk, closes the handles that it did not meet, and returns its warnings.
+    pub fn finish(&mut self) -> Vec<String> {
+        (self.last_walk, self.left_out) = (std::mem::take(&mut self.this_walk), 0);
+        std::mem::take(&mut self.warnings)
+    }
+
+    /// Cgroups vanish all the time, so only other failures are worth a warning.
+    fn warn_on_failure<T>(&mut self, result: io::Result<T>, parent: &Cgroup) -> Option<T> {
+        let failure = result.as_ref().err().filter(|error| !is_gone(error));
+        self.warnings
+            .extend(failure.map(|error| format!("cannot read all of /{}: {error}", parent.name())));
+        result.ok()
+    }
+}

@@ -1,0 +1,100 @@
+//! The log's files: JSON lines, rotated by size.
+
+use std::fs::{self, File};
+use std::io::{self, BufReader, ErrorKind, Write};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow};
+use levee_policies::units::Bytes;
+
+use crate::model::audit::Record;
+use crate::sys::state_dir::{Versioned, create_private_dir, json_lines, private_file};
+
+const FORMAT: u32 = 1;
+/// Rotated files that are kept beside the current one.
+const OLDER_FILES: usize = 3;
+const MAX_ERRORS: usize = 10;
+
+pub struct AuditLog {
+    path: PathBuf,
+    rotate_at: Bytes,
+}
+
+impl AuditLog {
+    pub fn new(path: PathBuf) -> Self {
+        Self { path, rotate_at: Bytes::mib(8) }
+    }
+
+    pub fn rotating_at(self, rotate_at: Bytes) -> Self {
+        Self { rotate_at, ..self }
+    }
+
+    /// All that it may have.
+    pub fn files(&self) -> Vec<PathBuf> {
+        (0..=OLDER_FILES).map(|age| aged(&self.path, age)).collect()
+    }
+
+    pub fn append(&self, record: &Record) -> Result<()> {
+        self.try_append(record).with_context(|| format!("writing {}", self.path.display()))
+    }
+
+    fn try_append(&self, record: &Record) -> io::Result<()> {
+        self.path.parent().map_or(Ok(()), create_private_dir)?;
+        if fs::metadata(&self.path).is_ok_and(|file| file.len() >= self.rotate_at.0) {
+            self.rotate()?;
+        }
+        let mut file = private_file().read(true).append(true).open(&self.path)?;
+        let length = file.metadata()?.len();
+        let mut last = *b"\n";
+        if length > 0 {
+            file.read_exact_at(&mut last, length - 1)?;
+        }
+        // A line that a power cut tore must not take this one with it.
+        let mut line = if last == *b"\n" { Vec::new() } else { b"\n".to_vec() };
+        serde_json::to_writer(&mut line, &Versioned { format: FORMAT, content: record })?;
+        line.push(b'\n');
+        // A full disk may take half of the line.
+        file.write_all(&line).inspect_err(|_| drop(file.set_len(length)))
+    }
+
+    fn rotate(&self) -> io::Result<()> {
+        for age in (0..OLDER_FILES).rev() {
+            match fs::rename(aged(&self.path, age), aged(&self.path, age + 1)) {
+                Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Every line, oldest first. One that cannot be understood is an error that spoils no other. Past
+/// the first few of a file, one error stands for all the rest.
+pub fn read(path: &Path) -> Result<Vec<Result<Record>>> {
+    let mut records = Vec::new();
+    for path in (0..=OLDER_FILES).rev().map(|age| aged(path, age)) {
+        let failed = || format!("reading {}", path.display());
+        let file = match File::open(&path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => continue,
+            file => file.with_context(failed)?,
+        };
+        let mut damaged = 0;
+        for line in json_lines(BufReader::new(file)) {
+            let (number, line) = line.with_context(failed)?;
+            let record = Versioned::parse(&line, FORMAT);
+            damaged += usize::from(record.is_err());
+            if record.is_ok() || damaged <= MAX_ERRORS {
+                records.push(record.with_context(|| format!("{}:{number}", path.display())));
+            }
+        }
+        if damaged > MAX_ERRORS {
+            records.push(Err(anyhow!("{} more lines of {}", damaged - MAX_ERRORS, path.display())));
+        }
+    }
+    Ok(records)
+}
+
+fn aged(path: &Path, age: usize) -> PathBuf {
+    if age == 0 { path.to_owned() } else { path.with_added_extension(age.to_string()) }
+}

@@ -1,0 +1,54 @@
+//! A thread with a bounded backlog, for work that may hang.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender};
+use std::time::Duration;
+use std::{io, thread};
+
+pub struct Worker<T> {
+    jobs: SyncSender<T>,
+    /// Disconnects when the thread has finished.
+    finished: Receiver<()>,
+    lost: Arc<AtomicU64>,
+}
+
+impl<T: Send + 'static> Worker<T> {
+    /// `work` is given the backlog, and the count of lost jobs to add its failures to.
+    pub fn start(
+        name: &str,
+        room: usize,
+        work: impl FnOnce(Receiver<T>, &AtomicU64) + Send + 'static,
+    ) -> io::Result<Self> {
+        let (jobs, backlog) = mpsc::sync_channel(room);
+        let ((running, finished), lost) = (mpsc::channel(), Arc::<AtomicU64>::default());
+        let failures = lost.clone();
+        thread::Builder::new().name(name.into()).spawn(move || {
+            let _running = running;
+            work(backlog, &failures);
+        })?;
+        Ok(Self { jobs, finished, lost })
+    }
+
+    /// Returns whether there was room for it.
+    pub fn offer(&self, job: T) -> bool {
+        self.jobs.try_send(job).is_ok()
+    }
+
+    /// The same, counting it as lost if there was none.
+    pub fn send(&self, job: T) -> bool {
+        let sent = self.offer(job);
+        self.lost.fetch_add(u64::from(!sent), Relaxed);
+        sent
+    }
+
+    pub fn lost(&self) -> u64 {
+        self.lost.load(Relaxed)
+    }
+
+    /// BackOffWatch for the backlog to be done, but not for a hung disk. Returns whether it was done.
+    pub fn finish(self, patience: Duration) -> bool {
+        drop(self.jobs);
+        self.finished.recv_timeout(patience) != Err(RecvTimeoutError::Timeout)
+    }
+}

@@ -1,0 +1,277 @@
+//! Online work that waits for a CPU behind offline work.
+//!
+//! Idle priority prevents nearly all of it, but ranks a cgroup only among its siblings. So the rule
+//! watches the wait itself, in cores, as a share of what the online workload asks for. Once that
+//! has lasted, it cuts the quota of the workloads that ran meanwhile, in proportion to the excess.
+//! A quota doubles again whenever the wait has stayed under half of the threshold, so between half
+//! and the whole of it nothing moves.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use super::{ContentionInput, ContentionRule, Controller, Resource, RuleInfo, WakeLevels};
+use crate::decision::{Figures, Rule};
+use crate::eviction::{Escalation, EvictionContext, inherited_case, throttling_case};
+use crate::interval::{Interval, Pair};
+use crate::settings::{Mode, parsed};
+use crate::snapshot::{Limit, Workload};
+use crate::throttle::{Lift, Notice, Outcome, Part, Throttle, culprits, material};
+use crate::units::{CgroupId, Millicores, Moment, Percent, Span};
+
+/// A cut aims at this share of the threshold.
+const AIM: f64 = 0.75;
+const MILDEST_CUT: f64 = 0.5;
+/// The kernel's, with the usual period.
+const LEAST_QUOTA: Millicores = Millicores(10);
+/// The kernel hands a quota out in slices of 5 ms, and a throttled thread may keep a kernel lock
+/// until its CPU gets one. With this much for each CPU, that takes half a second at most.
+const LEAST_PER_CORE: Millicores = Millicores(10);
+/// A workload that uses this many cores beyond twice its quota is not held to it.
+const OVERDRAFT: f64 = 0.1;
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Settings {
+    #[serde(deserialize_with = "parsed")]
+    pub mode: Mode,
+    /// Whether offline work runs at idle priority.
+    pub idle: bool,
+    /// The share of its time that an online workload may wait behind offline work.
+    #[serde(deserialize_with = "parsed")]
+    pub above: Percent,
+    #[serde(deserialize_with = "parsed")]
+    pub lasting: Span,
+    #[serde(deserialize_with = "parsed")]
+    pub floor: Millicores,
+    #[serde(deserialize_with = "parsed")]
+    pub ease_every: Span,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            mode: Mode::Enforce,
+            idle: true,
+            above: Percent(5.0),
+            lasting: Span::secs(3),
+            floor: Millicores(50),
+            ease_every: Span::secs(5),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct State {
+    quotas: BTreeMap<CgroupId, (Workload, Millicores)>,
+    harmed_since: Option<Moment>,
+    calm_since: Option<Moment>,
+    escalation: Escalation,
+    /// The quota for jobs that begin, and the harm that it was learned from.
+    #[serde(default)]
+    learned: Option<(Millicores, Figures)>,
+    /// Those of `quotas` that have had theirs from birth, and have not been announced.
+    #[serde(default)]
+    provisional: BTreeSet<CgroupId>,
+    /// Those of `quotas` that have been reported for ignoring theirs.
+    #[serde(default)]
+    unaffected: BTreeSet<CgroupId>,
+}
+
+impl ContentionRule for State {
+    type Settings = Settings;
+    const INFO: RuleInfo = RuleInfo {
+        name: "cpu",
+        resource: Resource::Cpu,
+        controller: Some(Controller { name: "cpu", is_for_all_work: false }),
+        judges_idle_spells: false,
+    };
+
+    fn step(&mut self, settings: &Settings, input: &ContentionInput<'_>) -> Outcome {
+        step(self, settings, input.interval, input.context)
+    }
+
+    fn lower_wake_levels(settings: &Settings, levels: &mut WakeLevels) {
+        levels.wait = Percent(levels.wait.0.min(settings.above.0));
+    }
+
+    fn describe_harm(harmed: &str, figures: &Figures) -> Option<String> {
+        let share = figures.waited_percent?;
+        Some(format!("{harmed} waited behind offline work for {share} of its time"))
+    }
+}
+
+pub fn step(
+    state: &mut State,
+    settings: &Settings,
+    interval: &Interval<'_>,
+    context: &EvictionContext<'_>,
+) -> Outcome {
+    let (mut outcome, now) = (Outcome::default(), interval.now());
+    if settings.mode == Mode::Off {
+        *state = State::default();
+        return outcome;
+    }
+    let offline: BTreeMap<_, _> = interval.offline().map(|it| (it.after.workload.id, it)).collect();
+    state.quotas.retain(|id, _| offline.contains_key(id));
+    state.pass_on(&offline, &mut outcome);
+
+    let waits = interval.online().filter_map(|pair| Some((pair, wait(pair)?)));
+    let worst = waits.max_by(|(_, a), (_, b)| a.0.total_cmp(&b.0));
+    let harmed = worst.filter(|(_, share)| *share > settings.above);
+    let calm = worst.is_none_or(|(_, share)| share.0 <= settings.above.0 / 2.0);
+    let has_lasted = |since: &mut Option<Moment>, holds: bool, span: Span| {
+        *since = holds.then(|| since.unwrap_or(interval.before.at));
+        since.take_if(|since| now.since(*since) >= span.0).is_some()
+    };
+    if has_lasted(&mut state.harmed_since, harmed.is_some(), settings.lasting)
+        && let Some((waiter, share)) = harmed
+    {
+        let figures = Figures {
+            harmed_workload: Some(waiter.after.workload.name.clone()),
+            waited_percent: Some(share),
+            ..Figures::default()
+        };
+        state.squeeze(settings, (share, figures), &offline, context, &mut outcome);
+    }
+    if has_lasted(&mut state.calm_since, calm, settings.ease_every) {
+        state.ease(cores(context), &offline, &mut outcome);
+    }
+    state.provisional.retain(|id| state.quotas.contains_key(id));
+    state.unaffected.retain(|id| state.quotas.contains_key(id));
+    state.escalation.watch(harmed.is_some(), now);
+    outcome.unrelieved = state.escalation.has_given_up();
+    outcome.throttles = state.quotas.values().map(throttle).collect();
+    let learned = state.learned.iter();
+    outcome.for_newborns =
+        learned.map(|(quota, _)| Limit::Cpu { quota_millicores: *quota }).collect();
+    outcome
+}
+
+fn cores(context: &EvictionContext<'_>) -> f64 {
+    context.snapshot.cpu.map_or(0.0, |cpu| cpu.cores)
+}
+
+fn wait_caused(pair: &Pair<'_>) -> Option<f64> {
+    pair.rate(|it| it.signals.wait_caused_seconds)
+}
+
+fn binds(quota: Millicores, pair: &Pair<'_>) -> bool {
+    pair.cores_used().is_some_and(|used| used >= quota.cores() / 2.0)
+}
+
+/// Its wait behind offline work, against the cores that it asked for, or one if that is more.
+fn wait(pair: &Pair<'_>) -> Option<Percent> {
+    let behind = pair.rate(|it| it.signals.waited_behind_offline_seconds)?;
+    let demand = pair.cores_used()? + pair.rate(|it| it.signals.waited_seconds)?;
+    (!pair.hit_cpu_limit()).then(|| Percent::ratio(behind, demand.max(1.0)))
+}
+
+fn throttle((workload, quota): &(Workload, Millicores)) -> Throttle {
+    Throttle { workload: workload.clone(), limit: Limit::Cpu { quota_millicores: *quota } }
+}
+
+type Offline<'a> = BTreeMap<CgroupId, &'a Pair<'a>>;
+
+impl State {
+    /// Gives each newborn the learned quota. After its first whole interval it loses that if it is
+    /// a bystander.
+    fn pass_on(&mut self, offline: &Offline<'_>, outcome: &mut Outcome) {
+        let Some((quota, figures)) = &self.learned else { return };
+        let caused = || offline.values().filter_map(|pair| wait_caused(pair));
+        let (least, is_anyone_blamed) = (material(caused()), caused().any(|time| time > 0.0));
+        for (id, pair) in offline {
+            let entry = self.quotas.get(id);
+            if pair.is_newborn() && entry.is_none() {
+                self.quotas.insert(*id, (pair.after.workload.clone(), *quota));
+                self.provisional.insert(*id);
+            } else if let Some(entry) =
+                entry.filter(|it| self.provisional.contains(id) && binds(it.1, pair))
+            {
+                self.provisional.remove(id);
+                if is_anyone_blamed && wait_caused(pair) < Some(least) {
+                    self.quotas.remove(id);
+                } else {
+                    outcome
+                        .notices
+                        .push(Notice::Throttled(throttle(entry), inherited_case(figures)));
+                }
+            }
+        }
+    }
+
+    fn squeeze(
+        &mut self,
+        settings: &Settings,
+        (share, figures): (Percent, Figures),
+        offline: &Offline<'_>,
+        context: &EvictionContext<'_>,
+        outcome: &mut Outcome,
+    ) {
+        let parts: Vec<_> = (offline.values())
+            .filter_map(|pair| Some(Part { sample: pair.after, amount: wait_caused(pair)? }))
+            .collect();
+        let least = material(parts.iter().map(|part| part.amount));
+        let factor = (AIM * settings.above.0 / share.0).min(MILDEST_CUT);
+        let floor = settings.floor.max(LEAST_QUOTA).max(LEAST_PER_CORE.times(cores(context)));
+        let (mut at_floor, mut limited, mut largest) = (true, Vec::new(), None);
+        for part in culprits(&parts) {
+            outcome.harm = true;
+            let id = part.sample.workload.id;
+            // Without a CPU cgroup of its own, as on cgroup v1, its quota will be reported as failed.
+            let used = offline[&id].cores_used().map_or(floor, Millicores::of_cores);
+            let old = self.quotas.get(&id).map(|(_, quota)| *quota);
+            let entry = (
+                part.sample.workload.clone(),
+                used.min(old.unwrap_or(used)).times(factor).max(floor),
+            );
+            if self.provisional.remove(&id) || old.is_none() {
+                let case = throttling_case(&parts, least, &figures);
+                outcome.notices.push(Notice::Throttled(throttle(&entry), case));
+            }
+            let has_failed = context.snapshot.has_failed(id, &throttle(&entry).limit);
+            let is_ignored = settings.mode == Mode::Enforce
+                && old.is_some_and(|old| used.cores() > 2.0 * old.cores() + OVERDRAFT);
+            if has_failed || is_ignored {
+                self.escalation.give_up();
+                let kept = self.quotas.entry(id).or_insert(entry);
+                if !has_failed && self.unaffected.insert(id) {
+                    outcome.notices.push(Notice::NoEffect(throttle(kept), figures.clone()));
+                }
+                continue;
+            }
+            at_floor &= old.is_some_and(|old| old <= floor);
+            largest = largest.max(Some(entry.1));
+            limited.push(part);
+            self.quotas.insert(id, entry);
+        }
+        self.learned = largest.map(|quota| (quota, figures.clone())).or(self.learned.take());
+
+        // The wait that victims cause ends when they do, and a quota that does not work is no grounds.
+        let is_blamed = |part: &&Part<'_>| {
+            let id = part.sample.workload.id;
+            !context.is_leaving(part.sample)
+                && (part.amount < least || limited.iter().any(|it| it.sample.workload.id == id))
+        };
+        let blamed: f64 = parts.iter().filter(is_blamed).map(|part| part.amount).sum();
+        let will_last =
+            share.0 * blamed > settings.above.0 * parts.iter().map(|it| it.amount).sum::<f64>();
+        // A throttle that is only observed cannot show whether it would have been enough.
+        if at_floor && will_last && !limited.is_empty() && settings.mode == Mode::Enforce {
+            self.escalation.breach(context, (Rule::Cpu, figures), &limited, outcome);
+        }
+    }
+
+    fn ease(&mut self, cores: f64, offline: &Offline<'_>, outcome: &mut Outcome) {
+        let doubled = |quota: Millicores| Some(quota.times(2.0)).filter(|it| it.cores() < cores);
+        self.learned = self.learned.take().and_then(|(quota, why)| Some((doubled(quota)?, why)));
+        self.quotas.retain(|id, entry| {
+            let is_needed = offline[id].is_newborn() || binds(entry.1, offline[id]);
+            let eased = doubled(entry.1).filter(|_| is_needed);
+            if eased.is_none() && !self.provisional.contains(id) {
+                outcome.notices.push(Notice::Lifted(throttle(entry), Lift::NeedEnded));
+            }
+            eased.map(|quota| entry.1 = quota).is_some()
+        });
+    }
+}

@@ -1,0 +1,70 @@
+//! Whether anything is going on that a slower rule could act on.
+//!
+//! Measuring the whole node is most of what the agent costs, and the probes' totals are cheap. Each
+//! rule needs something that shows in them: an online stall, an online wait behind offline work,
+//! offline IO, or offline charges. Totals are added up over the workloads, so a rate that is under
+//! a rule's threshold here is under it for each of them.
+
+use std::time::Duration;
+
+use crate::contention::WakeLevels;
+use crate::units::{Bytes, Moment, Percent};
+
+/// Lets the rules see a stir end, and learn the latency of a new stream.
+const LINGER: Duration = Duration::from_secs(3);
+/// The stall and disk rules add bursts up, and the second that ends a rest counts for nothing.
+const BETWEEN_BURSTS: Duration = Duration::from_secs(30);
+
+/// Running totals.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ActivityTotals {
+    pub online_stalled_seconds: f64,
+    pub online_waited_behind_offline_seconds: f64,
+    /// One for each workload, disk and direction that has had any IO.
+    pub online_streams: usize,
+    pub offline_operations: u64,
+    pub offline_charged: Bytes,
+}
+
+#[derive(Debug, Default)]
+pub struct State {
+    last: Option<(ActivityTotals, Moment)>,
+    active_at: Moment,
+    burst_at: Option<Moment>,
+}
+
+impl State {
+    /// For whatever the totals do not show.
+    pub fn mark_active(&mut self, now: Moment) {
+        self.active_at = now;
+    }
+
+    pub fn is_idle(&self, now: Moment) -> bool {
+        self.last.is_some()
+            && now.since(self.active_at) >= LINGER
+            && self.burst_at.is_none_or(|at| now.since(at) >= BETWEEN_BURSTS)
+    }
+}
+
+/// Whether the node has been stirred since the last step.
+pub fn step(state: &mut State, levels: WakeLevels, totals: ActivityTotals, now: Moment) -> bool {
+    let is_active = state.last.replace((totals, now)).is_none_or(|(before, then)| {
+        let seconds = now.since(then).as_secs_f64();
+        let share = |total: fn(ActivityTotals) -> f64| {
+            Percent::ratio(total(totals) - total(before), seconds)
+        };
+        let is_burst = share(|it| it.online_stalled_seconds) > levels.stall
+            || totals.offline_operations > before.offline_operations;
+        if is_burst {
+            state.burst_at = Some(now);
+        }
+        is_burst
+            || share(|it| it.online_waited_behind_offline_seconds) > levels.wait
+            || totals.online_streams != before.online_streams
+            || totals.offline_charged - before.offline_charged >= levels.intake.times(seconds)
+    });
+    if is_active {
+        state.mark_active(now);
+    }
+    is_active
+}

@@ -1,0 +1,36 @@
+//! The budget for evictions outside a memory emergency.
+
+use std::collections::VecDeque;
+
+use super::Settings;
+use crate::decision::Eviction;
+use crate::units::Moment;
+
+/// Rations the evictions that a rule, and not the operator or a memory shortage, calls for.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Budget {
+    spent: VecDeque<Moment>,
+}
+
+impl Budget {
+    pub fn left(&self, settings: &Settings, now: Moment) -> usize {
+        let recent = self.spent.iter().filter(|at| now.since(**at) < settings.budget_period.0);
+        settings.budget.saturating_sub(recent.count())
+    }
+
+    /// Whether the eviction may go ahead.
+    pub fn admit(&mut self, settings: &Settings, eviction: &Eviction, now: Moment) -> bool {
+        if !eviction.is_budgeted() {
+            return true;
+        }
+        self.spent.retain(|at| now.since(*at) < settings.budget_period.0);
+        let admitted = self.spent.len() < settings.budget;
+        self.spent.extend(admitted.then_some(now));
+        admitted
+    }
+
+    /// For one that was admitted, and did not happen.
+    pub fn refund(&mut self, eviction: &Eviction) {
+        self.spent.pop_back_if(|_| eviction.is_budgeted());
+    }
+}

@@ -1,0 +1,33 @@
+//! Which jobs have been evicted lately, so that the same one does not pay every time.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::units::{Moment, Name};
+
+/// A job is "evicted often" after this many evictions within [`LATELY`].
+const OFTEN: usize = 2;
+const LATELY: Duration = Duration::from_secs(3600);
+const MAX_HISTORY: usize = 256;
+
+/// The latest evictions that were not for the victim's own growth. A clone shares the list.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct History(Arc<VecDeque<(Name, Moment)>>);
+
+impl History {
+    pub fn note(&mut self, job: &Name, now: Moment) {
+        let evictions = Arc::make_mut(&mut self.0);
+        if evictions.len() == MAX_HISTORY {
+            evictions.pop_front();
+        }
+        evictions.push_back((job.clone(), now));
+    }
+
+    pub fn evicted_often(&self, job: &Name, now: Moment) -> bool {
+        let is_recent = |at: &Moment| now.since(*at) < LATELY;
+        self.0.iter().filter(|(evicted, at)| evicted == job && is_recent(at)).count() >= OFTEN
+    }
+}
