@@ -6,7 +6,7 @@ use levee_tests::{Load, Task, mib};
 use serde_json::json;
 
 #[test]
-fn k4_finds_pods_under_this_driver_and_acts_before_the_kubelets_threshold() -> Result<()> {
+fn finds_pods_under_this_driver_and_acts_before_the_kubelets_threshold() -> Result<()> {
     let cluster = Cluster::new("threshold")?;
     let levee = cluster.install(json!({}))?;
     let guaranteed = json!({"resources": {"limits": {"cpu": "500m", "memory": "850Mi"}}});

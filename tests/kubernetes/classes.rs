@@ -6,7 +6,7 @@ use levee_tests::cluster::{Cluster, merged, offline, pod_template, until};
 use serde_json::json;
 
 #[test]
-fn k4_k8_pods_that_only_look_offline_stay_online_unless_the_operator_allows_it() -> Result<()> {
+fn pods_that_only_look_offline_stay_online_unless_the_operator_allows_it() -> Result<()> {
     let cluster = Cluster::new("classes")?;
     let mut levee = cluster.install(json!({"config": {"kubernetes": {"markers": ["volcano"]}}}))?;
     let head = json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "static", "namespace": "classes"}});
@@ -51,7 +51,7 @@ fn k4_k8_pods_that_only_look_offline_stay_online_unless_the_operator_allows_it()
 }
 
 #[test]
-fn k9_relieves_a_best_effort_service_of_a_burstable_job_that_the_kubelet_can_still_resize()
+fn relieves_a_best_effort_service_of_a_burstable_job_that_the_kubelet_can_still_resize()
 -> Result<()> {
     let cluster = Cluster::new("cpu")?;
     let levee =

@@ -3,7 +3,7 @@
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use levee_tests::cluster::{Cluster, Levee, condition, eventually, offline, pod_template, until};
 use levee_tests::{Load, mib};
 use serde_json::json;
@@ -36,7 +36,7 @@ fn a_runaway_job_is_evicted_without_blame_while_a_service_keeps_answering() -> R
     let record = eventually("the eviction", || {
         let asked = Instant::now();
         web.run(Load::Churn(mib(1), 1))?;
-        ensure!(asked.elapsed() < Duration::from_secs(10), "the service stalled");
+        levee_tests::expect!(asked.elapsed() < Duration::from_secs(10), "the service stalled");
         levee.record_of("evict", &job)
     })?;
 
@@ -68,7 +68,7 @@ fn incident_page(levee: &Levee<'_>, id: &str) -> Result<String> {
 }
 
 #[test]
-fn k3_a_pod_that_runs_away_from_birth_is_held_at_the_reserve_and_leaves_whatever_its_budget()
+fn a_pod_that_runs_away_from_birth_is_held_at_the_reserve_and_leaves_whatever_its_budget()
 -> Result<()> {
     let cluster = Cluster::new("birth")?;
     let levee = cluster.install(json!({}))?;
@@ -91,7 +91,7 @@ fn k3_a_pod_that_runs_away_from_birth_is_held_at_the_reserve_and_leaves_whatever
 }
 
 #[test]
-fn k1_tries_another_victim_and_overrides_a_budget_only_when_none_is_left() -> Result<()> {
+fn tries_another_victim_and_overrides_a_budget_only_when_none_is_left() -> Result<()> {
     let cluster = Cluster::new("budget")?;
     let levee = cluster.install(json!({}))?;
     cluster.submit("guarded", offline(json!({"metadata": {"finalizers": ["levee.sh/test"]}})))?;
@@ -135,7 +135,7 @@ fn k1_tries_another_victim_and_overrides_a_budget_only_when_none_is_left() -> Re
 }
 
 #[test]
-fn k1_a_drain_waits_for_a_budget() -> Result<()> {
+fn a_drain_waits_for_a_budget() -> Result<()> {
     let cluster = Cluster::new("drain")?;
     let levee =
         cluster.install(json!({"config": {"taints": {"need_to_stop": {"drain": "0s"}}}}))?;
@@ -158,7 +158,7 @@ fn k1_a_drain_waits_for_a_budget() -> Result<()> {
 }
 
 #[test]
-fn k1_the_next_largest_job_leaves_a_full_disk_when_the_largest_may_not() -> Result<()> {
+fn the_next_largest_job_leaves_a_full_disk_when_the_largest_may_not() -> Result<()> {
     let cluster = Cluster::new("scratch")?;
     let rule = json!({"above": "1%", "min_size": "10 MiB", "scan_every": "1h"});
     let mut levee = cluster.install(json!({}))?;
@@ -181,8 +181,7 @@ fn k1_the_next_largest_job_leaves_a_full_disk_when_the_largest_may_not() -> Resu
 }
 
 #[test]
-fn k2_k3_guards_through_a_restart_while_the_api_server_hangs_and_the_pod_leaves_later() -> Result<()>
-{
+fn guards_through_a_restart_while_the_api_server_hangs_and_the_pod_leaves_later() -> Result<()> {
     let cluster = Cluster::new("outage")?;
     let levee = cluster.install(json!({}))?;
     cluster.submit("web", json!({}))?;

@@ -67,7 +67,7 @@ fn the_admission_policy_confines_an_agent_to_its_own_node() -> Result<()> {
 }
 
 #[test]
-fn k5_an_upgrade_keeps_the_taints_and_an_uninstall_leaves_nothing() -> Result<()> {
+fn an_upgrade_keeps_the_taints_and_an_uninstall_leaves_nothing() -> Result<()> {
     let cluster = Cluster::new("uninstall")?;
     let advertise =
         |name: &str| json!({"kubernetes": {"capacity": {"advertise": true, "cpu_resource": name}}});

@@ -8,7 +8,7 @@ use levee_tests::mib;
 use serde_json::{Value, json};
 
 #[test]
-fn k7_a_taint_keeps_out_offline_pods_and_not_a_growing_service() -> Result<()> {
+fn a_taint_keeps_out_offline_pods_and_not_a_growing_service() -> Result<()> {
     let cluster = Cluster::new("taint")?;
     let mut levee = cluster.install(json!({"config": {"node": {"lifecycle": "Spot (2 h)"}}}))?;
     cluster.deploy("Deployment", "web", json!({}))?;
@@ -43,7 +43,7 @@ fn k7_a_taint_keeps_out_offline_pods_and_not_a_growing_service() -> Result<()> {
 }
 
 #[test]
-fn k5_another_controllers_taints_survive_simultaneous_edits() -> Result<()> {
+fn another_controllers_taints_survive_simultaneous_edits() -> Result<()> {
     const EDITS: usize = 40;
     let cluster = Cluster::new("edits")?;
     let levee = cluster.install(json!({"config": {"kubernetes": {"jitter": "0s"}}}))?;
@@ -85,7 +85,7 @@ fn k5_another_controllers_taints_survive_simultaneous_edits() -> Result<()> {
 }
 
 #[test]
-fn k6_capacity_steers_the_scheduler_and_never_falls_below_what_pods_request() -> Result<()> {
+fn capacity_steers_the_scheduler_and_never_falls_below_what_pods_request() -> Result<()> {
     let cluster = Cluster::new("capacity")?;
     let quick =
         json!({"period": "1s", "interval": "1s", "window": "5s", "cpu": {"floor": "1 core"}});

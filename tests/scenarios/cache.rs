@@ -30,7 +30,7 @@ fn caps_a_stream_before_hot_files_are_lost() -> Result<()> {
 }
 
 #[test]
-fn m15_caps_a_reader_that_pushes_hot_files_out() -> Result<()> {
+fn caps_a_reader_that_pushes_hot_files_out() -> Result<()> {
     let node = Node::new()?.guard("cache = { look_ahead = '0s', lift_after = '3s' }")?;
 
     let (agent, (service, reader)) = (node.agent()?, service_and_reader(&node)?);

@@ -27,7 +27,7 @@ fn wait_until_squeezed(job: &Workload) -> Result<()> {
 }
 
 #[test]
-fn c2_batch_work_may_fill_every_core_and_yields_them_all_at_once() -> Result<()> {
+fn batch_work_may_fill_every_core_and_yields_them_all_at_once() -> Result<()> {
     let node = Node::new()?;
     kernel::write(kernel::cgroup("batch/cpu.weight"), 300)?;
     let node = node.guard("")?;
@@ -46,7 +46,7 @@ fn c2_batch_work_may_fill_every_core_and_yields_them_all_at_once() -> Result<()>
 }
 
 #[test]
-fn c1_threads_that_their_own_quota_holds_back_are_no_load() -> Result<()> {
+fn threads_that_their_own_quota_holds_back_are_no_load() -> Result<()> {
     let node = Node::new()?;
     let workloads = [node.idle("service")?, node.idle("batch/job")?];
     for workload in &workloads {
@@ -68,7 +68,7 @@ fn c1_threads_that_their_own_quota_holds_back_are_no_load() -> Result<()> {
 }
 
 #[test]
-fn a3_squeezes_the_cause_of_a_wait_and_keeps_to_whatever_limit_others_set() -> Result<()> {
+fn squeezes_the_cause_of_a_wait_and_keeps_to_whatever_limit_others_set() -> Result<()> {
     let node = guarded("cpu.ease_every = '1s'")?;
     let (job, sleeper) =
         (node.after("jobs/spinner", Load::spinners(4))?, node.idle("jobs/sleeper")?);
@@ -90,7 +90,7 @@ fn a3_squeezes_the_cause_of_a_wait_and_keeps_to_whatever_limit_others_set() -> R
 }
 
 #[test]
-fn a1_throttles_that_a_crash_left_are_undone_by_reset_and_by_a_restart() -> Result<()> {
+fn throttles_that_a_crash_left_are_undone_by_reset_and_by_a_restart() -> Result<()> {
     let quick = format!("cpu.lasting = '1s'\n{BEYOND_IDLE}");
     let mut node = Node::new()?;
     let job = node.after("jobs/spinner", Load::spinners(4))?;
@@ -130,7 +130,7 @@ fn evicts_gracefully_after_repeated_breaches_and_within_the_budget() -> Result<(
 }
 
 #[test]
-fn a6_a_victim_with_an_hours_grace_delays_nothing() -> Result<()> {
+fn a_victim_with_an_hours_grace_delays_nothing() -> Result<()> {
     let config = format!("{HIGH_FLOOR}eviction.grace = '1h'\n{BEYOND_IDLE}");
     let node = Node::new()?.with_headroom(mib(300))?.guard_with("", &config, "")?;
     let (agent, service) = (node.agent()?, node.after("service", Load::spinners(2))?);

@@ -22,7 +22,7 @@ pub fn wait_until_capped(job: &Workload, key: &str) -> Result<()> {
 }
 
 #[test]
-fn c3_throttles_only_the_flood_through_device_mapper_and_a_partition() -> Result<()> {
+fn throttles_only_the_flood_through_device_mapper_and_a_partition() -> Result<()> {
     let node = Node::new()?.guard("disk.lift_after = '5s'")?;
     let (agent, volume) = (node.agent()?, node.mapped_volume()?);
     let service = node.disk_service(&volume)?;
@@ -81,7 +81,7 @@ fn a_trial_finds_the_baseline_when_the_flood_came_first() -> Result<()> {
 }
 
 #[test]
-fn c4_leaves_a_flood_on_another_disk_alone_but_taints_for_its_saturation() -> Result<()> {
+fn leaves_a_flood_on_another_disk_alone_but_taints_for_its_saturation() -> Result<()> {
     let node =
         Node::new()?.guard("taints.high_disk = { saturated_for = '4s', clear_after = '1s' }")?;
     let (agent, service) = (node.agent()?, node.disk_service("/dev/vda")?);
@@ -100,7 +100,7 @@ fn c4_leaves_a_flood_on_another_disk_alone_but_taints_for_its_saturation() -> Re
 }
 
 #[test]
-fn c5_withdraws_a_throttle_that_stalls_the_journal() -> Result<()> {
+fn withdraws_a_throttle_that_stalls_the_journal() -> Result<()> {
     let node = Node::guarded()?;
     let (agent, dir) = (node.agent()?, node.slow_filesystem("data=ordered,dioread_lock")?);
     little_dirty_memory(&node)?;

@@ -22,7 +22,7 @@ pub fn lasting_hold(node: &Node) -> Result<Workload> {
 }
 
 #[test]
-fn a4_finds_the_offender_while_cgroups_come_and_go() -> Result<()> {
+fn finds_the_offender_while_cgroups_come_and_go() -> Result<()> {
     let node = tight_node()?;
     node.bare_cgroup(&kernel::cgroup("plain"))?;
     node.bare_cgroup(&kernel::cgroup("plain/uncontrolled"))?;
@@ -66,7 +66,7 @@ fn a4_finds_the_offender_while_cgroups_come_and_go() -> Result<()> {
 }
 
 #[test]
-fn a5_leaves_alone_the_heir_to_a_held_process_id() -> Result<()> {
+fn leaves_alone_the_heir_to_a_held_process_id() -> Result<()> {
     let node = tight_node()?.guard("")?;
     let offender = lasting_hold(&node)?;
     offender.signal(Signal::SIGKILL)?;
@@ -88,7 +88,7 @@ fn a5_leaves_alone_the_heir_to_a_held_process_id() -> Result<()> {
 }
 
 #[test]
-fn a5_leaves_alone_the_heir_to_a_cgroups_name() -> Result<()> {
+fn leaves_alone_the_heir_to_a_cgroups_name() -> Result<()> {
     let node = tight_node()?.guard("")?;
     let offender = lasting_hold(&node)?;
     node.agent()?.end(Signal::SIGKILL)?;
@@ -107,7 +107,7 @@ fn a5_leaves_alone_the_heir_to_a_cgroups_name() -> Result<()> {
 }
 
 #[test]
-fn a5_a_dying_victims_kill_does_not_reach_a_new_cgroup_of_its_name() -> Result<()> {
+fn a_dying_victims_kill_does_not_reach_a_new_cgroup_of_its_name() -> Result<()> {
     let node = tight_node()?.guard("")?;
     let agent = node.agent()?;
     node.change("fsfreeze --freeze /scratch", "fsfreeze --unfreeze /scratch")?;
@@ -131,7 +131,7 @@ fn a5_a_dying_victims_kill_does_not_reach_a_new_cgroup_of_its_name() -> Result<(
 }
 
 #[test]
-fn a7_empties_a_cgroup_of_detached_children_and_endless_forks() -> Result<()> {
+fn empties_a_cgroup_of_detached_children_and_endless_forks() -> Result<()> {
     let node = tight_node()?.guard("")?;
     let offender = node.after("batch/offender", Load::Detach(5))?;
     node.bare_cgroup(&kernel::cgroup("batch/offender/nested"))?;
@@ -147,7 +147,7 @@ fn a7_empties_a_cgroup_of_detached_children_and_endless_forks() -> Result<()> {
 }
 
 #[test]
-fn a7_empties_a_cgroup_where_cgroup_kill_is_refused() -> Result<()> {
+fn empties_a_cgroup_where_cgroup_kill_is_refused() -> Result<()> {
     let node = tight_node()?.guard("")?;
     let offender = node.after("batch/offender", Load::Detach(20))?;
     let file = kernel::cgroup("batch/offender/cgroup.kill").display().to_string();
@@ -162,7 +162,7 @@ fn a7_empties_a_cgroup_where_cgroup_kill_is_refused() -> Result<()> {
 }
 
 #[test]
-fn a7_reports_a_victim_that_cannot_die_and_guards_on() -> Result<()> {
+fn reports_a_victim_that_cannot_die_and_guards_on() -> Result<()> {
     let node = tight_node()?.guard("memory.return_deadline = '1s'")?;
     let agent = node.agent()?;
     node.change("fsfreeze --freeze /scratch", "fsfreeze --unfreeze /scratch")?;

@@ -39,7 +39,7 @@ pub fn is_still_guarded(node: &Node) -> Result<()> {
 }
 
 #[test]
-fn m1_evicts_a_runaway_at_the_reserve_and_says_why() -> Result<()> {
+fn evicts_a_runaway_at_the_reserve_and_says_why() -> Result<()> {
     let node = evicts_a_runaway(Pages::Small)?;
 
     let agent = node.agent()?;
@@ -55,7 +55,7 @@ fn m1_evicts_a_runaway_at_the_reserve_and_says_why() -> Result<()> {
 }
 
 #[test]
-fn m1_evicts_a_runaway_of_huge_pages() -> Result<()> {
+fn evicts_a_runaway_of_huge_pages() -> Result<()> {
     let huge_faults = || kernel::figure("/proc/vmstat", "thp_fault_alloc ");
     let before = huge_faults()?;
     evicts_a_runaway(Pages::Huge)?;
@@ -64,7 +64,7 @@ fn m1_evicts_a_runaway_of_huge_pages() -> Result<()> {
 }
 
 #[test]
-fn m1_evicts_a_runaway_inside_one_populating_call() -> Result<()> {
+fn evicts_a_runaway_inside_one_populating_call() -> Result<()> {
     evicts_a_runaway(Pages::Populated).map(drop)
 }
 
@@ -88,7 +88,7 @@ fn the_probe_kills_a_populating_runaway_when_the_agent_cannot() -> Result<()> {
 }
 
 #[test]
-fn m2_leaves_a_file_reader_alone_with_20_mib_of_headroom() -> Result<()> {
+fn leaves_a_file_reader_alone_with_20_mib_of_headroom() -> Result<()> {
     let node = Node::guarded()?;
     let reader = node.idle("batch/reader")?;
     let _service = node.after("service", Load::GrowUntilAvailable(node.reserve + mib(20)))?;
@@ -104,7 +104,7 @@ fn m2_leaves_a_file_reader_alone_with_20_mib_of_headroom() -> Result<()> {
 }
 
 #[test]
-fn m2_the_probe_renews_a_readers_credit_while_the_reflex_is_late() -> Result<()> {
+fn the_probe_renews_a_readers_credit_while_the_reflex_is_late() -> Result<()> {
     let node = Node::new()?.with_headroom(mib(60))?.guard("")?;
     let reader = node.idle("batch/reader")?;
     node.agent()?.signal(Signal::SIGSTOP)?;
@@ -116,7 +116,7 @@ fn m2_the_probe_renews_a_readers_credit_while_the_reflex_is_late() -> Result<()>
 }
 
 #[test]
-fn m3_evicts_a_reader_that_turns_to_allocating() -> Result<()> {
+fn evicts_a_reader_that_turns_to_allocating() -> Result<()> {
     let node = Node::guarded()?;
     let _service = node.after("service", Load::bulk(mib(1000)))?;
     let reader = node.after("batch/reader", Load::Read(node.sparse_file(mib(1100))?, 1))?;
@@ -136,7 +136,7 @@ fn m3_evicts_a_reader_that_turns_to_allocating() -> Result<()> {
 }
 
 #[test]
-fn m4_leaves_churn_and_growth_that_stops_short_alone() -> Result<()> {
+fn leaves_churn_and_growth_that_stops_short_alone() -> Result<()> {
     let node = Node::new()?.with_headroom(mib(500))?.guard("")?;
     let (churner, grower) = (node.idle("batch/churner")?, node.idle("batch/grower")?);
     // With the churner at its peak, the grower ends 100 MiB short of the reserve.
@@ -153,7 +153,7 @@ fn m4_leaves_churn_and_growth_that_stops_short_alone() -> Result<()> {
 }
 
 #[test]
-fn m10_judges_a_sparse_mapping_by_what_it_touched() -> Result<()> {
+fn judges_a_sparse_mapping_by_what_it_touched() -> Result<()> {
     let node = Node::new()?.with_headroom(mib(300))?.guard("")?;
     let sparse = node.after("batch/sparse", Load::Sparse(mib(20 << 10), mib(50)))?;
     node.agent()?.ensure_no_action()?;
@@ -165,7 +165,7 @@ fn m10_judges_a_sparse_mapping_by_what_it_touched() -> Result<()> {
 }
 
 #[test]
-fn m10_counts_the_hugepage_pool_as_unavailable() -> Result<()> {
+fn counts_the_hugepage_pool_as_unavailable() -> Result<()> {
     let node = Node::guarded()?;
     let pool = |pages: u32| format!("busybox sysctl vm.nr_hugepages={pages}");
     node.change(&pool(512), &pool(0))?;
@@ -185,7 +185,7 @@ fn the_timer_notices_memory_that_is_taken_without_a_charge() -> Result<()> {
 }
 
 #[test]
-fn m14_evicts_before_a_shared_parents_limit_causes_an_oom_kill() -> Result<()> {
+fn evicts_before_a_shared_parents_limit_causes_an_oom_kill() -> Result<()> {
     let node = Node::new()?;
     node.cgroup("shared/batch")?;
     kernel::write(kernel::cgroup("shared/memory.max"), mib(1024))?;

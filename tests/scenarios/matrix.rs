@@ -53,7 +53,7 @@ fn stalls_are_plausible(node: &Node) -> Result<()> {
 }
 
 #[test]
-fn a9_the_counters_match_the_kernels_and_what_is_missing_is_said() -> Result<()> {
+fn the_counters_match_the_kernels_and_what_is_missing_is_said() -> Result<()> {
     // At idle priority a batch job would cause no wait to measure.
     let node = Node::new()?.guard("cpu.mode = 'off'\ndisk.mode = 'off'")?;
     let is_absent = |signal: &str| -> Result<bool> {

@@ -29,7 +29,7 @@ fn a_dry_run_reports_each_victim_once_and_signals_nothing() -> Result<()> {
 }
 
 #[test]
-fn a10_warns_of_a_selector_that_matches_nothing_and_guards_it_once_it_does() -> Result<()> {
+fn warns_of_a_selector_that_matches_nothing_and_guards_it_once_it_does() -> Result<()> {
     let node = tight_node()?.guard_with("", "[[host.offline]]\ncgroup = 'jobs/nightly-*'", "")?;
     let agent = node.agent()?;
     wait_until("the warning", || Ok(agent.log()?.contains("jobs/nightly-* matches nothing")))?;

@@ -7,7 +7,7 @@ use nix::sys::signal::Signal;
 use crate::line::is_still_guarded;
 
 #[test]
-fn m9_ignores_a_service_that_thrashes_and_dies_at_its_own_limit() -> Result<()> {
+fn ignores_a_service_that_thrashes_and_dies_at_its_own_limit() -> Result<()> {
     let node = Node::new()?.guard("memory.stall.above = '2%'")?;
     let (agent, job, service) = (node.agent()?, node.idle("batch/job")?, node.idle("service")?);
     service.set("memory.max", mib(32))?;
@@ -36,7 +36,7 @@ fn acted_with_swap_left(node: &Node) -> Result<()> {
 }
 
 #[test]
-fn m11_evicts_at_the_reserve_however_much_zram_is_left() -> Result<()> {
+fn evicts_at_the_reserve_however_much_zram_is_left() -> Result<()> {
     let node = Node::new()?;
     node.swap_to_zram()?;
     let node = node.guard("")?;
@@ -49,7 +49,7 @@ fn m11_evicts_at_the_reserve_however_much_zram_is_left() -> Result<()> {
 }
 
 #[test]
-fn m11_evicts_a_grower_that_pushes_a_service_into_swap() -> Result<()> {
+fn evicts_a_grower_that_pushes_a_service_into_swap() -> Result<()> {
     let node = Node::new()?;
     run("fallocate --length 3G /scratch/swap")?;
     node.swap_to("/scratch/swap")?;

@@ -21,7 +21,7 @@ fn nothing_was_created() -> Result<()> {
 }
 
 #[test]
-fn a10_a_misspelt_key() -> Result<()> {
+fn a_misspelt_key() -> Result<()> {
     let _node = Node::new()?;
     refused(
         "",

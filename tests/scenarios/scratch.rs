@@ -53,7 +53,7 @@ fn evicts_the_job_that_fills_a_disk_and_no_other_unless_it_grows() -> Result<()>
 }
 
 #[test]
-fn c6_a2_a_taint_neither_flaps_nor_lifts_for_a_restart() -> Result<()> {
+fn a_taint_neither_flaps_nor_lifts_for_a_restart() -> Result<()> {
     let config = format!("{DIRS}taints.high_disk.clear_after = '0s'");
     let node = Node::new()?;
     let [a, _] = disks(&node)?;

@@ -7,12 +7,12 @@ use anyhow::Result;
 use crate::faults::{chaos, crashes, limits};
 
 #[test]
-fn a1_a_hundred_kills() -> Result<()> {
+fn a_hundred_kills() -> Result<()> {
     crashes::kill_at_random(100)
 }
 
 #[test]
-fn a8_a_hundred_thousand_workloads() -> Result<()> {
+fn a_hundred_thousand_workloads() -> Result<()> {
     limits::come_and_go(100_000)
 }
 

@@ -84,7 +84,7 @@ fn finds_units_by_pattern_with_their_priority_and_protection() -> Result<()> {
 }
 
 #[test]
-fn exec_starts_a_scope_in_the_slice_and_a3_idle_priority_outlasts_a_daemon_reload() -> Result<()> {
+fn exec_starts_a_scope_in_the_slice_and_idle_priority_outlasts_a_daemon_reload() -> Result<()> {
     let node = Node::new()?.guard_with("", "", "")?;
     node.at_end("systemctl stop job.scope");
     let is_idle =

@@ -7,7 +7,7 @@ use nix::sys::signal::Signal;
 use crate::line::{ends_at_the_reserve, is_still_guarded};
 
 #[test]
-fn m5_evicts_in_order_only_as_many_as_cover_online_growth() -> Result<()> {
+fn evicts_in_order_only_as_many_as_cover_online_growth() -> Result<()> {
     let node = Node::new()?.guard(
         "[[host.offline]]\ncgroup = 'batch/cheap'\npriority = -1\n\
          [[host.offline]]\ncgroup = 'batch/dear'\npriority = 1",
@@ -25,7 +25,7 @@ fn m5_evicts_in_order_only_as_many_as_cover_online_growth() -> Result<()> {
 }
 
 #[test]
-fn m6_spares_bystanders_while_the_victims_memory_returns() -> Result<()> {
+fn spares_bystanders_while_the_victims_memory_returns() -> Result<()> {
     let node = Node::new()?.guard("memory.return_deadline = '5m'")?;
     let bystanders = node.bystanders(5, mib(10))?;
     let service = node.idle("service")?;
@@ -49,7 +49,7 @@ fn m6_spares_bystanders_while_the_victims_memory_returns() -> Result<()> {
 }
 
 #[test]
-fn m7_evicts_enough_of_forty_growers_and_lets_the_rest_go_on() -> Result<()> {
+fn evicts_enough_of_forty_growers_and_lets_the_rest_go_on() -> Result<()> {
     let (node, each) = (Node::new()?.with_headroom(mib(650))?.guard("")?, mib(20));
     let jobs: Vec<_> =
         (0..40).map(|n| node.idle(&format!("batch/job-{n}"))).collect::<Result<_>>()?;
@@ -87,7 +87,7 @@ fn spares_and_taints(node: &Node, bystanders: &[Workload]) -> Result<()> {
 }
 
 #[test]
-fn m8_spares_small_workloads_when_an_exited_one_has_filled_tmpfs() -> Result<()> {
+fn spares_small_workloads_when_an_exited_one_has_filled_tmpfs() -> Result<()> {
     let node = Node::new()?.with_headroom(mib(300))?;
     let bystanders = node.bystanders(5, mib(10))?;
     let filler =
@@ -104,7 +104,7 @@ fn m8_spares_small_workloads_when_an_exited_one_has_filled_tmpfs() -> Result<()>
 }
 
 #[test]
-fn m8_ends_a_workload_that_is_filling_tmpfs_and_spares_the_rest() -> Result<()> {
+fn ends_a_workload_that_is_filling_tmpfs_and_spares_the_rest() -> Result<()> {
     let node = Node::new()?.with_headroom(mib(300))?.guard("")?;
     let bystanders = node.bystanders(5, mib(10))?;
 
@@ -116,7 +116,7 @@ fn m8_ends_a_workload_that_is_filling_tmpfs_and_spares_the_rest() -> Result<()> 
 }
 
 #[test]
-fn m12_evicts_another_for_a_protected_allocator_and_then_uses_extreme_kill() -> Result<()> {
+fn evicts_another_for_a_protected_allocator_and_then_uses_extreme_kill() -> Result<()> {
     let node = Node::new()?.guard("[[host.offline]]\ncgroup = 'batch/master'\nprotected = true")?;
     let other = node.after("batch/other", Load::bulk(mib(300)))?;
 
@@ -139,7 +139,7 @@ fn m12_evicts_another_for_a_protected_allocator_and_then_uses_extreme_kill() -> 
 }
 
 #[test]
-fn m13_an_unreadable_workload_never_outranks_a_measured_offender() -> Result<()> {
+fn an_unreadable_workload_never_outranks_a_measured_offender() -> Result<()> {
     let node = Node::new()?.with_headroom(mib(400))?;
     let node = node.guard("[[host.offline]]\ncgroup = 'batch/unknown'\npriority = -9")?;
     let unknown = node.after("batch/unknown", Load::resident(mib(50)))?;

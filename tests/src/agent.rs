@@ -104,7 +104,7 @@ impl Agent {
     }
 
     pub fn when_ready(self) -> Result<Self> {
-        wait_until("the agent to be ready", || {
+        crate::set_up_until("the agent to be ready", || {
             if let Some(status) = self.process.borrow_mut().try_wait()? {
                 bail!("it ended with {status}");
             }
@@ -127,7 +127,7 @@ impl Agent {
         self.signal(signal)?;
         // It may be stopped.
         self.signal(Signal::SIGCONT)?;
-        wait_for("the agent to end", || Ok(self.process.borrow_mut().try_wait()?))
+        crate::set_up("the agent to end", || Ok(self.process.borrow_mut().try_wait()?))
     }
 
     pub fn get(&self, path: &str) -> Result<(u16, String)> {
@@ -173,7 +173,7 @@ impl Agent {
     pub fn watch_for(&self, ticks: u32) -> Result<()> {
         let count = || self.metric("levee_ticks_total", &[]);
         let end = count()? + f64::from(ticks);
-        wait_until("the agent's ticks", || Ok(count()? >= end))
+        crate::set_up_until("the agent's ticks", || Ok(count()? >= end))
     }
 
     /// Returns the audit log's summary of it.
@@ -182,7 +182,9 @@ impl Agent {
         write_config(config)?;
         self.signal(Signal::SIGHUP)?;
         let summary = |record: &Value| record["summary"].as_str().map(Into::into);
-        wait_for("the reload", || Ok(self.records(&["reload"])?.get(earlier).and_then(summary)))
+        crate::set_up("the reload", || {
+            Ok(self.records(&["reload"])?.get(earlier).and_then(summary))
+        })
     }
 
     /// Every workload that has been throttled, once each.
@@ -221,7 +223,7 @@ impl Agent {
     /// Every workload that has been ended, in order, once the metrics and the audit log agree.
     pub fn victims(&self) -> Result<Vec<String>> {
         self.settle()?;
-        wait_for("the audit log to match levee_evictions_total", || {
+        crate::set_up("the audit log to match levee_evictions_total", || {
             let mut records = self.records(&["evict", "extreme-kill"])?;
             records.retain(|record| record["dry_run"] == false);
             let names: Vec<_> =
@@ -238,7 +240,7 @@ impl Agent {
             for line in levee("replay --list --json")?.lines() {
                 let id = text(&serde_json::from_str::<Value>(line)?["id"]);
                 let report = levee_json(&format!("replay {id}"))?;
-                ensure!(report["differing"] == 0, "the replay differs: {report}");
+                crate::expect!(report["differing"] == 0, "the replay differs: {report}");
                 let mut decisions = report["decisions"].as_array().into_iter().flatten();
                 found |= decisions.any(|it| it["action"] == action);
             }
@@ -249,9 +251,12 @@ impl Agent {
     /// Fails if anything has been held, throttled or evicted.
     pub fn ensure_no_action(&self) -> Result<()> {
         let (victims, holds) = (self.victims()?, self.metric("levee_holds_total", &[])?);
-        ensure!(victims.is_empty() && holds == 0.0, "{holds} holds, and evicted {victims:?}");
+        crate::expect!(
+            victims.is_empty() && holds == 0.0,
+            "{holds} holds, and evicted {victims:?}"
+        );
         let throttled = self.throttled()?;
-        ensure!(throttled.is_empty(), "throttled {throttled:?}");
+        crate::expect!(throttled.is_empty(), "throttled {throttled:?}");
         Ok(())
     }
 }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::{Load, Node, Task, Workload, kernel, run, wait_until};
+use crate::{Load, Node, Task, Workload, kernel, run};
 
 /// Blank, and limited by QEMU to [`SLOW_IOPS`] requests and 20 MB a second.
 pub const SLOW_DISK: &str = "/dev/vdb";
@@ -34,7 +34,9 @@ impl Node {
         let options = ["--quiet", "--wipe=always", "--wipe-partitions=always", SLOW_DISK];
         ensure!(sfdisk.args(options).stdin(table).status()?.success());
         let partitions: Vec<_> = (1..=count).map(|number| format!("{SLOW_DISK}{number}")).collect();
-        wait_until("the partitions", || Ok(partitions.iter().all(|it| Path::new(it).exists())))?;
+        crate::set_up_until("the partitions", || {
+            Ok(partitions.iter().all(|it| Path::new(it).exists()))
+        })?;
         Ok(partitions)
     }
 

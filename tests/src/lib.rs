@@ -18,7 +18,7 @@ use std::process::Command;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 
 pub use agent::{
     Agent, Outcome, PROBES_OFF, TAINTED, http_get, levee, levee_json, try_levee, unless_unguarded,
@@ -30,10 +30,23 @@ pub use report::{Samples, Scorecard, publish, table};
 pub use witness::Witness;
 pub use workload::Workload;
 
+const POLL_GAP: Duration = Duration::from_millis(100);
 /// Where the guest has our programs.
 pub const PROGRAMS: &str = "/opt/levee";
 /// Set for a run in which the guard is off, to show that a scenario then fails.
 pub const UNGUARDED: &str = "LEVEE_UNGUARDED";
+
+/// Begins the message of a check that is made for a scenario, as opposed to a failure to set the
+/// scenario up. A run without the guard accepts only the former.
+pub const UNMET: &str = "expectation not met: ";
+
+/// Like `ensure!`, for something that a scenario expects of the guard.
+#[macro_export]
+macro_rules! expect {
+    ($holds:expr, $($message:tt)+) => {
+        anyhow::ensure!($holds, "{}{}", $crate::UNMET, format_args!($($message)+))
+    };
+}
 
 pub const fn mib(count: i64) -> i64 {
     count << 20
@@ -59,25 +72,39 @@ pub fn patience() -> Duration {
     Duration::from_secs(if std::env::var_os(UNGUARDED).is_some() { 20 } else { 120 })
 }
 
-/// Waits until `look` finds something.
+/// Waits until `look` finds something that the scenario expects.
 pub fn wait_for<T>(what: &str, look: impl FnMut() -> Result<Option<T>>) -> Result<T> {
-    poll(what, patience(), Duration::from_millis(100), look)
+    expected(what, poll(what, patience(), POLL_GAP, look)?)
 }
 
+/// Waits for a step in setting a scenario up or clearing it away.
+fn set_up<T>(what: &str, look: impl FnMut() -> Result<Option<T>>) -> Result<T> {
+    poll(what, patience(), POLL_GAP, look)?.with_context(|| format!("gave up waiting for {what}"))
+}
+
+fn set_up_until(what: &str, mut holds: impl FnMut() -> Result<bool>) -> Result<()> {
+    set_up(what, || Ok(holds()?.then_some(())))
+}
+
+fn expected<T>(what: &str, found: Option<T>) -> Result<T> {
+    found.with_context(|| format!("{UNMET}gave up waiting for {what}"))
+}
+
+/// Returns `None` if `look` finds nothing in time.
 fn poll<T>(
     what: &str,
     patience: Duration,
     gap: Duration,
     mut look: impl FnMut() -> Result<Option<T>>,
-) -> Result<T> {
+) -> Result<Option<T>> {
     let deadline = Instant::now() + patience;
     while Instant::now() < deadline {
         if let Some(found) = look().with_context(|| format!("waiting for {what}"))? {
-            return Ok(found);
+            return Ok(Some(found));
         }
         sleep(gap);
     }
-    bail!("gave up waiting for {what}")
+    Ok(None)
 }
 
 pub fn wait_until(what: &str, mut holds: impl FnMut() -> Result<bool>) -> Result<()> {

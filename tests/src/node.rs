@@ -11,7 +11,7 @@ use nix::unistd::Pid;
 
 use crate::agent::LOG;
 use crate::kernel::{self, cgroup};
-use crate::{Agent, Load, Workload, ensure_guest, mib, run, wait_until};
+use crate::{Agent, Load, Workload, ensure_guest, mib, run};
 
 /// The reserve that the cases assume.
 pub const RESERVE: i64 = mib(300);
@@ -192,7 +192,9 @@ impl Node {
         undo.reverse();
         undo.retain(|command| run(command).is_err());
         for dir in cgroups.iter().rev() {
-            wait_until("a cgroup to empty", || Ok(!dir.exists() || fs::remove_dir(dir).is_ok()))?;
+            crate::set_up_until("a cgroup to empty", || {
+                Ok(!dir.exists() || fs::remove_dir(dir).is_ok())
+            })?;
         }
         // A mount is busy until its users have gone.
         undo.iter().for_each(|command| drop(run(command)));

@@ -26,7 +26,7 @@ impl<'a> Witness<'a> {
     /// Fails if it has been signalled, or has a limit or a priority that is not its own.
     pub fn ensure_untouched(&self) -> Result<()> {
         let signals = signals()?;
-        ensure!(signals.is_empty() && self.0.is_running(), "the service got {signals:?}");
+        crate::expect!(signals.is_empty() && self.0.is_running(), "the service got {signals:?}");
         self.0.ensure_unthrottled()
     }
 
@@ -57,7 +57,7 @@ impl Workload {
         for path in Path::new(&self.name).ancestors().filter(|it| it.parent().is_some()) {
             for (file, value) in usual {
                 let found = kernel::read(kernel::cgroup("").join(path).join(file))?;
-                ensure!(found == value, "{file} of {} is {found}", path.display());
+                crate::expect!(found == value, "{file} of {} is {found}", path.display());
             }
         }
         Ok(())

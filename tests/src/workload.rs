@@ -9,7 +9,7 @@ use std::process::{Child, ChildStdin, ChildStdout, Command, ExitStatus, Stdio};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -67,7 +67,7 @@ impl Workload {
         let mut answers = self.answers.borrow_mut();
         let mut ready = [PollFd::new(answers.get_ref().as_fd(), PollFlags::POLLIN)];
         let answered = poll(&mut ready, PollTimeout::try_from(2 * patience())?)? > 0;
-        ensure!(answered, "{} did not finish its load", self.name);
+        crate::expect!(answered, "{} did not finish its load", self.name);
         let mut answer = String::new();
         answers.read_line(&mut answer)?;
         Ok(answer.trim().into())
@@ -117,7 +117,7 @@ impl Workload {
 
     pub fn wait_until_held(&self) -> Result<()> {
         wait_until(&format!("{} to be held", self.name), || {
-            ensure!(!self.is_dead(), "it died instead");
+            crate::expect!(!self.is_dead(), "it died instead");
             Ok(self.is_stopped() || self.is_frozen())
         })
     }
@@ -127,7 +127,7 @@ impl Workload {
         let what = format!("{} to be evicted", self.name);
         self.wait_for_end(&what, Signal::SIGKILL)?;
         let by_kernel = self.oom_kills().unwrap_or(0);
-        ensure!(by_kernel == 0, "the kernel's OOM killer ended {}", self.name);
+        crate::expect!(by_kernel == 0, "the kernel's OOM killer ended {}", self.name);
         wait_until(&what, || match kernel::is_legacy() {
             true => Ok(self.get("cgroup.procs")?.is_empty()),
             false => Ok(self.figure("cgroup.events", "populated ")? == 0),
@@ -141,7 +141,7 @@ impl Workload {
 
     fn wait_for_end(&self, what: &str, signal: Signal) -> Result<()> {
         let status = wait_for(what, || Ok(self.process.borrow_mut().try_wait()?))?;
-        ensure!(status.signal() == Some(signal as i32), "{} ended with {status}", self.name);
+        crate::expect!(status.signal() == Some(signal as i32), "{} ended with {status}", self.name);
         Ok(())
     }
 

@@ -13,7 +13,7 @@ use serde_json::Value;
 const CHECKPOINT: &str = "/var/lib/levee/yarn.json";
 
 #[test]
-fn an_idle_node_grows_to_its_ceiling_and_y2_pressure_shrinks_it_without_a_kill() -> Result<()> {
+fn an_idle_node_grows_to_its_ceiling_and_pressure_shrinks_it_without_a_kill() -> Result<()> {
     let mut node = YarnNode::new()?;
     // An operator's resize, whose deadline has passed at once and stays in force.
     order("resize 1536 2 0")?;
@@ -40,7 +40,7 @@ fn an_idle_node_grows_to_its_ceiling_and_y2_pressure_shrinks_it_without_a_kill()
 }
 
 #[test]
-fn y1_a_taint_stops_new_containers_kills_none_and_is_an_attribute() -> Result<()> {
+fn a_taint_stops_new_containers_kills_none_and_is_an_attribute() -> Result<()> {
     let mut node = YarnNode::new()?;
     node.guard(mib(4096), &format!("{MANAGERS}{STEADY}node.lifecycle = 'spot instance'"))?;
     let job = Application::submit("default", 0)?;
@@ -87,7 +87,7 @@ fn need_to_stop_drains_blamelessly_and_then_runs_the_stop_command() -> Result<()
 }
 
 #[test]
-fn y3_the_size_is_set_again_after_a_failover_and_after_the_node_manager_restarts() -> Result<()> {
+fn the_size_is_set_again_after_a_failover_and_after_the_node_manager_restarts() -> Result<()> {
     let mut node = YarnNode::new()?;
     let job = Application::submit("default", 0)?;
     let task = job.task()?;
@@ -124,7 +124,7 @@ fn y3_the_size_is_set_again_after_a_failover_and_after_the_node_manager_restarts
 }
 
 #[test]
-fn y6_the_size_lasts_through_a_restart_and_goes_back_when_levee_is_removed() -> Result<()> {
+fn the_size_lasts_through_a_restart_and_goes_back_when_levee_is_removed() -> Result<()> {
     let mut node = YarnNode::new()?;
     let (config, ceiling) = (format!("{MANAGERS}{BRISK}"), node.ceiling()?);
     node.guard(mib(4096), &config)?;

@@ -17,7 +17,7 @@ const KILLED: i64 = 137;
 const SOCKET: &str = "/run/hadoop-yarn/levee.sock";
 
 #[test]
-fn y4_a_runaway_is_preempted_although_its_master_is_larger() -> Result<()> {
+fn a_runaway_is_preempted_although_its_master_is_larger() -> Result<()> {
     let mut node = YarnNode::new()?;
     let job = Application::submit("default", 0)?;
     job.master.run(Load::bulk(mib(400)))?;
@@ -38,7 +38,7 @@ fn y4_a_runaway_is_preempted_although_its_master_is_larger() -> Result<()> {
 }
 
 #[test]
-fn y4_online_growth_passes_over_protected_queues_and_priorities() -> Result<()> {
+fn online_growth_passes_over_protected_queues_and_priorities() -> Result<()> {
     let mut node = YarnNode::new()?;
     order(&format!("resize 4096 8 {}", i32::MAX))?;
     let mut tasks = Vec::new();

@@ -7,7 +7,7 @@ use levee_tests::hadoop::{Application, BRISK, CONFIGURED, MANAGERS, YarnNode};
 use levee_tests::{kernel, mib, try_levee, wait_for};
 
 #[test]
-fn y5_without_container_cgroups_doctor_and_readiness_fail_and_name_the_settings() -> Result<()> {
+fn without_container_cgroups_doctor_and_readiness_fail_and_name_the_settings() -> Result<()> {
     let mut node = YarnNode::as_shipped()?;
     node.guard(mib(4096), &format!("{MANAGERS}{BRISK}"))?;
     let doctor = || try_levee("doctor --config /run/agent.toml");

@@ -6,6 +6,7 @@ mod build;
 mod compile;
 mod debian;
 mod guest;
+mod imports;
 mod kubernetes;
 mod matrix;
 mod namespace;
@@ -14,6 +15,7 @@ mod package;
 mod setup;
 mod shell;
 mod tiers;
+mod turns;
 mod yarn;
 
 use std::os::unix::process::CommandExt;

@@ -14,7 +14,7 @@ const HEAD: &str = "| Cell | Release | Probes | A runaway is | CPU | Disk | What
                     |---|---|---|---|---|---|---|\n";
 /// The scenarios print each as `FACT column: text`.
 const COLUMNS: [&str; 6] = ["release", "probes", "memory", "cpu", "disk", "lost"];
-const ARM: &str = "6.1 on arm64";
+pub const ARM: &str = "6.1 on arm64";
 
 pub const CELLS: [Boot<'_>; 19] = [
     Boot::with("5.10", "").on(Kernel::V5_10),

@@ -12,7 +12,8 @@ use crate::guest::{Boot, Guest, Job, System};
 use crate::package::{Tree, VERSION};
 use crate::setup::{self, Need};
 use crate::shell::{Run, cargo, step, target_dir};
-use crate::{kubernetes, matrix, yarn};
+use crate::turns::{CARGO_INSTALL, Turn};
+use crate::{imports, kubernetes, matrix, yarn};
 
 const TIERS: [&str; 11] = [
     "unit",
@@ -36,43 +37,9 @@ const NEED_NO_GUARD: &[&str] = &[
     "faults::strangers::a_user",
     "operate::alerts::promtool",
     // These accept a missing probe, as some cells require. The support table says where.
-    "matrix::a9",
+    "matrix::the_counters",
     "matrix::a_flood",
 ];
-/// All that `--brief` keeps of Kubernetes and YARN, where a scenario takes about a minute.
-const BRIEF_CLUSTER: &[&str] =
-    &["eviction::a_runaway_job", "capacity::y1", "eviction::y4_a_runaway"];
-/// All that it keeps of `field`: the holds, the defences, and real programs.
-const BRIEF_FIELD: &[&str] = &[
-    "field::available::cache_under_memory_min",
-    "field::defences::",
-    "field::holds::",
-    "field::programs::",
-    "field::recovery::a_freeze_is_undone",
-    "field::worth::an_idle_job",
-];
-/// It builds the agent again.
-const CARGO_INSTALL: &str = "operate::install::cargo_install";
-/// What `--brief` leaves out of the other tiers: slow scenarios of rules that others test too.
-const NOT_BRIEF: &[&str] = &[
-    CARGO_INSTALL,
-    "cache::caps_a_stream",
-    "cache::refaults_at",
-    "capacity::the_ratio_model",
-    "cpu::a1_throttles",
-    "cpu::c1_threads",
-    "cpu::without_relief",
-    "disk::c3_throttles",
-    "disk::c4_leaves",
-    "disk::c5_withdraws",
-    "faults::limits::a8_thousands",
-    "faults::limits::a_workload_past_the_limit",
-    "pressure::m11_evicts_a_grower",
-    "resting::a_scrape",
-    "resting::a_short_peak",
-    "scratch::c6_a2",
-];
-const BRIEF_CELLS: [&str; 2] = ["hybrid cgroups on 5.10", "7.x"];
 
 fn tier_of(program: &'static str, scenario: &str) -> &'static str {
     match scenario.split("::").next() {
@@ -102,7 +69,7 @@ pub struct Arguments {
     /// Run the guest scenarios with this binary as the agent, such as an earlier release's
     #[arg(long, value_name = "FILE")]
     agent: Option<PathBuf>,
-    /// Leave out most of `field`, the matrix, Kubernetes and YARN, and some slow scenarios, as CI does
+    /// Run only the scenarios that prove the promises, and those whose turn it is at this commit
     #[arg(long)]
     brief: bool,
     /// In the matrix, only this cell of docs/kernels.md; may be repeated
@@ -125,6 +92,12 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     if words.iter().any(|word| word == "unit" || word == "all") && !list && !unguarded {
         unit()?;
     }
+    if words.iter().any(|word| word == "soak") && !list && !unguarded {
+        step("Simulating 10,000 crashes");
+        let simulation = [build::QUICK, "--locked", "--workspace", "--test", "simulation"];
+        setup::ensure(&[Need::Build])?;
+        cargo("test").args(simulation).args(["--", "--ignored", "--nocapture"]).run()?;
+    }
     if words.iter().any(|word| word != "unit") {
         scenarios(words, arguments)?;
     }
@@ -135,6 +108,8 @@ fn unit() -> Result<()> {
     setup::ensure(&[Need::Build, Need::Lints])?;
     step("Checking the formatting");
     cargo("fmt").args(["--all", "--check"]).run()?;
+    step("Checking that modules import one way");
+    imports::check()?;
     step("Linting the probes");
     build::cargo_for_probes("clippy").args(["--", "--deny", "warnings"]).run()?;
     step("Linting everything else");
@@ -155,9 +130,11 @@ fn list_of(programs: &Programs, name: &str) -> Result<Vec<String>> {
 
 fn scenarios(words: &[String], arguments: &Arguments) -> Result<()> {
     let Arguments { list, unguarded, brief, cell, kernel, record, .. } = arguments;
-    let brief_cells = BRIEF_CELLS.map(String::from);
-    let cells = if *brief && cell.is_empty() { &brief_cells[..] } else { cell };
-    let plan = matrix::Plan::new(cells, kernel.as_deref(), *record)?;
+    let turn = brief.then(Turn::of_this_commit);
+    let mut plan = matrix::Plan::new(cell, kernel.as_deref(), *record)?;
+    if let Some(turn) = turn.filter(|_| cell.is_empty() && kernel.is_none()) {
+        plan.cells = turn.cells();
+    }
     setup::ensure(&[Need::Build, Need::Guests])?;
     let mut programs = build::everything()?;
     programs.extend(arguments.agent.clone().map(|agent| ("levee".into(), agent)));
@@ -177,14 +154,12 @@ fn scenarios(words: &[String], arguments: &Arguments) -> Result<()> {
         );
     }
     let is_in = |starts: &[&str], name: &str| starts.iter().any(|start| name.starts_with(start));
+    if let Some(turn) = turn {
+        step(&format!("Taking {turn}"));
+        all = turn.scenarios(all)?;
+    }
     all.retain(|it| words.iter().any(|word| picks(word, it)));
     all.retain(|(_, name)| !(*unguarded && is_in(NEED_NO_GUARD, name)));
-    let is_brief = |(tier, name): &(&str, String)| match *tier {
-        "kubernetes" | "yarn" => is_in(BRIEF_CLUSTER, name),
-        "field" => is_in(BRIEF_FIELD, name),
-        _ => !is_in(NOT_BRIEF, name),
-    };
-    all.retain(|it| !brief || is_brief(it));
     ensure!(!all.is_empty(), "there are no scenarios to run");
     if *list {
         all.iter().for_each(|(_, name)| println!("{name}"));

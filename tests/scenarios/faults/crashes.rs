@@ -70,7 +70,7 @@ pub fn kill_at_random(rounds: u32) -> Result<()> {
 }
 
 #[test]
-fn a1_nothing_outlives_a_kill_at_any_moment() -> Result<()> {
+fn nothing_outlives_a_kill_at_any_moment() -> Result<()> {
     kill_at_random(8)
 }
 

@@ -96,6 +96,6 @@ pub fn come_and_go(workloads: u32) -> Result<()> {
 }
 
 #[test]
-fn a8_thousands_of_workloads_come_and_go() -> Result<()> {
+fn thousands_of_workloads_come_and_go() -> Result<()> {
     come_and_go(5000)
 }

@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use levee_tests::{Load, Node, Workload, kernel, mib, run, wait_until};
 
 use super::CHEAP;
@@ -75,7 +75,7 @@ fn real_programs_at_the_reserve_finish_with_the_right_output_unless_evicted() ->
     let began = Instant::now();
     while !running.iter().all(Workload::is_dead) {
         assert_eq!(client.ask("strlen key:7")?, "100000");
-        ensure!(began.elapsed() < Duration::from_secs(300), "a job has hung");
+        levee_tests::expect!(began.elapsed() < Duration::from_secs(300), "a job has hung");
         std::thread::sleep(Duration::from_millis(200));
     }
     let victims = agent.victims()?;

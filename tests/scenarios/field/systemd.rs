@@ -125,7 +125,9 @@ fn a_leak_that_keeps_restarting_pays_and_waits_longer_each_time() -> Result<()> 
     wait_until("the status to show it", || {
         Ok(levee("status")?.contains("leak.service is kept frozen after 4"))
     })?;
-    assert!(kernel::is_frozen("offline.slice/leak.service"));
+    // It is thawed for a moment for each command that systemd starts in it.
+    wait_until("it to be frozen", || Ok(kernel::is_frozen("offline.slice/leak.service")))?;
+    assert_eq!(agent.victims()?.len(), 4);
 
     // Being frozen does not keep it from being stopped in good order.
     let _ = fs::remove_file("/run/stopped");

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use levee_tests::{
     Agent, Load, Node, PROGRAMS, kernel, levee, levee_json, mib, run, unless_unguarded, wait_until,
 };
@@ -37,7 +37,7 @@ fn guards_offline_slice(node: &Node) -> Result<()> {
         "the record",
         || Ok(levee("audit --job runaway --action evict")?.contains("ended")),
     )?;
-    ensure!(service.is_running() && node.kernel_oom_kills()? == 0);
+    assert!(service.is_running() && node.kernel_oom_kills()? == 0);
     Ok(())
 }
 

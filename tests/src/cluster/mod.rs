@@ -24,7 +24,7 @@ const EXIT: &str = "LEVEE-EXIT ";
 /// Waits until `look` finds something. It looks seldom, since kubectl takes CPU from the guest.
 pub fn eventually<T>(what: &str, look: impl FnMut() -> Result<Option<T>>) -> Result<T> {
     let patience = crate::patience().max(Duration::from_secs(40));
-    crate::poll(what, patience, Duration::from_millis(700), look)
+    crate::expected(what, crate::poll(what, patience, Duration::from_millis(700), look)?)
 }
 
 pub fn until(what: &str, mut holds: impl FnMut() -> Result<bool>) -> Result<()> {
@@ -148,9 +148,9 @@ impl Cluster {
 
     /// Fails if the kernel or the kubelet has had to step in.
     pub fn ensure_nobody_else_acted(&self) -> Result<()> {
-        ensure!(self.oom_kills()? == self.oom_kills_before, "the kernel's OOM killer ran");
+        crate::expect!(self.oom_kills()? == self.oom_kills_before, "the kernel's OOM killer ran");
         let met = self.events("Node", "node", "EvictionThresholdMet")?;
-        ensure!(met.is_empty(), "the kubelet's threshold was met: {met:?}");
+        crate::expect!(met.is_empty(), "the kubelet's threshold was met: {met:?}");
         Ok(())
     }
 

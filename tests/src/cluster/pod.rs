@@ -90,7 +90,7 @@ impl Cluster {
     pub fn wait_until_unschedulable(&self, app: &str) -> Result<String> {
         eventually(&format!("{app} to be turned away"), || {
             let pod = self.list(&format!("pods --selector=app={app}"))?.pop().unwrap_or_default();
-            anyhow::ensure!(pod["spec"]["nodeName"].is_null(), "it was scheduled");
+            crate::expect!(pod["spec"]["nodeName"].is_null(), "it was scheduled");
             Ok(condition(&pod, "PodScheduled")["message"].as_str().map(Into::into))
         })
     }

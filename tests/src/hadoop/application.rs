@@ -20,7 +20,7 @@ pub struct Application {
 impl Application {
     pub fn submit(queue: &str, priority: i32) -> Result<Self> {
         let id: String = serde_json::from_value(order(&format!("submit {queue} {priority}"))?)?;
-        let master = wait_for("a master", || {
+        let master = crate::set_up("a master", || {
             Ok(order(&format!("application {id}"))?["launched"].as_str().map(Into::into))
         })?;
         Ok(Self { id, master: Container::started(master)? })
@@ -39,7 +39,9 @@ impl Application {
     pub fn task(&self) -> Result<Container> {
         let before = self.started()?.len();
         self.ask()?;
-        Container::started(wait_for("a container", || Ok(self.started()?.get(before).cloned()))?)
+        Container::started(crate::set_up("a container", || {
+            Ok(self.started()?.get(before).cloned())
+        })?)
     }
 
     /// Waits until the master hears of its end, and returns the exit status and the diagnostics.
@@ -58,7 +60,7 @@ pub struct Container {
 impl Container {
     fn started(id: String) -> Result<Self> {
         let container = Self { id };
-        wait_until(&format!("{} to start", container.id), || Ok(container.is_running()))?;
+        crate::set_up_until(&format!("{} to start", container.id), || Ok(container.is_running()))?;
         Ok(container)
     }
 

@@ -96,13 +96,13 @@ impl YarnNode {
         order("activate 1")?;
         order("kill-all")?;
         let answers = |entry: fs::DirEntry| UnixStream::connect(entry.path()).is_ok();
-        wait_until("the containers to end", || {
+        crate::set_up_until("the containers to end", || {
             Ok(!fs::read_dir(CONTAINER_SOCKETS)?.flatten().any(answers))
         })?;
         if !kernel::read(RUNNING).is_ok_and(|it| it.ends_with(executor)) {
             node.start_node_manager(executor)?;
         }
-        wait_until("an empty node", || Ok(order("node")?["containers"] == 0))?;
+        crate::set_up_until("an empty node", || Ok(order("node")?["containers"] == 0))?;
         order(&format!("resize {} {} {}", CONFIGURED.0, CONFIGURED.1, i32::MAX))?;
         node.wait_for_size(CONFIGURED)?;
         Ok(node)
@@ -121,7 +121,7 @@ impl YarnNode {
                     .ok()
                     .is_none_or(|it| it.state == 'Z' && it.num_threads == 1)
             };
-            wait_until("the NodeManager to end", || Ok(is_gone()))?;
+            crate::set_up_until("the NodeManager to end", || Ok(is_gone()))?;
         }
         let log = File::options().create(true).append(true).open(NODE_MANAGER_LOG)?;
         let (began, from) = (Instant::now(), log.metadata()?.len() as usize);

@@ -26,7 +26,7 @@ pub use boot::{Boot, Cpus};
 pub use image::System;
 pub use kernel::Kernel;
 pub use qemu::Qemu;
-pub use verdict::reason;
+pub use verdict::{failed_its_own_check, reason};
 
 const BOOT_DEADLINE: Duration = Duration::from_secs(120);
 const TRIAL_DEADLINE: Duration = Duration::from_secs(10);
@@ -168,7 +168,11 @@ impl Guest {
                 let verdict = verdict.with_console(&fs::read(&console)?);
                 fs::write(Self::log(&job.name), &output)?;
                 println!("{} ... {verdict} in {} s", job.name, began.elapsed().as_secs());
-                if verdict != if job.unguarded { Verdict::Failed } else { Verdict::Passed } {
+                let is_right = match job.unguarded {
+                    true => verdict == Verdict::Failed && failed_its_own_check(&output),
+                    false => verdict == Verdict::Passed,
+                };
+                if !is_right {
                     print!("{output}");
                     println!("The console log is {}", console.display());
                     wrong.push(format!("{} {verdict}{}", job.name, reason(&output)));

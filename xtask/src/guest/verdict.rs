@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 /// The guest's init writes it, followed by `pass` or `fail`, after each job.
 const MARKER: &str = "LEVEE-VERDICT ";
+const UNMET: &str = "expectation not met: ";
 const KERNEL_TROUBLE: [&str; 4] = ["Kernel panic", "BUG: ", "Oops: ", "general protection fault"];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -56,6 +57,13 @@ pub fn await_for(
     }
 }
 
+/// Whether a scenario failed at one of its own assertions or expectations, and not while it was
+/// being set up. The harness marks the checks that it makes for a scenario with [`UNMET`].
+pub fn failed_its_own_check(output: &str) -> bool {
+    let panicked_in = |program| output.contains(&format!(" panicked at tests/{program}/"));
+    output.contains(UNMET) || ["scenarios", "kubernetes", "yarn"].into_iter().any(panicked_in)
+}
+
 /// What a failed job gave as its reason, for a summary.
 pub fn reason(output: &str) -> String {
     let is_other = |line: &&str| !line.starts_with("Error: ") && !line.contains(" panicked at ");
@@ -79,6 +87,19 @@ mod tests {
         assert_eq!(verdict(&["LEVEE-VERDICT fail"], Timeout), Verdict::Failed);
         assert_eq!(verdict(&["test result: ok"], Timeout), Verdict::Hung);
         assert_eq!(verdict(&["test result: ok"], Disconnected), Verdict::Missing);
+    }
+
+    #[test]
+    fn a_failure_to_set_a_scenario_up_is_not_its_own_check() {
+        for (output, is_own) in [
+            ("thread 'line::x' (7) panicked at tests/scenarios/line.rs:12:5:", true),
+            ("Error: expectation not met: gave up waiting for a record of evict", true),
+            ("Error: gave up waiting for the agent to be ready", false),
+            ("Error: No such file or directory (os error 2)", false),
+            ("thread 'line::x' (7) panicked at tests/src/node.rs:40:9:", false),
+        ] {
+            assert_eq!(failed_its_own_check(output), is_own, "{output}");
+        }
     }
 
     #[test]

@@ -100,7 +100,11 @@ pub fn carry_out(plan: &Plan) -> Result<()> {
             fs::write(Guest::log(name), &output)?;
             let verdict = if done.status.success() { "passed" } else { "failed" };
             println!("{name} ... {verdict} in {} s", began.elapsed().as_secs());
-            if done.status.success() == plan.unguarded {
+            let is_right = match plan.unguarded {
+                true => !done.status.success() && guest::failed_its_own_check(&output),
+                false => done.status.success(),
+            };
+            if !is_right {
                 print!("{output}");
                 wrong.push(format!("{name} {verdict}{}", guest::reason(&output)));
             }
