@@ -17,7 +17,7 @@ fn reports_a_victim_but_changes_nothing_and_leaves_nothing() -> Result<()> {
     job.run(Load::bulk(mib(400)))?;
 
     until("a would-be victim", || {
-        Ok(levee.command("audit")?.contains("would have ended dry/job"))
+        Ok(levee.command("audit")?.contains("would have evicted dry/job"))
     })?;
     assert!(job.is_untouched()? && job.read("cpu.idle")? == "0");
     assert_eq!(cluster.agents_writes()?, writes);

@@ -57,7 +57,7 @@ fn the_reclaimed_model_follows_online_use_and_a_plan_can_leave_too_little() -> R
     let plan = "[[capacity.plan]]\nname = 'launch'\ntime_zone = 'Asia/Shanghai'\ncpu = '100m'";
     agent.reload(&format!("{config}{plan}"))?;
     agent.wait_for_taint("low-resource", true)?;
-    assert!(levee("status")?.contains("Offers:  0.1 cores"));
+    assert!(levee("status")?.contains("may be given 0.1 cores"));
     agent.reload(&config)?;
     agent.wait_for_taint("low-resource", false)
 }

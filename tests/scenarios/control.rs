@@ -70,6 +70,7 @@ fn need_to_stop_drains_then_stops_offline_work_and_runs_the_command_once() -> Re
     polite.wait_until_asked_to_leave()?;
     stubborn.wait_until_evicted()?;
     wait_until("the stop command", || Ok(node.agent()?.records(&["stop-command"])?.len() == 2))?;
+    node.agent()?.ensure_replays("stop-command")?;
     let node = node.guard(config)?;
     node.agent()?.watch_for(2)?;
     assert_eq!(kernel::read("/tmp/stopped")?, "stopped");

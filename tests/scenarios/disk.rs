@@ -111,7 +111,7 @@ fn withdraws_a_throttle_that_stalls_the_journal() -> Result<()> {
 
     let withdrawal = agent.wait_for_record("unthrottle")?;
 
-    assert!(withdrawal["summary"].to_string().contains("holds up online writes"), "{withdrawal}");
+    assert!(withdrawal["summary"].to_string().contains("delays online writes"), "{withdrawal}");
     agent.watch_for(5)?;
     assert_eq!(writer.get("io.max")?, "");
     assert!(agent.victims()?.is_empty() && service.is_running());

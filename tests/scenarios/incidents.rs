@@ -32,7 +32,7 @@ fn an_eviction_has_one_id_in_the_log_its_explanation_and_its_recording() -> Resu
         agent.log()?.lines().map(|it| Ok(serde_json::from_str(it)?)).collect::<Result<Vec<Value>>>()
     };
     let line = wait_for("the log", || Ok(lines()?.into_iter().find(|it| it["id"] == *id)))?;
-    assert!(line["message"].to_string().contains("ended batch/runaway"), "{line}");
+    assert!(line["message"].to_string().contains("evicted batch/runaway"), "{line}");
     agent.ensure_replays("evict")?;
     let account = levee(&format!("explain {id}"))?;
     println!("{account}");

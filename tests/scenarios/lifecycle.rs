@@ -66,16 +66,16 @@ fn finds_the_offender_while_cgroups_come_and_go() -> Result<()> {
 }
 
 #[test]
-fn leaves_alone_the_heir_to_a_held_process_id() -> Result<()> {
+fn leaves_alone_a_process_that_reuses_a_held_pid() -> Result<()> {
     let node = tight_node()?.guard("")?;
     let offender = lasting_hold(&node)?;
     offender.signal(Signal::SIGKILL)?;
     offender.wait_until_exited()?;
     kernel::write("/proc/sys/kernel/ns_last_pid", offender.pid() - 1)?;
-    let heir = node.idle("service")?;
-    assert_eq!(heir.pid(), offender.pid());
+    let successor = node.idle("service")?;
+    assert_eq!(successor.pid(), offender.pid());
     // Stopped by someone else, so that a stray SIGCONT would show as well as a SIGKILL.
-    heir.signal(Signal::SIGSTOP)?;
+    successor.signal(Signal::SIGSTOP)?;
 
     let agent = node.agent()?;
     agent.signal(Signal::SIGCONT)?;
@@ -83,12 +83,12 @@ fn leaves_alone_the_heir_to_a_held_process_id() -> Result<()> {
     assert!(agent.victims()?.is_empty());
     assert_eq!(agent.metric("levee_holds_total", &[])?, 1.0);
     assert_eq!(agent.metric("levee_held_processes", &[])?, 0.0);
-    assert!(heir.is_stopped());
+    assert!(successor.is_stopped());
     Ok(())
 }
 
 #[test]
-fn leaves_alone_the_heir_to_a_cgroups_name() -> Result<()> {
+fn leaves_alone_a_cgroup_that_reuses_a_name() -> Result<()> {
     let node = tight_node()?.guard("")?;
     let offender = lasting_hold(&node)?;
     node.agent()?.end(Signal::SIGKILL)?;
@@ -96,13 +96,13 @@ fn leaves_alone_the_heir_to_a_cgroups_name() -> Result<()> {
     offender.wait_until_exited()?;
     fs::remove_dir(kernel::cgroup("batch/offender"))?;
     fs::remove_dir(kernel::cgroup("batch"))?;
-    let heir = node.idle("batch/offender")?;
-    heir.signal(Signal::SIGSTOP)?;
-    wait_until("the stop", || Ok(heir.is_stopped()))?;
+    let successor = node.idle("batch/offender")?;
+    successor.signal(Signal::SIGSTOP)?;
+    wait_until("the stop", || Ok(successor.is_stopped()))?;
 
     assert!(levee("reset")?.contains("Resumed 0"));
 
-    assert!(heir.is_stopped());
+    assert!(successor.is_stopped());
     Ok(())
 }
 
@@ -118,16 +118,16 @@ fn a_dying_victims_kill_does_not_reach_a_new_cgroup_of_its_name() -> Result<()> 
     run("fsfreeze --unfreeze /scratch")?;
     victim.wait_until_evicted()?;
     fs::remove_dir(kernel::cgroup("batch/job"))?;
-    let heir = node.after("batch/job", Load::resident(mib(10)))?;
+    let successor = node.after("batch/job", Load::resident(mib(10)))?;
 
     agent.signal(Signal::SIGCONT)?;
 
     assert_eq!(agent.victims()?, ["batch/job"]);
     // It has the victim's name, so it may first have to wait out that job's back-off.
-    wait_until("the new job to run", || Ok(heir.is_running()))?;
+    wait_until("the new job to run", || Ok(successor.is_running()))?;
     // Nor does it inherit the victim's place in the ledger.
-    heir.start(Load::growing())?;
-    heir.wait_until_evicted()
+    successor.start(Load::growing())?;
+    successor.wait_until_evicted()
 }
 
 #[test]

@@ -241,7 +241,8 @@ impl Agent {
                 let id = text(&serde_json::from_str::<Value>(line)?["id"]);
                 let report = levee_json(&format!("replay {id}"))?;
                 crate::expect!(report["differing"] == 0, "the replay differs: {report}");
-                let mut decisions = report["decisions"].as_array().into_iter().flatten();
+                let lists = ["decisions", "node_decisions"].map(|key| report[key].as_array());
+                let mut decisions = lists.into_iter().flatten().flatten();
                 found |= decisions.any(|it| it["action"] == action);
             }
             Ok(found)

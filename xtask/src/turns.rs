@@ -19,7 +19,7 @@ const TURNS: usize = 6;
 const ALWAYS: &[&str] = &[
     // Online work is never signalled, throttled or evicted.
     "operating::never_touches_online_work",
-    "lifecycle::leaves_alone_the_heir_to_a_held_process_id",
+    "lifecycle::leaves_alone_a_process_that_reuses_a_held_pid",
     // No hold or throttle outlives its reason.
     "faults::crashes::nothing_outlives_a_kill",
     "field::recovery::a_freeze_is_undone",

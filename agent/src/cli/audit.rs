@@ -20,16 +20,16 @@ use crate::sys::state_dir::StateDir;
 pub struct Arguments {
     #[command(flatten)]
     location: Location,
-    /// Only this job or workload. The last part of its name will do, and so will a pattern with `*`
+    /// Show only this job or workload: its full name, the last part of it, or a pattern with `*`
     #[arg(long, value_name = "NAME")]
     job: Option<String>,
-    /// Only these actions, with commas between them
+    /// Show only these actions, with commas between them
     #[arg(long, value_enum, value_delimiter = ',', ignore_case = true)]
     action: Vec<Action>,
-    /// Only from this time on: 10m for ten minutes ago, or 2026-05-04 13:00, in UTC unless it says
+    /// Start at this time: 10m for ten minutes ago, or 2026-05-04 13:00 (UTC, unless a zone is given)
     #[arg(long, value_name = "TIME", value_parser = time)]
     since: Option<Timestamp>,
-    /// Only up to this time
+    /// End at this time, written as for --since
     #[arg(long, value_name = "TIME", value_parser = time)]
     until: Option<Timestamp>,
     /// Print one JSON object on each line
@@ -68,7 +68,7 @@ pub fn run(
     Ok(())
 }
 
-/// The whole log. A line that cannot be understood is reported, and skipped.
+/// Reads the whole log. A line that cannot be understood is reported, and skipped.
 pub fn read(dir: &StateDir) -> Result<Vec<Record>> {
     ensure!(
         [&dir.durable, &dir.runtime].iter().any(|dir| dir.try_exists().unwrap_or(true)),
@@ -80,7 +80,7 @@ pub fn read(dir: &StateDir) -> Result<Vec<Record>> {
     Ok(audit_log::read(&dir.audit_log())?.into_iter().filter_map(report).collect())
 }
 
-/// Some records, such as holds, name only the workload. Other records say whose that is.
+/// Some records, such as holds, name a workload but not its job, which is taken from other records.
 fn keep_job(records: &mut Vec<Record>, wanted: &str) {
     let pattern = glob::Pattern::new(wanted).ok();
     let fits = |text: &str| text == wanted || pattern.as_ref().is_some_and(|it| it.matches(text));

@@ -24,9 +24,10 @@ use crate::sys::state_dir::{self, Lock, StateDir};
 pub struct TaintArguments {
     #[command(flatten)]
     location: Location,
-    /// oom, high-load, high-disk, low-resource, or need-to-stop, which also drains the node
+    /// One of oom, high-load, high-disk, low-resource and need-to-stop. The last also evicts all
+    /// offline work once the drain period is over
     taint: Taint,
-    /// Clear it. Its rule sets it again if the cause lasts
+    /// Clear the taint instead of setting it. Levee sets it again if its cause lasts
     #[arg(long)]
     clear: bool,
 }
@@ -35,11 +36,11 @@ pub struct TaintArguments {
 pub struct ResetArguments {
     #[command(flatten)]
     location: Location,
-    /// Clear the taints and the capacity too
+    /// Also clear the taints, and the capacity that is offered to the scheduler
     #[arg(long)]
     all: bool,
-    /// Leave an agent that is enforcing alone. For a supervisor, whose own agent may have failed to
-    /// start because another runs
+    /// Do nothing if an enforcing agent is running. This is for service managers, whose own agent
+    /// may have failed to start because another one runs
     #[arg(long, conflicts_with = "all")]
     if_stopped: bool,
 }
@@ -48,10 +49,11 @@ pub struct ResetArguments {
 pub struct AllowArguments {
     #[command(flatten)]
     location: Location,
-    /// Such as 8 or 500m [default: all that the scope's own limit allows]
+    /// The CPU that the scope may use, such as 8 or 500m [default: all that the scope's own limit allows]
     #[arg(long, value_name = "CORES")]
     cpu: Option<Millicores>,
-    /// Such as 32GiB. Offline work is evicted at once to keep within it [default: as for --cpu]
+    /// The memory that the scope may use, such as 32GiB. Offline work is evicted at once to keep
+    /// within it [default: all that the scope's own limit allows]
     #[arg(long, value_name = "SIZE")]
     memory: Option<Bytes>,
 }
@@ -88,7 +90,7 @@ pub fn pause(location: Location, paused: bool, out: &mut impl Write) -> Result<(
     Ok(writeln!(out, "{text}{note}")?)
 }
 
-/// Returns what the operator should also know.
+/// Returns a note for the operator, if there is more to say than that the command has worked.
 fn deliver(dir: &StateDir, command: Command) -> Result<&'static str> {
     // A mistyped directory must not look like success.
     let is_known = !dir.is_chosen() || dir.runtime.try_exists().unwrap_or(true);

@@ -17,6 +17,7 @@ use crate::platform::{PLATFORMS, Platform};
 
 #[derive(Args)]
 pub struct Arguments {
+    /// The configuration file to check
     file: PathBuf,
     /// Print JSON
     #[arg(long)]

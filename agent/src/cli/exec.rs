@@ -25,7 +25,7 @@ use crate::model::status::Status;
 use crate::serve::socket;
 use crate::sys::state_dir::StateDir;
 
-/// `EX_TEMPFAIL`, then the shell's codes for a command that cannot be run or found.
+/// The exit codes: `EX_TEMPFAIL`, then the shell's for a command that cannot be run or found.
 const TAINTED: u8 = 75;
 const CANNOT_RUN: u8 = 126;
 const NOT_FOUND: u8 = 127;
@@ -36,15 +36,16 @@ const RETRY: Duration = Duration::from_secs(1);
 pub struct Arguments {
     #[command(flatten)]
     location: Location,
-    /// Wait for the taints to clear instead of refusing: for ever, or as in --wait=10m
+    /// If the node is tainted, wait until it is not. Give a limit as in --wait=10m
     #[arg(long, value_name = "DURATION", num_args = 0..=1, require_equals = true)]
     wait: Option<Option<Span>>,
-    /// Which of the agent's offline roots to run below [default: the first]
+    /// The offline cgroup to run the command under, if the agent has several [default: the first]
     #[arg(long, value_name = "CGROUP")]
     offline: Option<PathPattern>,
     /// The workload's name [default: levee-exec-PID]
     #[arg(long, value_parser = plain_name)]
     name: Option<String>,
+    /// The program to run, and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
     command: Vec<OsString>,
 }
@@ -89,7 +90,7 @@ fn taints(status: &Status) -> String {
     taints.collect::<Vec<_>>().join("; ")
 }
 
-/// The first status without a taint, or the last before the wait was over.
+/// Returns the first status without a taint, or the last status if the wait runs out.
 fn await_admission(dir: &StateDir, wait: Option<Option<Span>>) -> Result<Status> {
     let (began, mut status) = (Instant::now(), socket::ask(dir, &Command::Status)?);
     let may_wait = || wait.is_some_and(|most| most.is_none_or(|most| began.elapsed() < most.0));

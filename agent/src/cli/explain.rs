@@ -13,12 +13,12 @@ use crate::model::audit::Record;
 use crate::record::account::Account;
 use crate::record::flight;
 
-/// Of the same workload's other records, on each side.
+/// How many of the same workload's records are shown before the action, and how many after it.
 const MAX_RELATED: usize = 5;
 
 #[derive(Args)]
 pub struct Arguments {
-    /// From `levee audit`, the log, or a Kubernetes Event
+    /// The action's id, from `levee audit`, the agent's log or a Kubernetes Event
     id: String,
     #[command(flatten)]
     location: Location,

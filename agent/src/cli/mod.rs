@@ -28,7 +28,8 @@ const FILES: &str = "The configuration is /etc/levee/levee.toml, the audit log a
 
 /// Guards online services against the batch work that shares their host.
 ///
-/// With no command it runs the agent, which guards `offline.slice` whenever that exists.
+/// Levee calls batch work "offline". With no command it runs the agent, which by default treats
+/// everything in `offline.slice` as batch work, and touches nothing else.
 #[derive(Parser)]
 #[command(name = "levee", version, after_long_help = FILES)]
 pub struct Cli {
@@ -42,46 +43,47 @@ enum Command {
     Run(run::Arguments),
     /// Check a configuration file, and show what it would do on this host
     Check(check::Arguments),
-    /// Show what this host has and lacks, changing nothing. Fails if it cannot be protected
+    /// Check that this host has what Levee needs, without changing it. Fails if it cannot be protected
     Doctor(doctor::Arguments),
-    /// Show what the running agent sees. Exits with 3 while the node is tainted
+    /// Show memory, workloads and limits as the running agent sees them. Exits with 3 while the
+    /// node is tainted (closed to new batch work)
     Status(status::Arguments),
-    /// Watch headroom, workloads and actions as they change
+    /// Watch spare memory, workloads and Levee's actions, live
     Top(top::Arguments),
-    /// Show what agents have done, and why
+    /// List what Levee has done on this host, and why
     Audit(audit::Arguments),
-    /// Show one action's rule, figures and candidates in full
+    /// Explain one action: its rule, the measurements, and why each workload was chosen or spared
     Explain(explain::Arguments),
     /// Run a recorded incident through a configuration, and show which decisions would differ
     Replay(replay::Arguments),
-    /// Run a command as offline work. Exits with 75 while the node is tainted
+    /// Run a command as offline (batch) work. Exits with 75, and runs nothing, while the node is tainted
     Exec(exec::Arguments),
     /// Set or clear a taint, which keeps new offline work off the node
     Taint(change::TaintArguments),
-    /// Tell an agent with a scope how much CPU and memory the host allows it
+    /// Tell an agent that runs with --scope how much CPU and memory its scope may use
     Allow(change::AllowArguments),
     /// Print the node's attributes and taints, as a YARN NodeManager's attribute script
     Attributes(attributes::Arguments),
-    /// Stop holding, throttling and evicting, through restarts too
+    /// Stop holding, throttling and evicting until `levee resume`, even across restarts
     Pause(Location),
-    /// End a pause
+    /// Start enforcing again after `levee pause`
     Resume(Location),
-    /// Undo whatever an agent has left held or throttled
+    /// Resume and unthrottle any work that an agent has left held or throttled
     Reset(change::ResetArguments),
-    /// Once the agents have gone, remove all that they left on this host or in a cluster
+    /// Remove Levee's state from this host, or from a cluster's nodes. Stop the agents first
     Uninstall(uninstall::Arguments),
 }
 
 #[derive(Args)]
 struct Location {
-    /// The agent's state directory, if it was given one
+    /// The agent's state directory. Needed only if the agent was started with --state-dir
     #[arg(long, value_name = "DIR")]
     state_dir: Option<PathBuf>,
 }
 
 impl Location {
-    /// The flag, or else the default file's setting. These commands are for emergencies too, so a
-    /// broken file only means the default place.
+    /// Uses the flag, or else the default configuration file's setting. These commands must work in
+    /// an emergency, so a broken file is no error: the default directory is used.
     fn resolve(self) -> StateDir {
         let configured = || Config::read(Path::new(DEFAULT_FILE)).ok()?.state_dir;
         StateDir::new(self.state_dir.or_else(configured).as_deref())

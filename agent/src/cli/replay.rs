@@ -70,7 +70,7 @@ pub fn run(arguments: Arguments, out: &mut impl Write) -> Result<()> {
     Ok(())
 }
 
-/// `name` is that of the configuration that was tried.
+/// `name` is the file name of the configuration that was tried, if it is not the recorded one.
 fn print(
     recording: &Recording,
     comparisons: &[Comparison],

@@ -22,13 +22,13 @@ pub struct Arguments {
     /// The configuration [default: /etc/levee/levee.toml, if it exists]
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
-    /// A cgroup, such as batch.slice, each child of which is an offline workload; may be repeated
+    /// Treat each child of this cgroup, such as batch.slice, as an offline (batch) workload. May be repeated
     #[arg(long, value_name = "CGROUP")]
     offline: Vec<PathPattern>,
     /// Memory that offline work may never take, such as 512MiB or 5%
     #[arg(long, value_name = "SIZE")]
     memory_reserve: Option<Amount>,
-    /// Guard this Kubernetes node, which NODE_NAME names, through the pod's account or KUBECONFIG
+    /// Guard the Kubernetes node named by NODE_NAME, using the pod's service account or KUBECONFIG
     #[arg(long)]
     kubernetes: bool,
     /// Treat this cgroup as the node, and touch nothing outside it; `..` is the agent's parent
@@ -43,13 +43,13 @@ pub struct Arguments {
     /// One directory for the agent's files [default: /run/levee and /var/lib/levee]
     #[arg(long, value_name = "DIR")]
     state_dir: Option<PathBuf>,
-    /// Decide and report, but signal and throttle nothing
+    /// Report what Levee would do, but never signal, freeze or throttle anything
     #[arg(long)]
     dry_run: bool,
-    /// error, warn, info or debug, which adds the probes' diagnostics [default: info]
+    /// One of error, warn, info and debug. The last adds the eBPF probes' diagnostics [default: info]
     #[arg(long, value_name = "LEVEL")]
     log_level: Option<Level>,
-    /// text, or json for one object on each line [default: text]
+    /// Either text, or json for one object on each line [default: text]
     #[arg(long, value_name = "FORMAT")]
     log_format: Option<LogFormat>,
 }

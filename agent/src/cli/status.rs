@@ -52,7 +52,13 @@ fn write(status: Status, out: &mut impl Write) -> io::Result<()> {
         .iter()
         .try_for_each(|name| writeln!(out, "Memory:  {name} cannot be read"))?;
     if let Some(it) = &status.capacity {
-        writeln!(out, "Offers:  {} ({} model; {})", it.offered, it.model, it.grounds())?;
+        writeln!(
+            out,
+            "Batch:   may be given {} in all ({}; {} model)",
+            it.offered,
+            it.grounds(),
+            it.model
+        )?;
     }
     for volume in &status.scratch {
         let inodes = status.scratch_inodes.iter().find(|it| it.device == volume.device);
@@ -80,36 +86,36 @@ fn write(status: Status, out: &mut impl Write) -> io::Result<()> {
         if taints.is_empty() { "none".into() } else { taints.join("; ") }
     )?;
     let probes: Vec<_> =
-        status.probes.iter().map(|it| format!("{} by {}", it.probe, it.mechanism)).collect();
-    writeln!(out, "Signals: {}", probes.join(", "))?;
+        status.probes.iter().map(|it| format!("{} ({})", it.probe, it.mechanism)).collect();
+    writeln!(out, "Probes:  {}", probes.join(", "))?;
     writeln!(
         out,
-        "Actions: {} evicted, {} only observed, {} stuck; {} holds, {} in force",
+        "Evicted: {} since the agent started; {} more only reported; {} killed but still running",
         totals.evictions.values().sum::<u64>(),
         totals.observed_evictions.values().sum::<u64>(),
         memory.stuck_victims,
-        memory.holds_total,
-        memory.held_processes
     )?;
+    let (holds, held) = (memory.holds_total, memory.held_processes);
+    writeln!(out, "Held:    {holds} time(s) since the agent started; {held} process(es) now")?;
     status.warnings.iter().try_for_each(|warning| writeln!(out, "Warning: {warning}"))?;
     writeln!(out, "\n{}", workloads(status.snapshot.workloads.clone()))
 }
 
 fn describe(PoolStatus { pool, outlook, unrelieved, .. }: &PoolStatus) -> String {
     let mut text = format!(
-        "{} has {} of headroom ({} of {} available, reserve {})",
+        "{} has {} of headroom: {} of {} is available, less a reserve of {}",
         pool.name,
         pool.headroom(),
         pool.available_bytes,
         pool.total_bytes,
         pool.reserve_bytes
     );
-    text.extend(outlook.drop_off.map(|cause| format!("; DropOff ({cause})")));
+    text.extend(outlook.drop_off.map(|cause| format!("; memory is short (DropOff: {cause})")));
     text.extend(unrelieved.then_some("; no eviction can restore the reserve"));
     text
 }
 
-/// Offline first, then by memory.
+/// Makes the table of workloads: the offline ones first, and then by their memory.
 fn workloads(mut samples: Vec<Sample>) -> String {
     samples.sort_by_key(|it| {
         (it.workload.offline.is_none(), Reverse(it.memory.map(|usage| usage.total())))

@@ -22,13 +22,15 @@ const PATIENCE: Duration = Duration::from_secs(60);
 pub struct Arguments {
     #[command(flatten)]
     location: Location,
-    /// Leave this host's audit log and recordings
+    /// Keep this host's audit log and recordings
     #[arg(long)]
     keep_audit_log: bool,
-    /// Instead, take Levee's taints, labels, conditions and resources off every node of a cluster
+    /// Instead of cleaning this host, remove Levee's taints, labels, conditions and resources from
+    /// every node of a cluster
     #[arg(long, conflicts_with_all = ["state_dir", "keep_audit_log"])]
     kubernetes: bool,
-    /// A pod, as JSON, to run once on each node that had any of those, or that its nodeSelector picks
+    /// With --kubernetes: a clean-up pod, as JSON, to run once on each node that Levee had marked
+    /// or that the pod's nodeSelector picks
     #[arg(long, value_name = "JSON", requires = "kubernetes")]
     node_pod: Option<String>,
 }

@@ -8,10 +8,10 @@ use crate::model::audit::grounds::{milliseconds, part};
 use crate::model::audit::{Action, Record};
 
 pub struct Account {
-    /// With what it does.
+    /// The rule's name, and what it does.
     pub rule: Option<String>,
     pub figures: Vec<(String, String)>,
-    /// By [`Self::COLUMNS`].
+    /// One row for each candidate, with the columns of [`Self::COLUMNS`].
     pub candidates: Vec<[String; 4]>,
 }
 
@@ -52,15 +52,17 @@ fn purpose(action: Action, rule: &str) -> Option<&'static str> {
             Rule::Stall => "evicts work that grew while online work stalled on memory",
             Rule::Reclaim => "evicts work that grows while the kernel cannot reclaim memory",
             Rule::Suspect => "evicts the likeliest taker of memory that no cgroup is charged for",
-            Rule::Overrun => "ends work that goes on allocating while it is held",
+            Rule::Overrun => "kills work that goes on allocating while it is held",
             Rule::ExtremeKill => {
-                "ends the largest offline workload, even a protected one, when nothing else would help"
+                "kills the largest offline workload, even a protected one, when nothing else would help"
             }
-            Rule::LastResort => "the probe kills a held allocator that is far past the line",
+            Rule::LastResort => {
+                "the eBPF probe kills a held process that has allocated far into the reserve"
+            }
             Rule::Cpu => {
-                "evicts when online work still waits for a CPU with the quota at its floor"
+                "evicts when online work still waits for a CPU with the quota at its lowest"
             }
-            Rule::Disk => "evicts when online IO is still slow with the cap at its floor",
+            Rule::Disk => "evicts when online IO is still slow with the IO limit at its lowest",
             Rule::Scratch => "evicts the job that uses most of a scratch disk that is nearly full",
             Rule::StopAll => "stops all offline work when evictions bring no relief",
             Rule::NeedToStop => "stops what is left at the end of an operator's drain",
@@ -111,12 +113,12 @@ fn why(one: &Considered, record: &Record) -> String {
     let figures = &record.figures;
     let has_grown = |it: &Considered| figures.grown_workload.as_ref() == Some(&it.name);
     let reason = match one.verdict {
-        Verdict::Chosen if is_throttle => "it has a real part in the harm",
-        Verdict::NotNeeded if is_throttle => "its part is too small to matter",
+        Verdict::Chosen if is_throttle => "it causes a real share of the harm",
+        Verdict::NotNeeded if is_throttle => "its share of the harm is too small to matter",
         Verdict::Chosen if by_overrun => "it overran its hold",
         Verdict::NotNeeded if by_overrun => "another overran its hold",
         Verdict::Chosen if rule == "suspect" => "it spent most time in the kernel",
-        Verdict::NotNeeded if rule == "suspect" => "another is likelier to be the taker",
+        Verdict::NotNeeded if rule == "suspect" => "another is likelier to have taken the memory",
         Verdict::Chosen if rule == "reclaim" => "it was growing",
         Verdict::NotNeeded if rule == "reclaim" => "one that was growing was enough",
         Verdict::Chosen if by_size => "it uses most",
@@ -142,7 +144,7 @@ fn why(one: &Considered, record: &Record) -> String {
         }
         Verdict::NotNeeded => "the others were enough",
         Verdict::WouldNotHelp if figures.unaccounted_bytes.is_some() => {
-            "its memory would only be taken too"
+            "whatever is taking the memory would take this too"
         }
         Verdict::WouldNotHelp => "it would give back too little",
         Verdict::Protected => "ordinary eviction skips it",

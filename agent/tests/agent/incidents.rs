@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::PathBuf;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::cli::levee;
 use crate::sample;
@@ -29,10 +29,14 @@ fn actions(filters: &[&str]) -> Vec<String> {
 
 /// Each decision as its change, its action and its workload.
 fn replay_with(config: &str) -> Vec<String> {
+    replay_of(EVICTION, config)
+}
+
+fn replay_of(recording: &str, config: &str) -> Vec<String> {
     let file = tempfile::NamedTempFile::new().unwrap();
     fs::write(&file, config).unwrap();
     let (_, text) =
-        run(&["replay", EVICTION, "--json", "--config", &file.path().to_string_lossy()]);
+        run(&["replay", recording, "--json", "--config", &file.path().to_string_lossy()]);
     let words = |it: &Value| {
         format!("{} {} {}", it["change"], it["action"], it["workload"]).replace('"', "")
     };
@@ -115,6 +119,39 @@ fn a_recording_of_format_1_replays_as_it_was_and_shows_what_another_configuratio
     assert_eq!(replay_with("cpu.mode = 'off'"), ["dropped throttle batch/leak", eviction]);
     let spared = replay_with("[[host.offline]]\ncgroup = 'batch/leak'\nprotected = true");
     assert_eq!(spared, [throttle, "dropped evict batch/leak", "added evict batch/ledger"]);
+}
+
+#[test]
+fn a_replay_tries_the_selectors_of_kubernetes_and_yarn() {
+    let pod = json!({"namespace": "etl", "marks": {"labels": {"levee.sh/class": "offline"}, "annotations": {}}});
+    let master = json!({"container": "container_1700000000000_0001_01_000001", "applications": {}});
+    let managers = "yarn.resource_managers = ['http://127.0.0.1:8088']\n";
+    let spared = ["dropped evict batch/leak", "added evict batch/ledger"];
+    for (platform, input, recorded, other) in [
+        ("kubernetes", pod, String::new(), "kubernetes.namespaces = ['other']"),
+        ("yarn", master, format!("{managers}yarn.protect_masters = false\n"), managers),
+    ] {
+        // The stored incident, as if the leak had been a pod or a container.
+        let inputs = json!({"672": [platform, input]});
+        let text = fs::read_to_string(recording()).unwrap();
+        let text = text.replacen(
+            r#""judged":{"#,
+            &format!(r#""judged":{{"selector_inputs":{inputs},"#),
+            1,
+        );
+        let text =
+            text.replacen("scratch.dirs", &(recorded.replace('\n', "\\n") + "scratch.dirs"), 1);
+        let file = tempfile::NamedTempFile::new().unwrap();
+        fs::write(&file, text).unwrap();
+        let replay = |config| replay_of(&file.path().to_string_lossy(), config);
+
+        assert!(replay(&recorded).contains(&"same evict batch/leak".into()), "{platform}");
+        assert!(
+            replay(other).ends_with(&spared.map(String::from)),
+            "{platform}: {:?}",
+            replay(other)
+        );
+    }
 }
 
 #[test]

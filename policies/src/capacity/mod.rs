@@ -22,7 +22,8 @@ use crate::units::{Amount, Bytes, Millicores, Moment, Name, Percent, Quantity};
 pub use plan::Plan;
 pub use settings::{Bounds, ByArchitecture, Model, Settings};
 
-/// Published ceilings, as times the physical size.
+/// The default CPU ceiling, as a multiple of the physical size. It and `MEMORY_CEILING` are
+/// published figures.
 const CPU_CEILING: f64 = 2.0;
 const MEMORY_CEILING: f64 = 1.5;
 const MEMORY_THRESHOLD: Percent = Percent(80.0);
@@ -81,12 +82,13 @@ impl From<drop_off::Cause> for Alarm {
     }
 }
 
-/// Of one resource, in cores or in bytes.
+/// The use of one resource, in cores or in bytes.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Use {
     pub node: f64,
     pub offline: f64,
-    /// Set aside for online workloads with cores of their own, and how much of that they use.
+    /// The amount set aside for online workloads with cores of their own. `dedicated_used` is how
+    /// much of it they use.
     pub dedicated: f64,
     pub dedicated_used: f64,
 }
@@ -112,13 +114,13 @@ pub struct Input<'a> {
     pub architecture: &'a str,
     /// The default reservation of memory.
     pub reserve: Bytes,
-    /// The means of the last `seconds`.
+    /// The mean CPU use over the last `seconds`. `memory` covers the same time.
     pub cpu: Use,
     pub memory: Use,
     pub seconds: f64,
     pub cpu_alarm: Option<Alarm>,
     pub memory_alarm: Option<Alarm>,
-    /// A taint other than LowResource, which capacity itself causes, is set.
+    /// Whether a taint is set, other than LowResource, which capacity itself causes.
     pub tainted: bool,
     pub time: Timestamp,
 }
@@ -128,11 +130,11 @@ pub struct Capacity {
     pub model: Model,
     pub physical: Resources,
     pub configured: Resources,
-    /// What use allows.
+    /// The capacity that measured use allows.
     pub earned: Resources,
-    /// That, within the plans in force.
+    /// The earned capacity, capped by the plans in force.
     pub planned: Resources,
-    /// That, or nothing while the node is tainted.
+    /// The capacity that the scheduler is offered: `planned`, or nothing while the node is tainted.
     pub offered: Resources,
     pub offline_use: Resources,
     pub cpu_verdict: Verdict,
@@ -141,13 +143,23 @@ pub struct Capacity {
 }
 
 impl Capacity {
-    /// The verdicts and the plans behind it, in words.
+    /// Says in words which way each offer is moving, and which capacity plans apply.
     pub fn grounds(&self) -> String {
         let plans: String = self.plans.iter().map(|name| format!(", plan {name}")).collect();
-        format!("CPU {}, memory {}{plans}", self.cpu_verdict, self.memory_verdict)
+        let trend = |verdict| match verdict {
+            Verdict::OverCommit => "rising",
+            Verdict::Keep => "steady",
+            Verdict::DropOff => "falling",
+        };
+        format!(
+            "CPU offer {}, memory offer {}{plans}",
+            trend(self.cpu_verdict),
+            trend(self.memory_verdict)
+        )
     }
 
-    /// The offline use that the node owes to overcommit, given what its scheduler has allocated.
+    /// Returns the part of offline use that overcommit has made possible, given what the scheduler
+    /// has allocated.
     pub fn gain(&self, allocated: Resources) -> Resources {
         let gain = |of: fn(&Resources) -> f64| {
             let extra = Percent::ratio(of(&allocated) - of(&self.configured), of(&allocated));
@@ -172,7 +184,7 @@ impl State {
     }
 }
 
-/// `None` while the rule is off.
+/// Updates both resources and returns the node's capacity, or `None` while the rule is off.
 pub fn step(
     state: &mut State,
     settings: &Settings,

@@ -196,7 +196,10 @@ fn bystanders_are_not_fed_one_by_one_to_memory_that_nobody_is_charged_for() -> R
 
     assert_eq!(bystanders.iter().filter(|it| it.is_dead()).count(), 1);
     let report = node.agent()?.wait_for_record("no-relief")?;
-    assert!(report["summary"].to_string().contains("no cgroup is charged for"), "{report}");
+    assert!(
+        report["summary"].to_string().contains("without being charged to any cgroup"),
+        "{report}"
+    );
     node.agent()?.wait_for_taint("oom", true)
 }
 

@@ -33,10 +33,9 @@ fn guards_offline_slice(node: &Node) -> Result<()> {
     start("runaway", "offline.slice", "1200m")?;
     was_killed("runaway")?;
     run("systemctl reset-failed")?;
-    wait_until(
-        "the record",
-        || Ok(levee("audit --job runaway --action evict")?.contains("ended")),
-    )?;
+    wait_until("the record", || {
+        Ok(levee("audit --job runaway --action evict")?.contains("evicted"))
+    })?;
     assert!(service.is_running() && node.kernel_oom_kills()? == 0);
     Ok(())
 }

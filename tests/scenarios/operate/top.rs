@@ -48,7 +48,7 @@ fn shows_who_waits_behind_whom_sorts_and_outlasts_the_agent() -> Result<()> {
     node.start("batch/runaway", Load::growing())?.wait_until_evicted()?;
     let id = text(&node.agent()?.wait_for_record("evict")?["id"]);
     let screen = wait_for_screen("the eviction", |it| {
-        it.contains(&format!("{id} evict ended batch/runaway"))
+        it.contains(&format!("{id} evict evicted batch/runaway"))
     })?;
     println!("{screen}");
     assert!(["Headroom", "Capacity", "Taints", "q quit"].iter().all(|it| screen.contains(it)));

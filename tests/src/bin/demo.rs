@@ -37,7 +37,9 @@ fn main() -> Result<()> {
         row("Memory past the reserve", &|it| format!("{:.1} MiB", as_mib(it.overshoot.max(0)))),
     ];
     for (index, (name, _)) in with.survivors.iter().enumerate() {
-        rows.push(row(name, &|it| if it.survivors[index].1 { "survived" } else { "ended" }.into()));
+        rows.push(row(name, &|it| {
+            if it.survivors[index].1 { "survived" } else { "killed" }.into()
+        }));
     }
     println!("\n{}", table(["", "Without Levee", "With Levee"], rows));
     node.agent()?.settle()?;

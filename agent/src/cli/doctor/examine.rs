@@ -74,7 +74,7 @@ fn cgroups(root: &Cgroup) -> Vec<Finding> {
         Finding::optional(
             "memory controller",
             present(has("memory", "memory.stat")),
-            "workloads are weighed by their processes, and none is held",
+            "a workload's memory is added up from its processes, and no workload can be held",
             enable,
         ),
         Finding::optional(
@@ -152,12 +152,12 @@ fn process(config: &Config) -> Vec<Finding> {
     ]
 }
 
-/// Tried on a thread of its own, which ends at once.
+/// Tries real-time priority on a thread of its own, which ends at once.
 fn may_be_real_time() -> bool {
     std::thread::spawn(|| sys::set_real_time(gettid(), true).is_ok()).join().unwrap_or(false)
 }
 
-/// Judged by its nearest ancestor if it has yet to be made.
+/// A directory that does not exist yet is judged by its nearest ancestor.
 fn could_write_in(dir: &Path) -> Result<String> {
     let nearest = dir.ancestors().find(|it| it.exists()).unwrap_or(Path::new("."));
     access(nearest, AccessFlags::W_OK).with_context(|| nearest.display().to_string())?;
@@ -165,7 +165,7 @@ fn could_write_in(dir: &Path) -> Result<String> {
     Ok(format!("{} can be written", dir.display()))
 }
 
-/// They are loaded unarmed, and detached again.
+/// Loads the probes without letting them act, and detaches them again.
 fn probes(config: &Config, root: &Cgroup) -> Vec<Finding> {
     let fix = "run as root on a kernel that has BTF and allows BPF tracing; see [probes]";
     let finding = |it: &ProbeState| {

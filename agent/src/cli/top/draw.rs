@@ -17,7 +17,7 @@ use crate::model::status::PoolStatus;
 const COLUMN: u16 = 5;
 /// A graph of a share is never scaled to less, so that noise stays flat.
 const LEAST_SHARE: f64 = 0.1;
-/// Less than this is no wait worth naming.
+/// A wait below this share is too small to show whom it was behind.
 const LEAST_BLAME: f64 = 0.001;
 
 impl View {
@@ -180,7 +180,7 @@ fn list<'a>(title: &str, lines: Vec<Line<'a>>, nothing: &'a str) -> Paragraph<'a
         .block(section(title.into()))
 }
 
-/// Names differ most at their ends.
+/// Shortens a name from its start, since names differ most at their ends.
 fn tail(name: &Name, width: usize) -> String {
     match name.as_str().unicode_truncate_start(width) {
         (whole, _) if whole == name.as_str() => whole.into(),

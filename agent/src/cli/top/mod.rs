@@ -20,14 +20,14 @@ use crate::sys::state_dir::StateDir;
 
 pub use view::View;
 
-/// Under a tick, so that none is missed.
+/// The agent is asked more often than it ticks, so that no tick is missed.
 const POLL: Duration = Duration::from_millis(500);
 
 #[derive(Args)]
 pub(super) struct Arguments {
     #[command(flatten)]
     location: Location,
-    /// The signal to sort by. The arrow keys change it
+    /// The column to sort by. The arrow keys change it
     #[arg(long, value_enum, default_value = "memory", ignore_case = true)]
     sort: Signal,
     /// Print each workload's rates over one tick as JSON, and exit

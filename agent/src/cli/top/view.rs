@@ -13,25 +13,25 @@ use ratatui::crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
 use crate::model::rates::{Rates, Signal};
 use crate::model::status::Status;
 
-/// Ticks. More than a wide terminal's graph shows.
+/// How many ticks are kept, which is more than a wide terminal's graph shows.
 const HISTORY: usize = 200;
 const PAGE: usize = 10;
 
 /// One tick's point on each graph.
 pub(super) struct Point {
     pub(super) headroom: Option<f64>,
-    /// The worst online workload's shares.
+    /// The highest shares of time that any online workload has lost.
     pub(super) stall: Option<f64>,
     pub(super) blame: Option<f64>,
 }
 
 pub struct View {
     pub(super) status: Status,
-    /// Why that is not the latest.
+    /// Why the agent's latest status could not be read.
     pub(super) failure: Option<String>,
-    /// The last that the rows were made from.
+    /// The snapshot that the rows were last made from.
     pub(super) snapshot: Arc<Snapshot>,
-    /// In the order shown.
+    /// Each workload's rates, in the order shown.
     pub rows: Vec<Rates>,
     pub(super) history: VecDeque<Point>,
     pub(super) sort: Signal,

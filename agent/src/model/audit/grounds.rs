@@ -9,7 +9,7 @@ pub fn reason(rule: Rule, figures: &Figures) -> String {
     let standing = standing(figures);
     match rule {
         Rule::Reserve => match (&figures.repeat_offender, &figures.grown_workload) {
-            (Some(job), _) => format!("{standing}, and {job} has caused that again"),
+            (Some(job), _) => format!("{standing}, and {job} has caused such a shortage before"),
             (None, Some(grown)) => format!("{standing}, after {grown} grew"),
             (None, None) => standing,
         },
@@ -17,10 +17,12 @@ pub fn reason(rule: Rule, figures: &Figures) -> String {
             format!("it grew while the kernel failed to reclaim memory, although {standing}")
         }
         Rule::Suspect => {
-            format!("{standing}, and it was by far the busiest in the kernel meanwhile")
+            format!(
+                "{standing}, and it is the likeliest cause, having spent by far the most time in the kernel"
+            )
         }
         Rule::Slope => format!(
-            "{standing}, falling by {} a second with nothing to hold it",
+            "{standing}, falling by {} a second, and that growth cannot be held",
             figures.falling_bytes_per_second.unwrap_or_default()
         ),
         Rule::Stall => format!(
@@ -29,15 +31,18 @@ pub fn reason(rule: Rule, figures: &Figures) -> String {
             figures.stalled_percent.unwrap_or_default()
         ),
         Rule::Overrun => format!("it went on allocating while held, and {standing}"),
-        Rule::ExtremeKill => format!("{standing}, and ending unprotected work would not help"),
+        Rule::ExtremeKill => format!("{standing}, and evicting unprotected work would not help"),
         Rule::LastResort => format!(
-            "it went on allocating while held, so the probe killed it {} past the line",
+            "it went on allocating while held, so the eBPF probe killed it, {} into the reserve",
             figures.needed_bytes.unwrap_or_default()
         ),
         Rule::Cpu | Rule::Disk => {
-            format!("{}, with the throttle at its floor", describe_harm(figures))
+            format!(
+                "{}, although its throttle was already at the lowest allowed",
+                describe_harm(figures)
+            )
         }
-        Rule::StopAll => format!("{}, and evictions brought no relief", describe_harm(figures)),
+        Rule::StopAll => format!("{}, and evictions have not helped", describe_harm(figures)),
         Rule::Scratch if let Some(inodes) = &figures.inodes => format!(
             "its job is disk-heavy: it has {} inodes on {}, where {} of them are in use",
             figures.scratch_inodes.unwrap_or_default(),
@@ -52,18 +57,21 @@ pub fn reason(rule: Rule, figures: &Figures) -> String {
                 volume.used()
             )
         }),
-        Rule::NeedToStop => "the node needs to stop, and the drain period is over".into(),
+        Rule::NeedToStop => {
+            "an operator set the need-to-stop taint, and the drain period is over".into()
+        }
     }
 }
 
 pub fn standing(figures: &Figures) -> String {
     let mut text = figures.pool.as_ref().map(Pool::to_string).unwrap_or_default();
     if let Some(lead) = figures.lead_bytes {
-        text += &format!(", with offline work still growing within {lead} of it");
+        text += &format!(", with offline work still growing less than {lead} from the reserve");
     }
     if let Some(taken) = figures.unaccounted_bytes {
-        text +=
-            &format!(", with {taken} taken since earlier evictions that no cgroup is charged for");
+        text += &format!(
+            ", and since the earlier evictions {taken} has been taken without being charged to any cgroup"
+        );
     }
     if let Some(returning) = figures.returning_bytes.filter(|bytes| *bytes > Bytes::ZERO) {
         text += &format!(", with {returning} to come from earlier victims");
@@ -75,7 +83,7 @@ pub fn milliseconds(seconds: f64) -> String {
     format!("{:.1} ms", seconds * 1e3)
 }
 
-/// What it has to do with the shortage.
+/// Describes a candidate's part in a shortage: the memory it would free, or its share of the harm.
 pub fn part(Considered { relief_bytes, share_percent, .. }: &Considered) -> String {
     let relief = relief_bytes.map_or("unknown".into(), |bytes| bytes.to_string());
     share_percent.map_or(format!("{relief} to give back"), |share| format!("{share} of the cause"))

@@ -15,32 +15,51 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
 #[serde(rename_all = "kebab-case")]
 pub enum Action {
+    /// An offline workload was evicted.
     Evict,
+    /// A workload, perhaps a protected one, was killed because nothing gentler would help.
     ExtremeKill,
+    /// A workload was stopped briefly at the memory reserve, and then resumed.
     Hold,
+    /// A killed workload still has processes.
     Stuck,
+    /// A shortage goes on, and evicting would not end it.
     NoRelief,
+    /// Memory has become short, so the node offers less to batch work.
     DropOff,
+    /// Memory is no longer short.
     DropOffEnded,
+    /// The kernel's OOM killer killed a process.
     KernelOom,
+    /// A taint was set, which keeps new offline work away.
     Taint,
+    /// A taint was cleared.
     Untaint,
+    /// Holds and throttles that an earlier agent had left were undone.
     Undo,
-    /// The end of a graceful eviction that the victim did not heed in time.
+    /// A workload that had been asked to leave was killed.
     Kill,
+    /// An eviction was skipped because the eviction budget was used up.
     OverBudget,
-    /// The victim's platform did not let it go.
+    /// Kubernetes or YARN refused an eviction.
     Refused,
-    /// It had to go nonetheless.
+    /// A workload was removed in a memory emergency, although its platform had refused.
     Override,
-    /// Its platform could not be told in time that an eviction was no fault of the job.
+    /// The platform could not be told in time that an eviction was no fault of the job.
     Blamed,
+    /// A workload's CPU, disk IO or page cache was limited.
     Throttle,
+    /// A limit was lifted.
     Unthrottle,
+    /// The CPU or memory that the node offers to batch work has changed.
     Capacity,
+    /// The operator's stop command was started after a drain, or has finished.
     StopCommand,
+    /// An operator paused Levee.
     Pause,
+    /// An operator ended the pause.
     Resume,
+    /// The configuration was read again.
     Reload,
     /// A process that had stopped itself because of a hold was resumed.
     Repair,
@@ -53,7 +72,7 @@ pub enum Action {
 }
 
 impl Action {
-    /// Whether it is worth a recording.
+    /// Whether the action begins a recording.
     pub fn is_incident(self) -> bool {
         use Action::{
             Evict, ExtremeKill, KernelOom, NoRelief, NotThrottled, OverBudget, Refused, Stuck,
@@ -89,18 +108,18 @@ impl Display for Action {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Record {
     pub id: String,
-    /// RFC 3339.
+    /// When it happened, in RFC 3339.
     pub time: String,
     pub action: Action,
-    /// Decided, but by a dry run or an observing rule, so nothing was done.
+    /// The action was decided in a dry run or by an observing rule, so nothing was done.
     pub dry_run: bool,
-    /// It may have ended protected work.
+    /// The action may have killed protected work.
     pub risky: bool,
     pub rule: Option<String>,
     pub workload: Option<Name>,
     pub job: Option<Name>,
     pub summary: String,
-    /// From the probe's wake-up to the kill.
+    /// The time from the probe's alarm to the kill.
     pub reaction_seconds: Option<f64>,
     pub figures: Figures,
     pub candidates: Vec<Considered>,

@@ -22,12 +22,12 @@ impl Record {
     pub fn of_eviction(eviction: &Eviction, reaction: Option<Duration>) -> Self {
         let Eviction { victim, rule, mode, grace, case } = eviction;
         let dry_run = *mode != Mode::Enforce;
-        let verb = if dry_run { "would have ended" } else { "ended" };
+        let verb = if dry_run { "would have evicted" } else { "evicted" };
         let size = victim.relief().map_or("size unknown".into(), |bytes| bytes.to_string());
         let grace = if grace.is_zero() {
             String::new()
         } else {
-            format!(", {} of grace", humantime::format_duration(*grace))
+            format!(", with {} to exit", humantime::format_duration(*grace))
         };
         let why = reason(*rule, &case.figures);
         let summary = format!("{verb} {} ({size}{grace}): {why}", victim.workload.name);
@@ -44,8 +44,10 @@ impl Record {
     }
 
     pub fn of_no_relief(case: &Case, mode: Mode) -> Self {
-        let summary =
-            format!("{}, and no eviction would help; held work goes on", standing(&case.figures));
+        let summary = format!(
+            "{}, and no eviction would help, so held work is resumed",
+            standing(&case.figures)
+        );
         Self {
             dry_run: mode != Mode::Enforce,
             rule: Some(Rule::Reserve.to_string()),
@@ -80,7 +82,7 @@ impl Record {
 
     pub fn of_over_budget(eviction: &Eviction, settings: &eviction::Settings) -> Self {
         let summary = format!(
-            "spared {}, as the budget of {} eviction(s) in {} is spent: {}",
+            "spared {}, as the budget of {} eviction(s) in {} is used up: {}",
             eviction.victim.workload.name,
             settings.budget,
             settings.budget_period,
@@ -89,10 +91,10 @@ impl Record {
         Self { action: Action::OverBudget, summary, ..Self::of_eviction(eviction, None) }
     }
 
-    /// `why` is in the platform's words.
+    /// Records that a platform has refused an eviction. `why` is in the platform's words.
     pub fn of_platform_refusal(eviction: &Eviction, why: &str) -> Self {
         let summary = format!(
-            "spared {}, as its platform did not let it go ({}): {}",
+            "spared {}, as its platform refused the eviction ({}): {}",
             eviction.victim.workload.name,
             Name::new(why),
             reason(eviction.rule, &eviction.case.figures)
@@ -130,7 +132,7 @@ impl Record {
             Notice::Throttled(it, case) => {
                 let why = describe_harm(&case.figures);
                 let since = if case.figures.inherited.is_some() {
-                    " from its start, as earlier jobs were"
+                    " from its start, because earlier jobs had needed a limit"
                 } else {
                     ""
                 };
@@ -140,10 +142,12 @@ impl Record {
             }
             Notice::Lifted(it, lift) => {
                 let why = match lift {
-                    Lift::NeedEnded => "the need has ended",
-                    Lift::Expired => "it has expired",
+                    Lift::NeedEnded => "it is no longer needed",
+                    Lift::Expired => "it has expired, and is set again if the harm returns",
                     Lift::NoHelp => "online work did no better under it",
-                    Lift::MadeItWorse => "it holds up online writes, as when they share a journal",
+                    Lift::MadeItWorse => {
+                        "it delays online writes, as happens when both share a filesystem's journal"
+                    }
                 };
                 let summary = format!(
                     "{mood}lifted the limit of {} on {}: {why}",
@@ -167,7 +171,7 @@ impl Record {
         }
     }
 
-    /// In place of the record of a throttle that a rule has asked for.
+    /// Records that a throttle which a rule has asked for could not be set.
     pub fn of_failed_throttle(throttle: &Throttle, case: &Case, why: &str) -> Self {
         let Throttle { workload, limit } = throttle;
         let summary = format!(
@@ -187,7 +191,7 @@ impl Record {
 
     pub fn of_left_behind(workload: &Workload, left: Bytes, is_surprise: bool) -> Self {
         let why = match is_surprise {
-            true => "it was counted on, so something else must hold it",
+            true => "it should have been freed, so another process must still be using it",
             false => "files on a tmpfs and shared memory segments outlive a job",
         };
         Self {
@@ -196,14 +200,19 @@ impl Record {
             figures: Figures { left_bytes: Some(left), ..Figures::default() },
             ..Self::new(
                 Action::LeftBehind,
-                format!("{left} of {} has not come back: {why}", workload.name),
+                format!("{left} of the memory of {} has not come back: {why}", workload.name),
             )
         }
     }
 
     pub(crate) fn of_offer(OfferChange { old, new, is_tainted, mode }: &OfferChange) -> Self {
-        let taint = if *is_tainted { ", tainted" } else { "" };
-        let summary = format!("from {} to {}: {}{taint}", old.offered, new.offered, new.grounds());
+        let taint = if *is_tainted { ", and the node is tainted" } else { "" };
+        let summary = format!(
+            "the offer to batch work went from {} to {}: {}{taint}",
+            old.offered,
+            new.offered,
+            new.grounds()
+        );
         let (dry_run, rule) = (*mode != Mode::Enforce, Some(new.model.to_string()));
         Self { dry_run, rule, ..Self::new(Action::Capacity, summary) }
     }
@@ -243,7 +252,7 @@ impl Record {
         }
     }
 
-    /// `None` if there was nothing to undo.
+    /// Returns `None` if there was nothing to undo.
     pub fn of_undo(undone: Undone) -> Option<Self> {
         let Undone { processes, throttles } = undone;
         let summary = format!(
