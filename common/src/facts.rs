@@ -89,6 +89,6 @@ facts! {
 
 impl Fact {
     pub const COUNT: usize = Self::ALL.len();
-    /// In the table, a fact that this kernel lacks.
+    /// The value in the table for a fact that this kernel lacks.
     pub const MISSING: u32 = u32::MAX;
 }

@@ -2,56 +2,58 @@
 
 use core::sync::atomic::AtomicU64;
 
-/// Cgroups that can be marked, and workloads that can be counted.
+/// The most cgroups that can be marked, and the most workloads that can be counted.
 pub const MAX_WORKLOADS: u32 = 4096;
-/// Pairs of a workload and a disk that can be counted.
+/// The most pairs of a workload and a disk that can be counted.
 pub const MAX_DISK_ENTRIES: u32 = 8192;
-/// Processes that can be held at once.
+/// The most processes that can be held at once.
 pub const MAX_HOLDS: u32 = 4096;
-/// Ancestors that a probe visits to place a task.
+/// The most cgroup levels that a probe walks up to find a task's workload.
 pub const MAX_DEPTH: usize = 16;
-/// Memory lines: the node's, then one for each shared limit.
+/// The most memory lines that there can be: the node's, then one for each shared limit.
 pub const MAX_LINES: u32 = 16;
 pub const NODE_LINE: u32 = 0;
 /// The key under which work that belongs to no workload is counted.
 pub const UNPLACED: u64 = 0;
 
-/// Charges between two wake-ups of the reflex. With no such gap, work that churns near the line
-/// wakes it hundreds of times a second.
+/// The bytes charged between two wake-ups of the reflex. With no such gap, work that allocates and
+/// frees near the line wakes it hundreds of times a second.
 pub const WAKE_GAP: u64 = 8 << 20;
-/// Ancestors that are noted for a stopped process. Each `sudo` adds two, and each `su` one.
+/// The most ancestors that are recorded for a stopped process. Each `sudo` adds two, and each `su` one.
 pub const MAX_ANCESTORS: usize = 8;
-/// NUMA nodes whose counters the probe adds up for one line.
+/// The most NUMA nodes whose counters the probe adds up for one line.
 pub const MAX_NUMA_NODES: usize = 8;
 /// The `oom_score_adj` of offline work, which is the highest that the kernel allows.
 pub const OFFLINE_OOM_SCORE: i16 = 1000;
-/// The least time between two reports that a workload has a process without that score.
+/// The least time between two reports that a workload has a process without [`OFFLINE_OOM_SCORE`].
 pub const OOM_SCORE_ALARM_GAP_NS: u64 = 250_000_000;
 
 /// One run of a probe in this many is timed. A prime, so that tasks which take turns are not always
 /// timed in the same phase.
 pub const TIME_EVERY: u64 = 61;
 
-/// What the agent has said about one cgroup. A task goes by its nearest marked ancestor.
+/// What the agent has told the probes about one cgroup. A task gets the mark of its nearest marked
+/// ancestor.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Mark {
     pub flags: u32,
-    /// A bit for each line, the node's too, that charges below this cgroup spend.
+    /// A bit for each line, including the node's, whose credit is spent by charges below this cgroup.
     pub lines: u32,
 }
 
 impl Mark {
     /// The cgroup is a workload.
     pub const WORKLOAD: u32 = 1;
-    /// Each child is a workload from birth, with the remaining flags.
+    /// Each child of the cgroup is a workload from its creation, and gets the remaining flags.
     pub const PARENT: u32 = 1 << 1;
     pub const OFFLINE: u32 = 1 << 2;
-    /// The probe may stop its tasks.
+    /// The probe may stop the workload's tasks.
     pub const HOLD: u32 = 1 << 3;
     /// The probe may kill a task that overruns its hold.
     pub const KILL: u32 = 1 << 4;
-    /// Never written: what the probe finds for a task that has no mark within [`MAX_DEPTH`].
+    /// The probe reports this flag for a task that has no mark within [`MAX_DEPTH`]. The agent
+    /// never writes it.
     pub const TOO_DEEP: u32 = 1 << 5;
     /// The probe reports a task that lacks [`OFFLINE_OOM_SCORE`].
     pub const OOM_FIRST: u32 = 1 << 6;
@@ -62,7 +64,7 @@ impl Mark {
 #[repr(C)]
 #[derive(Debug, Default)]
 pub struct Line {
-    /// Zero while the line holds nothing and wakes nobody.
+    /// Zero while the line is inactive, in which case it holds no work and does not wake the reflex.
     pub active: AtomicU64,
     pub spent: AtomicU64,
     /// The part of `spent` that came from tasks that may be held.
@@ -72,12 +74,14 @@ pub struct Line {
     /// The pinned memory (anonymous, unevictable, unreclaimable slab) at which headroom is gone,
     /// on the node or on `numa_nodes`. Below it the probe renews the credit by itself.
     pub pinned_ceiling: AtomicU64,
-    /// Until this time, and below this much pinned memory, spending alone wakes nobody.
+    /// Until this time, and while pinned memory is below `quiet_below`, spending credit does not by
+    /// itself wake the reflex.
     pub quiet_until: AtomicU64,
     pub quiet_below: AtomicU64,
     /// Non-zero once the reflex has been told that this grant is used up.
     pub exhausted: AtomicU64,
-    /// Charges that no workload's counters show, since they were too deep or a map was full.
+    /// Counts the charges that no workload's counters show, because the task's cgroup was nested
+    /// too deeply or a map was full.
     pub uncounted: AtomicU64,
     /// The probe asks for a freeze once less credit than this is left.
     pub freeze_below: AtomicU64,
@@ -89,8 +93,8 @@ pub struct Line {
     pub late_at: AtomicU64,
     /// How far past the line the node must be for the probe's last resort.
     pub overrun: AtomicU64,
-    /// The NUMA nodes that the line guards, one in each byte as its number plus one. Zero for
-    /// any other line.
+    /// The NUMA nodes that the line guards, one per byte, each stored as its number plus one. Zero
+    /// for a line that does not guard NUMA nodes.
     pub numa_nodes: AtomicU64,
 
     // The remaining fields are used on the node's line only.
@@ -110,7 +114,7 @@ pub struct Line {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct FreezeRequest {
     pub asked_at: u64,
-    /// Charged since `asked_at`.
+    /// The bytes that the workload has charged since `asked_at`.
     pub charged: u64,
     /// The line that is about to run out.
     pub line: u64,
@@ -121,27 +125,28 @@ pub struct FreezeRequest {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Hold {
     pub workload: u64,
-    /// When the process started (`CLOCK_BOOTTIME`), which tells it from an heir to its id.
+    /// When the process started (`CLOCK_BOOTTIME`), which guards against PID reuse.
     pub started: u64,
     pub held_at: u64,
     pub signalled_at: u64,
-    /// Charged since `held_at`.
+    /// The bytes that the process has charged since `held_at`.
     pub charged: u64,
     /// The line that ran out.
     pub line: u32,
-    /// Non-zero once the probe has killed it.
+    /// Non-zero once the probe has killed the process.
     pub killed: u32,
     /// The part of `charged` that cannot have been page cache.
     pub overran: u64,
-    /// At `held_at`: the line's pinned memory, and what tasks that cannot be held had spent.
+    /// The line's pinned memory at `held_at`. `unholdable_then` is what tasks that cannot be held
+    /// had spent by then.
     pub pinned_then: u64,
     pub unholdable_then: u64,
-    /// Process ids, the parent first. Unused places are zero.
+    /// The PIDs of the process's ancestors, the parent first. Unused entries are zero.
     pub ancestors: [u32; MAX_ANCESTORS],
 }
 
 impl Hold {
-    /// As `killed`: the alarm that should have said so was lost.
+    /// The value of `killed` when the probe killed the process but the alarm that reports it was lost.
     pub const UNREPORTED: u32 = 2;
 }
 
@@ -150,11 +155,12 @@ impl Hold {
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]
 pub struct StopSignals {
-    /// When the process started, as in [`Hold`].
+    /// When the process started (`CLOCK_BOOTTIME`), which guards against PID reuse.
     pub started: u64,
-    /// When it sent itself one, or zero.
+    /// When the process sent itself a stop signal, or zero if it has not.
     pub by_itself_at: u64,
-    /// The last other process to send one, and its signal. The signal is zero if none has.
+    /// The PID of the last other process to send a stop signal. `signal` is what it sent, or zero
+    /// if none has.
     pub sender: u32,
     pub signal: u32,
 }
@@ -170,14 +176,15 @@ pub struct Counters {
     pub waited_behind_offline: u64,
     pub wait_caused: u64,
     pub oom_kills: u64,
-    /// When one of its tasks last began a turn on a CPU, to within 20 ms, by that CPU's own clock.
+    /// When one of the workload's tasks last began a time slice, to within 20 ms, by that CPU's own clock.
     pub ran_at: u64,
-    /// The offline workload that has lately filled most of its waits, and by what margin.
+    /// The offline workload that this one has lately waited behind most. `blocker_lead` is the
+    /// margin by which it leads.
     pub blocker: u64,
     pub blocker_lead: u64,
-    /// Each thread counts once for each second in which it stalled.
+    /// A count to which each thread adds one for each second in which it stalled.
     pub stalled_threads: u64,
-    /// When the probe last raised [`Alarm::OOM_SCORE`] for it.
+    /// When the probe last raised [`Alarm::OOM_SCORE`] for this workload.
     pub oom_score_alarm_at: u64,
 }
 
@@ -200,10 +207,10 @@ impl Signal {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Cost {
     pub runs: u64,
-    /// Reading the clock costs as much as a run, so only some are timed.
+    /// The number of runs that were timed. Reading the clock costs as much as a run, so only some are.
     pub timed_runs: u64,
     pub timed_for: u64,
-    /// Zero unless the present run is timed.
+    /// When the present run began, or zero if it is not being timed.
     pub began: u64,
 }
 
@@ -268,7 +275,7 @@ pub enum Loss {
     Counter,
     /// A task that should have been held was not.
     Hold,
-    /// A task that charged lay too deep to be placed.
+    /// A task that charged memory was in a cgroup nested too deeply for its workload to be found.
     Depth,
 }
 

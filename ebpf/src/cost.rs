@@ -8,7 +8,7 @@ use levee_common::{Cost, Signal, TIME_EVERY};
 
 use crate::kernel::now;
 
-/// A longer run was preempted, and says nothing of the probe.
+/// A run that takes longer than this was preempted, and says nothing of the probe's cost.
 const LONGEST_RUN_NS: u64 = 1_000_000;
 
 #[map]

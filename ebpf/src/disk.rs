@@ -50,7 +50,7 @@ fn complete(request: u64, bytes: u32) {
     add(&mut transfers.bytes, bytes.into());
     if bytes >= Direct::field(request, Fact::RequestRemaining) {
         add(&mut transfers.operations, 1);
-        // Zero where the disk's `iostats` is off.
+        // The start time is zero where the disk's `iostats` is off.
         let started: u64 = Direct::field(request, Fact::RequestStarted);
         if started != 0 {
             add(&mut transfers.latency, now().saturating_sub(started));

@@ -17,8 +17,9 @@ use crate::place::place;
 #[unsafe(no_mangle)]
 pub static PAGE_SIZE: Global<u64> = Global::new(4096);
 
-/// This probe runs most often, and plain loads cost far less than helper calls. They need a task
-/// whose type the verifier knows, which Linux 5.10 cannot give.
+/// The fentry program of the memory probe. This probe runs most often, so it uses plain loads,
+/// which cost far less than helper calls. They need a task whose type the verifier knows, which
+/// Linux 5.10 cannot give.
 #[fentry]
 pub fn charge_fentry(context: FEntryContext) -> i32 {
     let (counter, pages) = (context.arg(0), context.arg(1));
@@ -61,7 +62,7 @@ fn charge<R: Reader>(task: u64, counter: u64, pages: u64) {
     line::spend(&place, bytes);
 }
 
-/// A probe cannot set the score, so it tells the agent which workload needs it.
+/// Tells the agent if the task lacks the offline OOM score, since a probe cannot set the score itself.
 #[inline(always)]
 fn check_oom_score<R: Reader>(task: u64, workload: u64, counters: &mut Counters) {
     let score: i16 = R::field(R::follow(task, Fact::TaskSignals), Fact::SignalsOomScore);
@@ -77,8 +78,8 @@ fn own_memory_counter<R: Reader>(task: u64) -> u64 {
     memory_css::<R>(task) - fact(Fact::MemcgCss) + fact(Fact::MemcgCounter)
 }
 
-/// At a limit the kernel tries a whole batch before each single page. Counting those attempts
-/// would inflate the total 65 times.
+/// Whether a limit will refuse this charge. At a limit the kernel tries a whole batch before each
+/// single page, and counting those attempts would inflate the total 65 times.
 #[inline(always)]
 fn will_fail<R: Reader>(mut counter: u64, pages: u64) -> bool {
     for _ in 0..MAX_DEPTH {

@@ -32,8 +32,8 @@ static HOLDS: HashMap<u32, Hold> = HashMap::with_max_entries(MAX_HOLDS, 0);
 #[unsafe(no_mangle)]
 static AGENT_PID: Global<u32> = Global::new(0);
 
-/// Returns whether the freeze is late: since it was asked for, this workload has charged the
-/// whole lead, or offline work as a whole has done so with no pass of the reflex.
+/// Asks the reflex to freeze a workload. Returns whether the freeze is late: since it was asked for, this
+/// workload has charged the whole lead, or offline work as a whole has done so with no pass of the reflex.
 #[inline(never)]
 pub fn ask_for_freeze(workload: u64, index: u32, bytes: u64) -> bool {
     let (Some(line), Some(node)) = (LINES.get(index), LINES.get(NODE_LINE)) else { return true };
@@ -60,7 +60,7 @@ pub fn ask_for_freeze(workload: u64, index: u32, bytes: u64) -> bool {
     is_reflex_late
 }
 
-/// Marks the current process as held, then stops it. No mark, no signal.
+/// Records the current process as held, then stops it. If it cannot be recorded, no signal is sent.
 #[inline(never)]
 pub fn stop(place: &Place, index: u32, bytes: u64) {
     let pid = (bpf_get_current_pid_tgid() >> 32) as u32;
@@ -125,8 +125,9 @@ pub fn stop(place: &Place, index: u32, bytes: u64) {
     }
 }
 
-/// A stop does not interrupt a long write either, and its page cache is charged. So a process is
-/// blamed for no more than the rise in pinned memory that online work's charges do not explain.
+/// Returns how much of what a held process has charged cannot have been page cache. `SIGSTOP` does
+/// not interrupt a long write, whose page cache is charged. So a process is blamed for no more than
+/// the rise in pinned memory that online work's charges do not explain.
 #[inline(always)]
 fn overran(hold: &Hold, line: &Line, pinned: u64) -> u64 {
     if pinned == UNKNOWN {
@@ -141,7 +142,8 @@ fn unholdable(line: &Line) -> u64 {
     get(&line.spent) - get(&line.spent_holdable)
 }
 
-/// They are noted now, since the chain is lost once the process has been killed.
+/// Records the current process's ancestors. It must be done now, since the chain is lost once the
+/// process has been killed.
 #[inline(always)]
 fn note_ancestors(hold: &mut Hold) {
     let mut task = current_task();

@@ -8,7 +8,7 @@ use levee_common::Fact;
 #[unsafe(no_mangle)]
 static FACTS: [u32; Fact::COUNT] = [Fact::MISSING; Fact::COUNT];
 
-/// Set where workloads are cgroups of the v1 memory hierarchy.
+/// Non-zero where workloads are cgroups of the v1 memory hierarchy.
 #[unsafe(no_mangle)]
 static LEGACY: Global<u32> = Global::new(0);
 
@@ -32,7 +32,7 @@ pub trait Reader {
         Self::at(base + fact(field))
     }
 
-    /// A member that points at another structure.
+    /// Reads a member that points at another structure.
     #[inline(always)]
     fn follow(base: u64, field: Fact) -> u64 {
         Self::field(base, field)
@@ -53,7 +53,7 @@ impl Reader for Direct {
     }
 }
 
-/// A helper call for each read: works from any address and any kind of program.
+/// A reader that makes a helper call for each read. It works from any address and any kind of program.
 pub struct Probed;
 
 impl Reader for Probed {
@@ -82,7 +82,7 @@ pub fn now() -> u64 {
     unsafe { bpf_ktime_get_ns() }
 }
 
-/// When a task's process started (`CLOCK_BOOTTIME`), which tells it from a later one with its id.
+/// Returns when a task's process started (`CLOCK_BOOTTIME`), which guards against PID reuse.
 #[inline(always)]
 pub fn started(task: u64) -> u64 {
     Probed::field(Probed::follow(task, Fact::TaskLeader), Fact::TaskStarted)

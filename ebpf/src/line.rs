@@ -29,7 +29,8 @@ static NUMA_NODES: Global<u64> = Global::new(0);
 #[unsafe(no_mangle)]
 static ARMED: Global<u32> = Global::new(0);
 
-/// Where a charge leaves a line. Shifted by the line's index, those of all lines fit in one word.
+/// The state of a line after a charge. Shifted by the line's index, the states of all lines fit in
+/// one word.
 #[repr(u64)]
 enum Standing {
     HasCredit = 0,
@@ -40,8 +41,9 @@ enum Standing {
 /// Spends a charge on every line that it falls under, and holds the task if one is running out.
 #[inline(always)]
 pub fn spend(place: &Place, bytes: u64) {
-    // The verifier cannot know that this is zero, nor then any sum with it. That of Linux 5.10 loses
-    // track of the constants that a function returns, and would remove the holds as dead code.
+    // The verifier cannot know that this is zero, nor the value of any sum with it. Linux 5.10's
+    // verifier loses track of the constants that a function returns, and would otherwise remove the
+    // holds as dead code.
     static ZERO: AtomicU64 = AtomicU64::new(0);
     let (mut standings, holdable) = (get(&ZERO), place.is(Mark::HOLD));
     for index in 0..MAX_LINES {
@@ -52,7 +54,7 @@ pub fn spend(place: &Place, bytes: u64) {
     if ARMED.load() == 0 || !holdable || standings == 0 {
         return;
     }
-    // When several lines have run out, the first is named, which is the node's.
+    // When several lines have run out, the one with the lowest index is named. The node's comes first.
     let past = standings >> MAX_LINES;
     let line = if past == 0 { standings } else { past }.trailing_zeros();
     if hold::ask_for_freeze(place.workload, line, bytes) && past != 0 {
@@ -110,8 +112,8 @@ fn spend_on(index: u32, bytes: u64, holdable: bool) -> Standing {
     }
 }
 
-/// The reflex has only just measured, and what was charged since has been freed or is cache. Page
-/// tables and pipes' buffers look the same, so this is believed only a little beyond the credit.
+/// Whether the reflex has only just measured, and what was charged since has been freed or is page cache.
+/// Page tables and pipe buffers look the same, so this is believed only a little beyond the credit.
 #[inline(always)]
 fn is_only_churn(line: &Line, spent: u64, pinned: u64, time: u64) -> bool {
     time < get(&line.quiet_until)

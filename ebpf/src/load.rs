@@ -16,13 +16,14 @@ use crate::kernel::{Direct, Reader, cgroup_id, cgroup_of};
 use crate::maps::{add, counters};
 use crate::place::place;
 
-/// Offline turns that a CPU remembers. A wait that spans more blames only the latest.
+/// How many offline time slices a CPU remembers. A wait that spans more is blamed only on the latest ones.
 const TURNS: usize = 8;
-/// A new blocker is named once it has filled this much more of a workload's waits than the old.
+/// The cap on a blocker's lead. A new blocker is named once it has caused this much more of a
+/// workload's waits than the old one.
 const LONGEST_LEAD_NS: u64 = 50_000_000;
 /// A CPU remembers two to the power of this many cgroups.
 const RECENT_BITS: u32 = 4;
-/// For this long, which is far less than the time between two of the agent's readings.
+/// How long a CPU remembers a cgroup. It is far less than the time between two of the agent's readings.
 const REMEMBERED_NS: u64 = 20_000_000;
 const LONGEST_UNSAVED_NS: u64 = 200_000;
 
@@ -40,7 +41,7 @@ struct Recent {
     until: u64,
     workload: u64,
     is_offline: u64,
-    /// Waits that the workload's counters have yet to get.
+    /// Waiting time that has not yet been added to the workload's counters.
     unsaved: u64,
 }
 
@@ -49,7 +50,7 @@ struct Cpu {
     /// The offline workload that is running, or `UNPLACED` if none is.
     running: u64,
     since: u64,
-    /// Counts the finished turns, which `turns` keeps as a ring.
+    /// Counts the finished offline time slices. `turns` keeps the latest ones as a ring.
     finished: u64,
     turns: [Turn; TURNS],
     recent: [Recent; 1 << RECENT_BITS],
@@ -80,14 +81,14 @@ fn switch(cpu: &mut Cpu, next: u64) {
         cpu.running = UNPLACED;
     }
 
-    // Zero for the idle task.
+    // The time of queueing is zero for the idle task.
     let queued: u64 = Direct::field(next, Fact::TaskQueued);
     if queued == 0 {
         return;
     }
     let cgroup = cgroup_of::<Direct>(next);
     let id = cgroup_id::<Direct>(cgroup);
-    // Ids lie evenly apart, so they are mixed by the golden ratio.
+    // Cgroup ids are evenly spaced, so they are hashed with the golden ratio.
     let slot = id.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (u64::BITS - RECENT_BITS);
     let recent = &mut cpu.recent[slot as usize];
     let is_news = recent.cgroup != id || clock >= recent.until;
@@ -128,7 +129,7 @@ fn save(recent: &mut Recent) -> Option<&'static mut Counters> {
     Some(own)
 }
 
-/// Charges the offline turns since `queued` with the part of the wait that they filled.
+/// Blames each offline time slice since `queued` for the part of the wait that it overlapped.
 #[inline(always)]
 fn blame(cpu: &Cpu, queued: u64, own: &mut Counters) {
     for age in 1..=TURNS as u64 {
@@ -147,7 +148,8 @@ fn blame(cpu: &Cpu, queued: u64, own: &mut Counters) {
     }
 }
 
-/// A majority vote, weighted by time. CPUs may race here, which only loses a vote.
+/// Updates the workload's blocker by a majority vote, weighted by time. CPUs may race here, which
+/// only loses a vote.
 #[inline(always)]
 fn vote(own: &mut Counters, workload: u64, overlap: u64) {
     if own.blocker == workload {

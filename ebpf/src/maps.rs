@@ -5,7 +5,8 @@ use aya_ebpf::macros::map;
 use aya_ebpf::maps::{Array, HashMap, RingBuf};
 use levee_common::{Alarm, Counters, Loss, MAX_WORKLOADS};
 
-// Shared between CPUs, with atomic adds, so that their size does not depend on the CPU count.
+// The counters are shared between CPUs, with atomic adds, so that the map's size does not depend on
+// the CPU count.
 #[map]
 static COUNTERS: HashMap<u64, Counters> = HashMap::with_max_entries(MAX_WORKLOADS, 0);
 
@@ -27,7 +28,7 @@ pub fn add(total: *mut u64, amount: u64) {
 #[expect(clippy::mut_from_ref, reason = "the value lives in the kernel, not in the handle")]
 pub fn entry<K, V: Default>(map: &'static HashMap<K, V>, key: &K) -> Option<&'static mut V> {
     let value = map.get_ptr_mut(key).or_else(|| {
-        // Another CPU may win this race, which does as well.
+        // Another CPU may insert the entry first, which is just as good.
         let _ = map.insert(key, V::default(), BPF_NOEXIST.into());
         map.get_ptr_mut(key)
     });
@@ -43,7 +44,7 @@ pub fn counters(workload: u64) -> Option<&'static mut Counters> {
     entry(&COUNTERS, &workload)
 }
 
-/// Returns whether there was room for it.
+/// Sends an alarm to the agent. Returns whether there was room for it in the ring buffer.
 #[inline(always)]
 pub fn raise(alarm: &Alarm) -> bool {
     let fitted = ALARMS.output::<Alarm>(alarm, BPF_RB_FORCE_WAKEUP.into()).is_ok();

@@ -13,7 +13,7 @@ use crate::place::{Place, place};
 const CONSTRAINT_NONE: u32 = 0;
 const ORDER_SYSRQ: i32 = -1;
 
-/// The `oom_control` of the latest visit to the OOM killer. The kernel allows one at a time.
+/// The `oom_control` of the latest call to the OOM killer. The kernel allows one call at a time.
 #[map]
 static OOM_CONTROL: Array<u64> = Array::with_max_entries(1, 0);
 
@@ -48,7 +48,7 @@ fn victim(control: u64, context: &BtfTracePointContext) {
     // name each task, the chosen one stands for them.
     let task = if fact(Fact::VictimIsTask) == 1 { context.arg(0) } else { chosen };
     let Place { workload, lines, .. } = place::<Probed>(cgroup_of::<Probed>(task));
-    // It was outside the scope.
+    // The victim was outside the scope.
     if lines == 0 {
         return;
     }

@@ -14,7 +14,8 @@ static MARKS: HashMap<u64, Mark> = HashMap::with_max_entries(MAX_WORKLOADS, 0);
 #[map]
 static IO_TWINS: HashMap<u64, u64> = HashMap::with_max_entries(1, 0);
 
-/// The node's line, unless the node is a scope and what has no mark above it lies outside.
+/// The lines of a task that has no mark above it. That is the node's line, or none if the node is a
+/// scope, since such a task then lies outside it.
 #[unsafe(no_mangle)]
 static UNMARKED_LINES: Global<u32> = Global::new(0);
 
@@ -32,7 +33,8 @@ impl Place {
     }
 }
 
-/// Walks up to the nearest mark. Whatever cannot be placed is online.
+/// Finds a cgroup's workload by walking up to the nearest mark. A cgroup that has none is treated
+/// as online.
 #[inline(always)]
 pub fn place<R: Reader>(mut cgroup: u64) -> Place {
     let mut child = UNPLACED;

@@ -8,7 +8,8 @@ use crate::kernel::now;
 use crate::line::{LINES, get, set};
 use crate::maps::raise;
 
-/// Larger allocations fail from fragmentation, on a node that has plenty of memory.
+/// The largest allocation order that is reported. Larger allocations can fail from fragmentation on
+/// a node that has plenty of memory.
 const LARGEST_ORDER: i32 = 0;
 const ALARM_GAP_NS: u64 = 10_000_000;
 

@@ -12,14 +12,14 @@ use crate::maps::{add, counters};
 use crate::place::place;
 
 const PF_KTHREAD: u32 = 0x0020_0000;
-/// A stall this old has lost its end, and no longer hides the thread's later ones.
+/// A stall this old is assumed to have ended unseen, and no longer hides the thread's later ones.
 const STALE_NS: u64 = 30_000_000_000;
 
 #[repr(C)]
 #[derive(Clone, Copy)]
 struct Stall {
     since: u64,
-    /// The caller's own variable, which pairs an end with its start when stalls nest.
+    /// The address of the caller's `flags`, which pairs an end with its start when stalls nest.
     token: u64,
 }
 
@@ -29,7 +29,8 @@ struct Stall {
 static STALLS: HashMap<u32, Stall> = HashMap::with_max_entries(8192, 0);
 
 const RECENT_THREADS: u32 = 4096;
-/// A thread and the second in which it last stalled, at a place that its id chooses.
+/// Each entry holds a thread id and the second in which that thread last stalled. The index is the
+/// id modulo the array's size.
 #[map]
 static LAST_STALLED: Array<u64> = Array::with_max_entries(RECENT_THREADS, 0);
 
@@ -39,7 +40,7 @@ function_entry!(Stall, stall_leave_fentry, stall_leave_kprobe, leave(0));
 /// `psi_memstall_enter(flags)`
 #[inline(always)]
 fn enter(token: u64) {
-    // Background reclaim calls it too, and delays nobody.
+    // Background reclaim in kernel threads calls this function too, but delays nobody.
     if Probed::field::<u32>(current_task(), Fact::TaskFlags) & PF_KTHREAD != 0 {
         return;
     }

@@ -1,7 +1,7 @@
 //! Who else sends stop signals while the probe holds a process.
 //!
-//! `su`, `sudo` and their like stop themselves when their child stops. The reflex resumes those,
-//! and must tell them from a process that an operator has stopped.
+//! `su`, `sudo` and similar programs stop themselves when their child stops. The reflex resumes
+//! those, and must tell them from a process that an operator has stopped.
 
 use aya_ebpf::helpers::bpf_get_current_pid_tgid;
 use aya_ebpf::macros::{btf_tracepoint, map};
@@ -17,7 +17,7 @@ use crate::maps::{entry, raise};
 const SIGCONT: u32 = 18;
 /// The last of the four stop signals, which begin at `SIGSTOP`.
 const SIGTTOU: u32 = 22;
-/// In place of a `siginfo`, for a signal that the kernel or a probe sends.
+/// The value that replaces the `siginfo` pointer when the kernel or a probe sends a signal.
 const SEND_SIG_PRIV: u64 = 1;
 
 #[map]

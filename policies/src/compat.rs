@@ -41,7 +41,7 @@ pub mod top_level {
             Overdue,
         }
 
-        /// What entering a victim led to.
+        /// The result of adding a victim to the ledger.
         #[deprecated = "use `eviction::ledger::Step`"]
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         pub enum Admission {
@@ -73,7 +73,7 @@ impl idle::State {
     }
 }
 
-/// These change an entry's state directly, with no check of permits or of the budget.
+/// These methods change an entry's state directly, with no check of permits or of the budget.
 impl Ledger {
     #[deprecated = "use `request`"]
     pub fn admit(&mut self, eviction: &Eviction, now: Moment) -> Option<Admission> {

@@ -15,7 +15,7 @@ use crate::units::{Bytes, Name, Percent};
 pub enum Rule {
     /// The reserve was reached.
     Reserve,
-    /// It would be before anything else could stop the growth.
+    /// The reserve would be reached before anything else could stop the growth.
     Slope,
     /// Online work stalled while the victim grew.
     Stall,
@@ -26,7 +26,7 @@ pub enum Rule {
     LastResort,
     /// Online work went on waiting behind the victim, although its quota was at the floor.
     Cpu,
-    /// The same for a disk.
+    /// Online IO went on queueing behind the victim's, although its disk cap was at the floor.
     Disk,
     /// The victim used most of a scratch disk that was nearly full.
     Scratch,
@@ -36,7 +36,8 @@ pub enum Rule {
     NeedToStop,
     /// The kernel failed to reclaim memory while the victim grew, although there seemed to be headroom.
     Reclaim,
-    /// Memory that no cgroup is charged for kept growing, and the victim was its likeliest taker.
+    /// Memory that no cgroup is charged for kept growing, and the victim was the likeliest to be
+    /// allocating it.
     Suspect,
 }
 
@@ -78,7 +79,7 @@ impl Rule {
         matches!(self, Self::ExtremeKill | Self::LastResort)
     }
 
-    /// Whether it may end a protected workload.
+    /// Whether the rule may evict a protected workload.
     pub fn is_risky(self) -> bool {
         self.is_extreme() || self.urgency() == Urgency::OperatorsChoice
     }
@@ -104,20 +105,20 @@ impl Display for Rule {
 pub struct Eviction {
     pub victim: Candidate,
     pub rule: Rule,
-    /// `Observe` or `Enforce`.
+    /// Whether the eviction is only reported (`Observe`) or carried out (`Enforce`). It is never `Off`.
     pub mode: Mode,
-    /// How long the victim has to leave by itself. Zero for a kill at once.
+    /// How long the victim has to exit by itself. Zero means that it is killed at once.
     pub grace: Duration,
     pub case: Arc<Case>,
 }
 
 impl Eviction {
-    /// It answers a memory emergency.
+    /// Whether the eviction answers a memory emergency.
     pub fn is_urgent(&self) -> bool {
         self.rule.urgency() == Urgency::MemoryEmergency
     }
 
-    /// Whether it counts against the eviction budget.
+    /// Whether the eviction counts against the eviction budget.
     pub(crate) fn is_budgeted(&self) -> bool {
         self.rule.urgency() == Urgency::Budgeted && self.mode == Mode::Enforce
     }
@@ -127,14 +128,14 @@ impl Eviction {
         self.mode == Mode::Enforce && self.grace.is_zero()
     }
 
-    /// The victim's own growth caused a shortage of memory.
+    /// Whether the victim's own growth caused a shortage of memory.
     pub fn is_for_own_growth(&self) -> bool {
         self.victim.culprit
             || matches!(self.rule, Rule::Stall | Rule::Overrun | Rule::LastResort | Rule::Reclaim)
     }
 
-    /// Whether the victim's platform can be asked first. One that is being ended for overrunning
-    /// its hold cannot wait, nor can any victim once reclaim fails.
+    /// Whether the victim's platform can be asked first. A victim that is being killed for
+    /// overrunning its hold cannot wait, nor can any victim once reclaim fails.
     pub fn can_wait(&self) -> bool {
         let is_out_of_hand = match self.rule {
             Rule::Overrun | Rule::LastResort | Rule::Reclaim => true,
@@ -143,8 +144,8 @@ impl Eviction {
         self.mode == Mode::Enforce && !is_out_of_hand
     }
 
-    /// Whether it stands although the platform refuses: in a memory emergency, when the victim is
-    /// the cause or has been chosen again because no other will do.
+    /// Whether the eviction goes ahead even if the platform refuses. It does in a memory emergency,
+    /// when the victim is the cause or has been chosen again because no other will do.
     pub fn insists(&self) -> bool {
         let others_may_do = matches!(self.rule, Rule::Reserve | Rule::Slope | Rule::Suspect)
             && !self.victim.culprit
@@ -166,10 +167,10 @@ pub struct Case {
 pub struct Figures {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pool: Option<Pool>,
-    /// What had to be given back.
+    /// The memory that evictions had to free.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub needed_bytes: Option<Bytes>,
-    /// On its way back from earlier victims.
+    /// The memory that was on its way back from earlier victims.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub returning_bytes: Option<Bytes>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -177,16 +178,17 @@ pub struct Figures {
     /// How far ahead of the reserve growing work was frozen.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub lead_bytes: Option<Bytes>,
-    /// What has been taken since earlier evictions with no cgroup being charged for it.
+    /// The memory that has been taken since earlier evictions with no cgroup being charged for it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub unaccounted_bytes: Option<Bytes>,
     /// A victim whose own growth caused the shortage.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub grown_workload: Option<Name>,
-    /// Its job, if that has lately been evicted for the same reason.
+    /// The job of a victim that caused the shortage, if that job has lately been evicted for the
+    /// same reason.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub repeat_offender: Option<Name>,
-    /// What a victim's end has not given back.
+    /// The memory that a victim left behind when it exited.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub left_bytes: Option<Bytes>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -200,7 +202,8 @@ pub struct Figures {
     pub waited_percent: Option<Percent>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub refaulted_bytes_per_second: Option<Bytes>,
-    /// Its cache, and the free memory that stood between that and a reader.
+    /// The harmed workload's page cache. `free_bytes` is the free memory that a reader could use
+    /// before pushing that cache out.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cached_bytes: Option<Bytes>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -213,17 +216,17 @@ pub struct Figures {
     pub baseline_seconds: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub volume: Option<Volume>,
-    /// The victim's job's use of it.
+    /// The space that the victim's job used on `volume`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub scratch_bytes: Option<Bytes>,
-    /// The same two, where it is the inodes that run out.
+    /// The volume's inodes, if they are what ran out. `scratch_inodes` is how many the victim's job used.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub inodes: Option<Inodes>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub scratch_inodes: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub limit: Option<Limit>,
-    /// The job has had the limit from its birth, for harm that earlier jobs did.
+    /// Whether the job has had the limit since it started, because of harm that earlier jobs did.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub inherited: Option<bool>,
 }
@@ -234,7 +237,7 @@ pub struct Considered {
     pub name: Name,
     pub priority: i32,
     pub relief_bytes: Option<Bytes>,
-    /// Its part in a shortage of anything but memory.
+    /// The workload's share of the shortage, for any resource other than memory.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub share_percent: Option<Percent>,
     pub verdict: Verdict,

@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 use crate::snapshot::{Device, Sample, Signals, Snapshot, Transfers, Workload};
 use crate::units::{CgroupId, Moment, Name, Percent};
 
-/// What a job was before it began: every running total is zero.
+/// The sample that stands for a job before it started: every running total is zero.
 static UNBORN: LazyLock<Sample> = LazyLock::new(|| Sample {
     workload: Workload { id: CgroupId(0), name: Name::new(""), offline: None },
     populated: false,
@@ -27,7 +27,7 @@ pub struct Interval<'a> {
     pub before: &'a Snapshot,
     pub after: &'a Snapshot,
     pub seconds: f64,
-    /// The workloads that are in both, and the offline ones that were born in between.
+    /// The workloads that are in both snapshots, and the offline ones that started in between.
     pub pairs: Vec<Pair<'a>>,
 }
 
@@ -39,7 +39,7 @@ pub struct Pair<'a> {
 }
 
 impl<'a> Interval<'a> {
-    /// `None` if no time has passed.
+    /// Pairs up the workloads of two snapshots. Returns `None` if no time has passed between them.
     pub fn between(before: &'a Snapshot, after: &'a Snapshot) -> Option<Self> {
         let seconds = after.at.since(before.at).as_secs_f64();
         let earlier: FxHashMap<_, _> =
@@ -61,7 +61,7 @@ impl<'a> Interval<'a> {
         self.pairs.iter().filter(|pair| pair.after.workload.offline.is_none())
     }
 
-    /// Those that still have processes.
+    /// Returns the offline workloads that still have processes.
     pub fn offline(&self) -> impl Iterator<Item = &Pair<'a>> {
         self.pairs.iter().filter(|it| it.after.workload.offline.is_some() && it.after.populated)
     }
@@ -82,7 +82,7 @@ impl<'a> Interval<'a> {
 }
 
 impl Pair<'_> {
-    /// It had no processes at the start of the interval.
+    /// Whether the workload had no processes at the start of the interval.
     pub fn is_newborn(&self) -> bool {
         !self.before.populated
     }
@@ -96,7 +96,7 @@ impl Pair<'_> {
         self.rate(|it| Some(it.cpu?.used_seconds))
     }
 
-    /// A CPU quota held it back, so its waiting says nothing about the node.
+    /// Whether a CPU quota held the workload back, in which case its waiting says nothing about the node.
     pub fn hit_cpu_limit(&self) -> bool {
         self.rate(|it| Some(it.cpu?.throttled_periods as f64)) > Some(0.0)
     }

@@ -1,9 +1,9 @@
-//! Large-disk eviction: ending the job that fills a scratch disk.
+//! Large-disk eviction: evicting the job that fills a scratch disk.
 //!
 //! Past the warning level, each job's directories and unlinked files on the disk are added up, and
-//! the largest job goes if it exceeds a threshold. Bytes and inodes are judged alike, and apart.
-//! Levee deletes nothing, so the disk may stay full afterwards. Another job then goes only if it
-//! has grown since: one full disk must not end every job on it in turn.
+//! the largest job is evicted if it exceeds a threshold. Bytes and inodes are judged separately, by
+//! the same rule. Levee deletes nothing, so the disk may stay full afterwards. Another job is then
+//! evicted only if it has grown since: one full disk must not evict every job on it in turn.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -23,12 +23,12 @@ pub use crate::snapshot::{Inodes, Volume};
 pub struct Settings {
     #[serde(deserialize_with = "parsed")]
     pub mode: Mode,
-    /// Each holds one directory for each job.
+    /// The scratch directories. Each holds one subdirectory for each job.
     pub dirs: Vec<PathBuf>,
-    /// The warning level.
+    /// The warning level: how full a disk must be before it is scanned and a job is evicted.
     #[serde(deserialize_with = "parsed")]
     pub above: Percent,
-    /// The least that a victim uses: a size, or a share of the disk.
+    /// The least that a job must use to be evicted: a size, or a share of the disk.
     #[serde(deserialize_with = "parsed")]
     pub min_size: Amount,
     #[serde(deserialize_with = "parsed")]
@@ -66,8 +66,8 @@ pub struct InodeScan {
 }
 
 impl InodeScan {
-    /// Takes what a scan has counted. A job in `unfinished` has more files than a scan may look
-    /// at, so those jobs are held to share the inodes that no other was seen to have.
+    /// Builds the result of a scan from its counts. A job in `unfinished` has more files than a
+    /// scan may look at, so those jobs are assumed to share equally the inodes that were not seen.
     pub fn new(
         volume: Volume,
         inodes: Inodes,
@@ -81,7 +81,7 @@ impl InodeScan {
         Self { volume, inodes, jobs }
     }
 
-    /// The same scan, with each inode standing for an equal part of the volume.
+    /// Converts the scan to bytes, with each inode standing for an equal part of the volume.
     pub fn in_bytes(&self) -> Scan {
         let size =
             |count: &u64| self.volume.total_bytes.times(*count as f64 / self.inodes.total as f64);
@@ -97,7 +97,7 @@ impl InodeScan {
     }
 }
 
-/// Keeps a volume's inodes apart from its bytes in [`State`].
+/// Returns the key that keeps a volume's inodes apart from its bytes in [`State`].
 fn inode_key(inodes: &Inodes) -> String {
     format!("{} inodes", inodes.device)
 }
@@ -107,7 +107,7 @@ fn inode_key(inodes: &Inodes) -> String {
 pub struct State(BTreeMap<String, BTreeMap<Name, Bytes>>);
 
 impl State {
-    /// Call once the eviction that `scan` led to has been carried out.
+    /// Remembers a scan. Call it once the eviction that the scan led to has been carried out.
     pub fn evicted(&mut self, scan: Scan) {
         self.0.insert(scan.volume.device, scan.jobs);
     }
@@ -123,7 +123,7 @@ impl State {
     }
 }
 
-/// As [`step`], for a volume that is running out of inodes.
+/// Chooses the job to evict from a volume that is running out of inodes, as [`step`] does for space.
 pub fn step_inodes(
     state: &State,
     settings: &Settings,
@@ -138,7 +138,8 @@ pub fn step_inodes(
     evict_largest(state, settings, &scan.in_bytes(), figures, context)
 }
 
-/// One eviction for each workload of the job that has to go.
+/// Chooses the job to evict from a volume that is too full, and returns an eviction for each of its
+/// workloads.
 pub fn step(
     state: &State,
     settings: &Settings,

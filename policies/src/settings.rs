@@ -1,4 +1,5 @@
-//! How settings are read, and those of the memory rules. Each other rule has its own beside it.
+//! How settings are parsed, and the settings of the memory rules. Other rules keep theirs in their
+//! own modules.
 //!
 //! Every field has a default, so a file states only what it changes.
 
@@ -43,7 +44,7 @@ where
     deserializer.deserialize_any(Text(PhantomData))
 }
 
-/// [`parsed`], for a setting that may be left out.
+/// Deserializes an optional setting through [`parsed`].
 pub fn parsed_some<'de, D, T>(deserializer: D) -> Result<Option<T>, D::Error>
 where
     D: Deserializer<'de>,
@@ -63,7 +64,7 @@ pub fn one_of<T: Copy, const N: usize>(
     found.ok_or_else(|| format!("{text:?} is not one of {:?}", all.each_ref().map(name)))
 }
 
-/// A setting that is wrong only beside another: its key within its table, and why.
+/// A setting that conflicts with another: its key within its table, and the reason.
 pub type Conflict = (&'static str, String);
 
 /// How far a rule may go. The order is that of increasing power.
@@ -123,7 +124,7 @@ impl FromStr for Mode {
 pub struct Memory {
     #[serde(deserialize_with = "parsed")]
     pub mode: Mode,
-    /// A size, or a share of total memory.
+    /// The available memory that offline work may not take: a size, or a share of total memory.
     #[serde(deserialize_with = "parsed_some")]
     pub reserve: Option<Amount>,
     /// The least that evictions must give back when they cannot cover the deficit: a size, or a
@@ -168,7 +169,8 @@ impl Memory {
         self.reserve.map_or(Percent(5.0).of(total).max(Bytes::mib(256)), |set| set.of(total))
     }
 
-    /// A reserve that suits the node could be more than a small limit holds, so it is capped.
+    /// Returns the reserve of a limit that online and offline work share. It is capped at a third
+    /// of the limit, since a reserve that suits the node could be more than a small limit holds.
     pub fn shared_reserve(&self, limit: Bytes) -> Bytes {
         self.node_reserve(limit).min(Bytes(limit.0 / 3))
     }
@@ -196,7 +198,7 @@ pub struct DropOff {
     /// Headroom that will be gone within this time is a DropOff.
     #[serde(deserialize_with = "parsed")]
     pub horizon: Span,
-    /// So is use at or above this share of memory.
+    /// Use at or above this share of memory is a DropOff.
     #[serde(deserialize_with = "parsed")]
     pub high_use: Percent,
     #[serde(deserialize_with = "parsed")]
@@ -219,10 +221,10 @@ pub struct Stall {
     pub above: Percent,
     #[serde(deserialize_with = "parsed")]
     pub lasting: Span,
-    /// How much an offline workload must have grown meanwhile.
+    /// How much an offline workload must have grown during the stalls to be evicted.
     #[serde(deserialize_with = "parsed")]
     pub min_growth: Bytes,
-    /// How much those workloads must have grown together: a size, or a share of memory.
+    /// How much the offline workloads that grew must have grown in total: a size, or a share of memory.
     #[serde(deserialize_with = "parsed")]
     pub min_total_growth: Amount,
 }
@@ -251,12 +253,13 @@ pub struct Protect {
 #[serde(deny_unknown_fields)]
 pub struct ProtectedQueue {
     pub name: String,
-    /// Without it, the whole queue is protected.
+    /// The lowest priority that is protected in this queue. If it is not set, the whole queue is protected.
     pub min_priority: Option<i32>,
 }
 
 impl ProtectedQueue {
-    /// Queues may nest, as in `root.etl.daily`, and a scheduler may give only the last name.
+    /// Whether this entry matches `queue`. Queues may nest, as in `root.etl.daily`, and a scheduler
+    /// may give only the last name.
     fn names(&self, queue: &str) -> bool {
         let [ours, theirs] = [&self.name, queue].map(|it| it.split('.').collect::<Vec<_>>());
         let below_root = theirs.strip_prefix(&["root"]).unwrap_or(&theirs);

@@ -21,7 +21,7 @@ pub struct Throttle {
     pub limit: Limit,
 }
 
-/// Something for the audit log. The steps between a throttle's start and its end are not.
+/// An event for the audit log. Adjustments between a throttle's start and its end are not logged.
 #[derive(Clone, Debug)]
 pub enum Notice {
     Throttled(Throttle, Case),
@@ -35,9 +35,9 @@ pub enum Notice {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Lift {
     NeedEnded,
-    /// To find out whether it is still needed.
+    /// The throttle was lifted after its time limit, to find out whether it is still needed.
     Expired,
-    /// It was a trial, and online work did no better under it.
+    /// The throttle was a trial, and online work did no better under it.
     NoHelp,
     MadeItWorse,
 }
@@ -45,13 +45,13 @@ pub enum Lift {
 #[derive(Clone, Debug, Default)]
 pub struct Outcome {
     pub throttles: Vec<Throttle>,
-    /// For each offline workload that begins before the next step.
+    /// The limits for each offline workload that starts before the next step.
     pub for_newborns: Vec<Limit>,
     pub notices: Vec<Notice>,
     pub evictions: Vec<Eviction>,
-    /// Online work has just been found harmed, which is a DropOff.
+    /// Whether online work has just been found harmed, which is a DropOff.
     pub harm: bool,
-    /// Evictions have brought no relief, or a limit does not work. That calls for a taint.
+    /// Whether evictions have brought no relief, or a limit does not work. Either calls for a taint.
     pub unrelieved: bool,
 }
 
@@ -62,12 +62,12 @@ pub struct Part<'a> {
     pub amount: f64,
 }
 
-/// The least amount that is not a bystander's.
+/// Returns the smallest part in a shortage at which a workload is a culprit, and not a bystander.
 pub(crate) fn material(amounts: impl Iterator<Item = f64>) -> f64 {
     (amounts.fold(0.0, f64::max) * MATERIAL).max(f64::MIN_POSITIVE)
 }
 
-/// Leaves out the bystanders.
+/// Returns the parts that are large enough to blame, leaving out the bystanders.
 pub(crate) fn culprits<'a>(parts: &[Part<'a>]) -> Vec<Part<'a>> {
     let least = material(parts.iter().map(|part| part.amount));
     parts.iter().filter(|part| part.amount >= least).copied().collect()

@@ -61,7 +61,7 @@ impl Display for Bytes {
 impl FromStr for Bytes {
     type Err = String;
 
-    /// `MB` is decimal. `MiB`, `Mi` and, as in systemd and cgroup files, `M` are binary.
+    /// Parses a size. `MB` is decimal. `MiB`, `Mi` and, as in systemd and cgroup files, `M` are binary.
     fn from_str(text: &str) -> Result<Self, String> {
         let size = text.trim().to_ascii_lowercase();
         if size != "0" && size.ends_with(|last: char| last.is_ascii_digit()) {
@@ -117,7 +117,7 @@ impl Display for Headroom {
 pub struct Percent(pub f64);
 
 impl Percent {
-    /// `part` as a share of `whole`, and nothing if the whole is empty.
+    /// Returns `part` as a share of `whole`, or zero if `whole` is not positive.
     pub fn ratio(part: f64, whole: f64) -> Self {
         Self(if whole > 0.0 { part / whole * 100.0 } else { 0.0 })
     }
@@ -203,7 +203,7 @@ impl FromStr for Factor {
     }
 }
 
-/// What the arithmetic that is the same for CPU and memory needs of either.
+/// An amount of CPU or of memory, for arithmetic that is the same for both.
 pub trait Quantity: Copy + Ord + Default + Display + FromStr<Err = String> {
     fn value(self) -> f64;
     fn of_value(value: f64) -> Self;
@@ -320,7 +320,7 @@ impl Name {
     pub fn new(text: &str) -> Self {
         let mut safe = String::with_capacity(text.len());
         for character in text.chars() {
-            // The second group reverses the direction of the text around it.
+            // The characters in these two ranges change the direction of the text around them.
             if character.is_control()
                 || matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
             {

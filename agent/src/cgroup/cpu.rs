@@ -6,19 +6,20 @@ use procfs::process::Process;
 
 use super::{Cgroup, keyed, number_list};
 
-/// They bound the time spent on one workload.
+/// This limit and `MAX_THREADS` bound the time spent on one workload.
 const MAX_DESCENDANTS: usize = 32;
 const MAX_THREADS: usize = 256;
 
 impl Cgroup {
-    /// Without its dedicated cores. `throttled_above` is the periods in which an ancestor's quota ran out.
+    /// Returns the cgroup's CPU totals, with its dedicated cores left unset. `throttled_above` is
+    /// the number of periods in which an ancestor's quota ran out.
     pub fn cpu(&self, throttled_above: u64) -> Option<Cpu> {
         self.cpu_from(&self.read("cpu.stat").ok()?, throttled_above)
     }
 
     pub(super) fn cpu_from(&self, stat: &str, throttled_above: u64) -> Option<Cpu> {
         let own = keyed(stat, "nr_throttled");
-        // Without the controller here, nothing below has it either.
+        // If this cgroup lacks the `cpu` controller, so do all of its descendants.
         let below = own.map_or(0, |_| self.descendants().iter().map(Self::throttled_periods).sum());
         Some(Cpu {
             used_seconds: keyed(stat, "usage_usec")? as f64 / 1e6,
@@ -36,7 +37,8 @@ impl Cgroup {
         self.counter("cpu.stat", "nr_throttled").unwrap_or(0)
     }
 
-    /// Its threads in uninterruptible sleep, if it has a limit on IO that may be the cause.
+    /// Counts the cgroup's threads in uninterruptible sleep. Returns zero unless it has an IO limit
+    /// that may be the cause.
     pub fn blocked_by_limit(&self) -> usize {
         if self.read("io.max").unwrap_or_default().is_empty() {
             return 0;
@@ -46,7 +48,7 @@ impl Cgroup {
         threads.take(MAX_THREADS).filter(|it| it.stat().is_ok_and(|it| it.state == 'D')).count()
     }
 
-    /// The lower of its quota and its cpuset, if it has either.
+    /// Returns the cores that the cgroup may use: the lower of its quota and its cpuset, if it has either.
     pub fn cores(&self) -> Option<f64> {
         let quota = self.read("cpu.max").ok().and_then(|text| {
             let (quota, period) = text.trim().split_once(' ')?;
@@ -55,7 +57,8 @@ impl Cgroup {
         quota.into_iter().chain(self.cpuset_size().map(|it| it as f64)).reduce(f64::min)
     }
 
-    /// Those of a cpuset partition, which are taken away from every other cgroup.
+    /// Returns the cores of the cgroup's cpuset partition, which no other cgroup may use. Returns
+    /// zero if it is not a partition.
     pub fn dedicated(&self) -> Millicores {
         let partition = self.read("cpuset.cpus.partition").unwrap_or_default();
         let cores = ["root", "isolated"].contains(&partition.trim()).then(|| self.cpuset_size());
@@ -66,7 +69,7 @@ impl Cgroup {
         Some(number_list(&self.read("cpuset.cpus.effective").ok()?)?.len() as u64)
     }
 
-    /// The nearest first.
+    /// Lists the cgroup's descendants breadth first, stopping once `MAX_DESCENDANTS` have been found.
     fn descendants(&self) -> Vec<Self> {
         let children = |parent: &Self| Vec::from_iter(parent.open_children().take(MAX_DESCENDANTS));
         let (mut found, mut visited) = (children(self), 0);

@@ -6,12 +6,12 @@ use std::io;
 use super::{Cgroup, is_gone};
 
 const FILE: &str = "cgroup.freeze";
-/// Set before Levee freezes a cgroup. `docker pause` and `systemctl freeze` write the same file,
-/// and what they have frozen must stay so.
+/// The extended attribute that Levee sets before it freezes a cgroup. `docker pause` and
+/// `systemctl freeze` write the same file, and what they have frozen must stay frozen.
 const FROZEN_BY_LEVEE: &str = "user.levee.frozen";
 
 impl Cgroup {
-    /// Returns false, and changes nothing, if it is frozen already.
+    /// Freezes the cgroup. Returns false, and changes nothing, if it is frozen already.
     pub fn freeze(&self) -> io::Result<bool> {
         if self.read(FILE)?.trim() == "1" {
             return Ok(false);

@@ -10,8 +10,8 @@ use nix::fcntl::OFlag;
 
 use super::{Cgroup, open_file};
 
-/// Those of one cgroup that are read at each tick in which it has run. The kernel locks an open
-/// file while it is read, so they are not part of the handle, which the reflex shares.
+/// The open files of one cgroup that are read at each tick in which it has run. The kernel locks an
+/// open file while it is read, so they are not part of [`Cgroup`], which the reflex thread shares.
 #[derive(Default)]
 pub struct KeptFiles {
     charged: Option<File>,
@@ -19,18 +19,19 @@ pub struct KeptFiles {
 }
 
 impl KeptFiles {
-    /// As [`Cgroup::charged`].
+    /// Reads `memory.current` like [`Cgroup::charged`], but keeps the file open.
     pub fn charged(&mut self, cgroup: &Cgroup) -> Option<Bytes> {
         reread(&mut self.charged, cgroup, "memory.current").ok()?.trim_end().parse().ok().map(Bytes)
     }
 
-    /// As [`Cgroup::cpu`].
+    /// Reads the CPU totals like [`Cgroup::cpu`], but keeps `cpu.stat` open.
     pub fn cpu(&mut self, cgroup: &Cgroup, throttled_above: u64) -> Option<Cpu> {
         cgroup.cpu_from(&reread(&mut self.cpu, cgroup, "cpu.stat").ok()?, throttled_above)
     }
 }
 
-/// A file that fails is closed, since its controller may come back.
+/// Reads a kept file from its start, opening it if needed. A file that fails is closed, so that it
+/// can be opened again if its controller comes back.
 fn reread(kept: &mut Option<File>, cgroup: &Cgroup, name: &str) -> io::Result<String> {
     if cgroup.is_legacy() {
         return cgroup.read(name);

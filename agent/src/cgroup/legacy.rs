@@ -1,8 +1,8 @@
 //! Cgroup v1, shown as v2.
 //!
-//! The memory hierarchy stands for the whole. A cgroup's CPU and IO files are those of its twins,
-//! which have the same path in the `cpu,cpuacct` and `blkio` hierarchies. Whatever v1 lacks reads
-//! as a missing file.
+//! The memory hierarchy is treated as the only one. A cgroup's CPU and IO files are read from its
+//! twins: the cgroups with the same path in the `cpu,cpuacct` and `blkio` hierarchies. Whatever v1
+//! lacks reads as a missing file.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -17,7 +17,8 @@ use nix::sys::stat::{Mode, fstat};
 use super::tree::Twin;
 use super::{Cgroup, DIRECTORY, keyed, read, write};
 
-/// No limit is shown as the most pages that a counter can hold.
+/// A memory limit of this size or more means "no limit", which v1 shows as the most pages that a
+/// counter can hold.
 const UNLIMITED: u64 = 1 << 62;
 const IO_LIMITS: [(&str, &str); 2] =
     [("rbps", "blkio.throttle.read_bps_device"), ("wbps", "blkio.throttle.write_bps_device")];
@@ -48,7 +49,7 @@ impl Cgroup {
             "memory.stat" => {
                 let stat = own(file)?.replace("mapped_file", "file_mapped");
                 let totals = stat.split_inclusive('\n').filter_map(|it| it.strip_prefix("total_"));
-                // It does not say how much kernel memory can be reclaimed. Most of it usually can.
+                // Cgroup v1 does not say how much kernel memory can be reclaimed. Most of it usually can.
                 let kernel = own("memory.kmem.usage_in_bytes").unwrap_or("0".into());
                 totals.chain(["slab_reclaimable ", &kernel]).collect()
             }
@@ -62,7 +63,7 @@ impl Cgroup {
                 let quota = twin("cpu.cfs_quota_us")?.trim().replace("-1", "max");
                 format!("{quota} {}", twin("cpu.cfs_period_us")?)
             }
-            // Shares are not scaled, so that they can be put back exactly. The least is 2.
+            // Shares are not scaled to weights, so that they can be restored exactly. The minimum is 2.
             "cpu.weight" => match number(&twin("cpu.shares")?)? {
                 ..=2 => "1".into(),
                 shares => shares.to_string(),
@@ -102,7 +103,8 @@ impl Cgroup {
         // The twin is opened as a v2 cgroup, so that its files are read as they are.
         let twin = Self::new(self.twin(kind)?.try_clone()?, self.path.clone(), Arc::default())?;
         let strangers = || io::Result::Ok(&twin.pids()? - &self.pids()?);
-        // A process that was being born, moved or reaped is no stranger at the second look.
+        // Check twice, so that a process that was being forked, moved or reaped is not taken for an
+        // outsider.
         let first = strangers()?;
         match first.is_empty() || first.is_disjoint(&strangers()?) {
             true => Ok(()),
@@ -110,12 +112,14 @@ impl Cgroup {
         }
     }
 
-    /// The id under which the kernel counts its IO. `None` on v2, where that is its own.
+    /// Returns the id of the `blkio` cgroup under which the kernel counts this cgroup's IO. Returns
+    /// `None` on v2, where IO is counted under the cgroup's own id.
     pub fn io_twin(&self) -> Option<CgroupId> {
         Some(CgroupId(fstat(self.twin(Twin::Io).ok()?).ok()?.st_ino))
     }
 
-    /// A line of `key=number` pairs for each disk, from lines of `disk [word] number` in each file.
+    /// Builds a v2-style line of `key=number` pairs for each disk, from v1 files that have lines of
+    /// `disk [word] number`.
     fn by_disk(&self, sources: &[(&str, &str, &str)]) -> io::Result<String> {
         let mut disks = BTreeMap::<String, String>::new();
         for (key, file, word) in sources {
@@ -130,7 +134,8 @@ impl Cgroup {
         Ok(disks.into_iter().map(|(disk, pairs)| format!("{disk}{pairs}\n")).collect())
     }
 
-    /// It may be made after this cgroup, so it is opened at its first use.
+    /// Returns the directory with the same path in another v1 hierarchy. It may be created after
+    /// this cgroup, so it is opened on first use.
     fn twin(&self, kind: Twin) -> io::Result<&OwnedFd> {
         let opened = &self.twins[kind as usize];
         if let Some(twin) = opened.get() {
@@ -143,7 +148,7 @@ impl Cgroup {
             .and_then(|it| it[kind as usize].as_ref())
             .ok_or(Errno::ENOENT)?;
         let twin = openat(top, &self.full_path().join("."), DIRECTORY, Mode::empty())?;
-        // While this cgroup exists, its path cannot have passed to another.
+        // Check that this cgroup still exists, which proves that its path has not been reused.
         read(&self.dir, "memory.failcnt")?;
         Ok(opened.get_or_init(|| twin))
     }

@@ -10,12 +10,14 @@ use super::{Cgroup, is_gone, keyed};
 const MAX_PROCESSES_WEIGHED: usize = 256;
 
 impl Cgroup {
-    /// By the memory controller or, where the cgroup has none, by its processes.
+    /// Returns the cgroup's unreclaimable memory, according to the memory controller or, if the
+    /// cgroup has none, to its processes.
     pub fn usage(&self) -> Option<Usage> {
         self.usage_by(&self.read("memory.stat"), self.charged())
     }
 
-    /// That, and its page cache. `charged` has just been read.
+    /// Returns the cgroup's unreclaimable memory and its page cache. `charged` is a fresh reading
+    /// of `memory.current`.
     pub fn memory(&self, charged: Option<Bytes>) -> (Option<Usage>, Option<Cache>) {
         let stat = self.read("memory.stat");
         (self.usage_by(&stat, charged), stat.ok().and_then(|stat| cache_from(&stat)))
@@ -29,7 +31,8 @@ impl Cgroup {
         }
     }
 
-    /// By the memory controller alone, which alone sees memory that dying processes still hold.
+    /// Returns the cgroup's unreclaimable memory according to the memory controller, with no
+    /// fallback. Only the controller sees memory that dying processes still hold.
     pub fn charged_usage(&self) -> Option<Usage> {
         self.usage_from(&self.read("memory.stat").ok()?, self.charged()?)
     }
@@ -38,7 +41,7 @@ impl Cgroup {
         self.size("memory.current")
     }
 
-    /// All that it is charged for, other than inactive files.
+    /// Returns all the memory charged to the cgroup, except inactive page cache.
     pub fn working_set(&self) -> Option<Bytes> {
         Some(self.charged()? - Bytes(self.counter("memory.stat", "inactive_file")?))
     }
@@ -62,28 +65,28 @@ impl Cgroup {
         Some(keyed(&events, "max")? + keyed(&events, "high")?)
     }
 
-    /// How often its own limit, and not one below it, has made the kernel reclaim.
+    /// Returns how often the cgroup's own limit, and not a descendant's, has made the kernel reclaim.
     pub fn own_limit_hits(&self) -> u64 {
         let file = if self.is_legacy() { "memory.events" } else { "memory.events.local" };
         let events = self.read(file).unwrap_or_default();
         ["max", "high"].into_iter().filter_map(|key| keyed(&events, key)).sum()
     }
 
-    /// The kernel's own unreclaimable memory that is charged to it or below it.
+    /// Returns the unreclaimable kernel memory that is charged to the cgroup or its descendants.
     pub fn kernel_memory(&self) -> Option<Bytes> {
         if self.is_legacy() {
             return self.size("memory.kmem.usage_in_bytes");
         }
         let stat = self.read("memory.stat").ok()?;
         let item = |key: &str| Bytes(keyed(&stat, key).unwrap_or(0));
-        // Linux 5.18 added the total, which alone includes the buffers of pipes.
+        // Linux 5.18 added the `kernel` total, which is the only figure that includes pipe buffers.
         let parts = ["kernel_stack", "pagetables", "percpu", "slab_unreclaimable"].map(item);
         Some(
             (item("kernel") - item("slab_reclaimable")).max(parts.into_iter().sum()) + item("sock"),
         )
     }
 
-    /// The share of its unreclaimable pages that lie on these NUMA nodes.
+    /// Returns the share of the cgroup's unreclaimable pages that lie on these NUMA nodes.
     pub fn share_on(&self, nodes: &[u32]) -> Option<f64> {
         let stat = self.read("memory.numa_stat").ok()?;
         let kinds = match self.is_legacy() {
@@ -104,7 +107,8 @@ impl Cgroup {
         Some(there as f64 / all.max(1) as f64)
     }
 
-    /// The private writable mappings of its processes, which is what strict overcommit counts.
+    /// Returns the size of the private writable mappings of the cgroup's processes, which is what
+    /// strict overcommit counts.
     pub fn committed(&self) -> Option<Bytes> {
         self.pages_of_processes(|pages| pages.data)
     }
@@ -125,8 +129,8 @@ impl Cgroup {
         self.read(file).ok()?.trim_end().parse().ok().map(Bytes)
     }
 
-    /// Starts from `memory.current`, which falls when pages are freed. `anon` falls earlier, when
-    /// they are unmapped, and leaves out kernel memory.
+    /// Works out unreclaimable memory from `memory.current`, which falls when pages are freed. `anon` is
+    /// not used because it falls earlier, when they are unmapped, and leaves out kernel memory.
     fn usage_from(&self, stat: &str, charged: Bytes) -> Option<Usage> {
         let item = |key| keyed(stat, key).map(Bytes);
         let or_zero = |key| item(key).unwrap_or_default();
@@ -134,7 +138,8 @@ impl Cgroup {
         let (files, mapped) = (item("file").unwrap_or(or_zero("cache")), item("file_mapped")?);
         // Pages of a file that can be neither reclaimed nor unlocked by unmapping are on a ramfs.
         let ramfs = (files - cache - shmem - mapped).min(or_zero("unevictable"));
-        // They go back to the hugepage pool, and not to the node. Linux 6.13 began to list them.
+        // Huge pages go back to the hugepage pool, and not to the node. `memory.stat` lists them
+        // only since Linux 6.13.
         let unlisted = || charged - files - or_zero("anon") - or_zero("kernel") - or_zero("sock");
         let hugetlb = match self.tree.options.charges_hugetlb {
             true => item("hugetlb").unwrap_or_else(unlisted),

@@ -45,10 +45,11 @@ const DIRECTORY: OFlag = OFlag::O_DIRECTORY.union(OFlag::O_CLOEXEC);
 pub struct Cgroup {
     dir: OwnedFd,
     id: CgroupId,
-    /// Below the root, whose own path is empty.
+    /// The path relative to the root cgroup, whose own path is empty.
     path: PathBuf,
     tree: Arc<Tree>,
-    /// By [`tree::Twin`].
+    /// On cgroup v1, the directories with the same path in the other hierarchies, indexed by
+    /// [`tree::Twin`].
     twins: [OnceLock<OwnedFd>; 2],
 }
 
@@ -57,7 +58,7 @@ impl Cgroup {
         Ok(Self { id: CgroupId(fstat(&dir)?.st_ino), dir, path, tree, twins: Default::default() })
     }
 
-    /// A descendant.
+    /// Opens the descendant at `path`, which is relative to this cgroup.
     pub fn open(&self, path: impl AsRef<Path>) -> io::Result<Self> {
         let path = path.as_ref();
         let dir = openat(&self.dir, path, DIRECTORY, Mode::empty())?;
@@ -83,7 +84,7 @@ impl Cgroup {
 
     pub fn children(&self) -> io::Result<Vec<(CgroupId, OsString)>> {
         let mut children = Vec::new();
-        // A directory has two links and one for each below it. Most cgroups have none below.
+        // A directory has two links, plus one for each subdirectory. Most cgroups have no children.
         if fstat(&self.dir)?.st_nlink == 2 {
             return Ok(children);
         }
@@ -97,7 +98,7 @@ impl Cgroup {
         Ok(children)
     }
 
-    /// Its children, other than those that vanish before they are opened.
+    /// Opens the cgroup's children, skipping any that vanish before they are opened.
     pub fn open_children(&self) -> impl Iterator<Item = Self> {
         self.children().unwrap_or_default().into_iter().flat_map(|(_, name)| self.open(name))
     }
@@ -114,8 +115,8 @@ impl Cgroup {
         }
     }
 
-    /// An extended attribute of its directory. Levee keeps there what it must undo, since an
-    /// attribute needs no disk, outlives the agent, and goes with the cgroup.
+    /// Reads an extended attribute of the cgroup's directory. Levee records there what it must
+    /// undo, since an attribute needs no disk, outlives the agent, and is removed with the cgroup.
     fn note(&self, name: &str) -> Option<String> {
         let mut value = [0; 16];
         let length = fgetxattr(&self.dir, name, &mut value[..]).ok()?;
@@ -127,7 +128,7 @@ impl Cgroup {
     }
 
     fn remove_note(&self, name: &str) {
-        // It fails if there is no such note, or no such cgroup any more.
+        // This fails only if the attribute or the cgroup no longer exists.
         let _ = fremovexattr(&self.dir, name);
     }
 
@@ -135,7 +136,7 @@ impl Cgroup {
         if self.is_legacy() { self.read_legacy(file) } else { read(&self.dir, file) }
     }
 
-    /// Gives its children a controller, if it has that controller itself and they lack it.
+    /// Enables a controller for the cgroup's children, if the cgroup has it and they do not.
     pub fn enable(&self, controller: &str) -> io::Result<()> {
         let lists =
             |file| self.read(file).is_ok_and(|it| it.split_whitespace().any(|it| it == controller));
@@ -159,7 +160,7 @@ impl Cgroup {
 }
 
 fn read(dir: &OwnedFd, file: &str) -> io::Result<String> {
-    // Large enough for `memory.stat` in one read. `take` spares the size query.
+    // The buffer holds `memory.stat` in one read. `take` avoids a query for the file's size.
     let mut text = String::with_capacity(4096);
     open_file(dir, file, OFlag::O_RDONLY)?.take(u64::MAX).read_to_string(&mut text)?;
     Ok(text)

@@ -11,14 +11,14 @@ use crate::cgroup::number_list;
 pub struct NumaNodes(pub Vec<u32>);
 
 impl NumaNodes {
-    /// Those that have memory, if there is more than one.
+    /// Returns the host's NUMA nodes that have memory, or `None` unless there are at least two.
     pub fn of_this_host() -> Option<Self> {
         let list = fs::read_to_string("/sys/devices/system/node/has_memory").ok()?;
         number_list(&list).filter(|nodes| nodes.len() > 1).map(Self)
     }
 
-    /// Those of these nodes that a process is bound to, by its cpuset or its memory policy.
-    /// `None` if it may use them all.
+    /// Returns the subset of these nodes that a process is bound to, by its cpuset or its memory
+    /// policy. Returns `None` if it may use them all.
     pub fn binding_of(&self, pid: i32) -> Option<Self> {
         let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
         let cpuset = status.lines().find_map(|line| line.strip_prefix("Mems_allowed_list:"));
@@ -30,8 +30,9 @@ impl NumaNodes {
     }
 }
 
-/// The kernel counts the pages of each mapping that it lists, so only the start of the first line
-/// is read. That mapping is the program's own, and shows the process's policy, as in `bind:0-1`.
+/// Returns the nodes of a process's `bind` memory policy. The kernel counts the pages of each
+/// mapping that `numa_maps` lists, so only the start of the first line is read. That mapping is the
+/// program's own, and shows the process's policy, as in `bind:0-1`.
 fn bind_policy(pid: i32) -> Option<Vec<u32>> {
     let mut start = [0; 48];
     let length = File::open(format!("/proc/{pid}/numa_maps")).ok()?.read(&mut start).ok()?;

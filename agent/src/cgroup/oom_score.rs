@@ -9,10 +9,11 @@ use nix::libc;
 
 use super::Cgroup;
 
-/// The score that the first of its processes had. Only root may write a `trusted` attribute, so
-/// the owner of a delegated cgroup cannot have Levee lower a score for it.
+/// The attribute that stores the original score of the first process that was changed. Only root may write
+/// a `trusted` attribute, so the owner of a delegated cgroup cannot make Levee lower a score.
 const ORIGINAL_SCORE: &str = "trusted.levee.oom_score_adj";
-/// Says that scores were raised, where the agent may not write that attribute.
+/// The attribute that records that scores were raised. It can be written even where the agent may
+/// not write `ORIGINAL_SCORE`.
 const RAISED: &str = "user.levee.oom_score_raised";
 
 impl Cgroup {

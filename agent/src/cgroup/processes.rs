@@ -9,13 +9,14 @@ use nix::sys::signal::Signal;
 use super::{Cgroup, is_gone, keyed};
 use crate::sys::PidFd;
 
-/// Process handles that are open at once.
+/// The most process handles that are open at once.
 const BATCH: usize = 256;
-/// Rounds of killing a frozen cgroup's processes, each of which may find a fork that was under way.
+/// The most rounds of killing a frozen cgroup's processes. Each may find a fork that was under way.
 const KILL_ROUNDS: usize = 4;
 
 impl Cgroup {
-    /// False once the cgroup has been removed, and true if that cannot be told.
+    /// Whether the subtree has any process. Returns false if the cgroup has been removed, and true
+    /// if it cannot be read for another reason.
     pub fn is_populated(&self) -> bool {
         match self.read("cgroup.events") {
             Ok(events) => keyed(&events, "populated") != Some(0),
@@ -41,7 +42,7 @@ impl Cgroup {
         self.signal(Signal::SIGKILL, |_| true).map(|_| false)
     }
 
-    /// Returns whether every process has been killed.
+    /// Freezes the cgroup, kills its processes and thaws it. Returns whether every process was killed.
     fn kill_while_frozen(&self) -> io::Result<bool> {
         self.freeze()?;
         let kill_all = || {
@@ -81,8 +82,8 @@ impl Cgroup {
         let (mut count, mut outcome) = (0, Ok(()));
         for batch in pids.chunks(BATCH) {
             let handles: Vec<_> = batch.iter().map(|pid| (pid, open(*pid))).collect();
-            // An id may have changed hands since the first listing. One that is listed again after
-            // its handle was opened is ours, or else the handle is that of a dead process.
+            // A PID may have been reused since the first listing. If it is still listed after its handle
+            // was opened, the handle refers either to a process in this cgroup or to a dead one.
             let still_here = self.pids()?;
             for (_, handle) in handles.into_iter().filter(|(pid, _)| still_here.contains(pid)) {
                 match handle.and_then(&act) {
@@ -107,7 +108,7 @@ impl Cgroup {
     }
 }
 
-/// Processes outside our PID namespace are listed as 0, and left out.
+/// Parses `cgroup.procs`. Processes outside our PID namespace are listed as 0, and are left out.
 fn parse_pids(listed: &str) -> impl Iterator<Item = i32> {
     listed.lines().filter_map(|pid| pid.parse().ok()).filter(|pid| *pid > 0)
 }

@@ -8,14 +8,15 @@ use levee_policies::units::{Bytes, Moment};
 use super::{Cgroup, keyed};
 use crate::sys;
 
-/// Bounds a reading. Below the cgroups that it does not reach, all of a parent's protection counts.
+/// The most cgroups that one reading visits. Where it stops short, a parent's protection is assumed
+/// to cover its whole subtree.
 const MAX_VISITED: usize = 1024;
-/// Readings take at most one part in this many of the time.
+/// Readings take at most 1/`DUTY` of the time.
 const DUTY: u32 = 20;
 /// How often to look for a `memory.min` where none was found.
 const IDLE_INTERVAL: Duration = Duration::from_secs(1);
 
-/// The latest reading below one cgroup.
+/// The latest reading of the protected page cache below one cgroup.
 #[derive(Default)]
 pub struct ProtectedCache {
     pub amount: Bytes,
@@ -25,7 +26,8 @@ pub struct ProtectedCache {
 }
 
 impl ProtectedCache {
-    /// Reads it again if that is due, or if it `must_be_fresh` and anything is protected.
+    /// Returns the protected cache. It is read again if a reading is due, or if `must_be_fresh` is
+    /// set and anything is protected.
     pub fn refresh(&mut self, pool: &Cgroup, must_be_fresh: bool) -> Bytes {
         let began = sys::now();
         if began.since(self.read_at) >= self.interval || (must_be_fresh && self.has_protection) {
@@ -40,7 +42,8 @@ impl ProtectedCache {
 }
 
 impl Cgroup {
-    /// What its own `memory.min` would protect, if its parents passed all of that on.
+    /// Returns the page cache that the cgroup's `memory.min` would protect if its ancestors allowed
+    /// it in full.
     pub fn protected_cache(&self) -> Bytes {
         self.protection(&mut { MAX_VISITED }).map_or(Bytes::ZERO, |it| it.protected_cache())
     }

@@ -10,7 +10,8 @@ pub fn keyed(text: &str, key: &str) -> Option<u64> {
     lines(text).find_map(|line| number(line.strip_prefix(key.as_bytes())?.strip_prefix(b" ")?))
 }
 
-/// The kernel's files are ASCII, and searching them as characters was a tenth of the agent's time.
+/// Splits text into lines of bytes. The kernel's files are ASCII, and searching them as characters
+/// would take a tenth of the agent's time.
 pub fn lines(text: &str) -> impl Iterator<Item = &[u8]> {
     text.as_bytes().split(|byte| *byte == b'\n')
 }
@@ -36,7 +37,7 @@ pub fn number_list(text: &str) -> Option<Vec<u32>> {
     )
 }
 
-/// The number of `key=number` in a line of such pairs.
+/// Returns the value of `key` in a line of `key=number` pairs.
 fn assigned(line: &str, key: &str) -> Option<u64> {
     line.split(' ').find_map(|pair| pair.strip_prefix(key)?.strip_prefix('=')?.parse().ok())
 }

@@ -3,7 +3,7 @@
 use std::ffi::OsStr;
 use std::path::Path;
 
-/// Holds the system's own services, so it is never offline as a whole.
+/// The slice that holds the system's own services. It is never offline as a whole.
 pub const SYSTEM_SLICE: &str = "system.slice";
 const SLICE: &str = ".slice";
 
@@ -16,13 +16,14 @@ pub fn is_slice_path(path: &Path) -> bool {
     path.iter().all(is_slice)
 }
 
-/// A user's own service manager has slices and units below it.
+/// Whether `name` is a user's own service manager, which has slices and units below it.
 pub fn is_user_manager(name: &OsStr) -> bool {
     name.to_str().is_some_and(|name| name.starts_with("user@") && name.ends_with(".service"))
 }
 
-/// Each `-` in a slice's name is a level: `a-b.slice` lies at `a.slice/a-b.slice`. Any other name
-/// is its own path. A `-` in a pattern's brackets is no level.
+/// Returns the components of a slice's cgroup path. Each `-` in the name starts a level:
+/// `a-b.slice` lies at `a.slice/a-b.slice`. A `-` inside a pattern's brackets does not. A name that
+/// is not a slice's is returned as it is.
 pub fn slice_path(name: &str) -> Vec<String> {
     let stem = name.strip_suffix(SLICE).unwrap_or_default();
     let is_level = |at: &usize| *at > 0 && stem[..*at].rfind('[') <= stem[..*at].rfind(']');
@@ -30,8 +31,8 @@ pub fn slice_path(name: &str) -> Vec<String> {
     levels.map(|at| format!("{}{SLICE}", &stem[..at])).chain([name.into()]).collect()
 }
 
-/// systemd puts a `_` before the cgroup of a unit such as `memory.service`, whose name could be
-/// that of a kernel file.
+/// Returns the unit that a cgroup is named after. systemd puts a `_` before the cgroup of a unit
+/// such as `memory.service`, whose name could clash with a kernel file.
 pub fn unit_name(cgroup: &str) -> &str {
     cgroup.strip_prefix('_').filter(|unit| unit.contains('.')).unwrap_or(cgroup)
 }

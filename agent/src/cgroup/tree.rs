@@ -29,14 +29,14 @@ pub struct MountOptions {
     pub charges_hugetlb: bool,
 }
 
-/// The other hierarchies of cgroup v1.
+/// The cgroup v1 hierarchies that Levee uses besides the memory hierarchy.
 #[derive(Clone, Copy)]
 pub enum Twin {
     Cpu,
     Io,
 }
 
-/// The top of each.
+/// The top directory of each of the other cgroup v1 hierarchies, indexed by [`Twin`].
 type Legacy = [Option<OwnedFd>; 2];
 
 impl Cgroup {
@@ -75,7 +75,7 @@ impl Cgroup {
         Ok(Self::new(open_dir(memory)?, PathBuf::new(), tree)?)
     }
 
-    /// The machine's root, or the scope if there is one.
+    /// Opens the cgroup that Levee treats as the node: `scope` if it is given, or else the machine's root.
     pub fn node(scope: Option<&Path>) -> Result<Self> {
         let root = Self::root()?;
         let Some(scope) = scope else { return Ok(root) };
@@ -83,7 +83,7 @@ impl Cgroup {
         root.scope(scope, &own.unwrap_or_default())
     }
 
-    /// A descendant, as a root of its own. A path that begins with `.` or `..` starts from `own`.
+    /// Opens a descendant as a root of its own. A path that begins with `.` or `..` is relative to `own`.
     pub fn scope(&self, scope: &Path, own: &Path) -> Result<Self> {
         let is_relative = scope.starts_with(".") || scope.starts_with("..");
         let mut base = if is_relative { own.to_owned() } else { PathBuf::new() };
@@ -104,12 +104,12 @@ impl Cgroup {
         self.tree.legacy.is_some()
     }
 
-    /// Whether it is a scope, or lies within one.
+    /// Whether this cgroup is a scope (a cgroup that is treated as the node), or lies within one.
     pub fn is_scoped(&self) -> bool {
         self.tree.base.parent().is_some()
     }
 
-    /// From the top of the hierarchy, whatever the scope.
+    /// Returns the cgroup's path from the top of the hierarchy, even if the root is a scope.
     pub fn full_path(&self) -> PathBuf {
         self.tree.base.iter().chain(&self.path).collect()
     }

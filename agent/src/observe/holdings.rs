@@ -1,5 +1,5 @@
-//! The files that go when a workload's processes do: those that have no name, and those in a
-//! mount of its own. They hold RAM on a tmpfs, and space on a disk.
+//! The files that are freed when a workload's processes exit: unlinked files, and those in its
+//! private mounts. They hold RAM on a tmpfs, and space on a disk.
 //!
 //! Looking at another process's files can wait for its locks or for a remote filesystem, so neither
 //! the reflex nor the control loop calls this.
@@ -18,13 +18,13 @@ use procfs::process::{MMapPath, MountInfo, Process};
 use super::scratch::walk;
 use crate::cgroup::Cgroup;
 
-/// They bound the time spent on one workload.
+/// This limit, `MAX_ENTRIES` and `WALK_TIME` bound the time spent on one workload.
 const MAX_PROCESSES: usize = 256;
 const MAX_ENTRIES: usize = 65_536;
 const WALK_TIME: Duration = Duration::from_millis(500);
 
 const RAMFS_MAGIC: FsType = FsType(0x8584_58f6);
-/// In a System V segment's mode: it goes once nothing is attached to it.
+/// The bit in a System V segment's mode that says it is removed once nothing is attached to it.
 const SHM_DEST: u32 = 0o1000;
 
 /// A file that is open or mapped, and in no directory.
@@ -34,7 +34,8 @@ pub struct UnlinkedFile {
     pub allocated: Bytes,
     length: Bytes,
     is_in_ram: bool,
-    /// It stands for a shared anonymous mapping or a System V segment, and so is committed whole.
+    /// Whether the file backs a shared anonymous mapping or a System V segment, and so is committed
+    /// in full.
     is_anonymous: bool,
 }
 
@@ -43,7 +44,8 @@ fn processes(cgroup: &Cgroup) -> Vec<Process> {
     pids.flat_map(Process::new).collect()
 }
 
-/// Each once, however many processes have it.
+/// Lists the unlinked files that a cgroup's processes have open or mapped. A file is listed once,
+/// however many processes have it.
 pub fn unlinked_files(cgroup: &Cgroup) -> Vec<UnlinkedFile> {
     let mut found = HashMap::new();
     for (link, is_anonymous) in processes(cgroup).iter().flat_map(unlinked_by) {
@@ -63,7 +65,8 @@ pub fn unlinked_files(cgroup: &Cgroup) -> Vec<UnlinkedFile> {
     found.into_values().collect()
 }
 
-/// The links in `/proc` that may lead to such a file, each with whether it is anonymous memory.
+/// Returns a process's links in `/proc` that may lead to an unlinked file, each with whether it is
+/// anonymous memory.
 fn unlinked_by(process: &Process) -> Vec<(PathBuf, bool)> {
     let home = PathBuf::from(format!("/proc/{}", process.pid));
     let is_deleted = |path: &Path| path.as_os_str().as_encoded_bytes().ends_with(b" (deleted)");
@@ -83,8 +86,8 @@ fn unlinked_by(process: &Process) -> Vec<(PathBuf, bool)> {
     open.map(|link| (link, false)).chain(mapped).collect()
 }
 
-/// Whether a System V segment goes with the process: it is marked for removal, or lies in an IPC
-/// namespace that is not the host's.
+/// Whether a System V segment is freed when the process exits: it is marked for removal, or lies in
+/// an IPC namespace that is not the host's.
 fn segment_ends_with(process: &Process, id: u64) -> bool {
     let is_marked = |line: &str| {
         let mut columns = line.split_whitespace().skip(1);
@@ -101,7 +104,8 @@ fn namespace(pid: i32, kind: &str) -> Option<u64> {
     fs::metadata(format!("/proc/{pid}/ns/{kind}")).ok().map(|it| it.ino())
 }
 
-/// What lies on a tmpfs that only the workload has mounted, or in a unit's `PrivateTmp=`.
+/// Returns the size of the files on any tmpfs that only the workload has mounted, or in a unit's
+/// `PrivateTmp=`.
 fn in_private_mounts(cgroup: &Cgroup) -> Bytes {
     let mut namespaces = HashSet::from([namespace(1, "mnt")]);
     let (mut host_devices, mut seen, mut total) = (None, HashSet::new(), Bytes::ZERO);
@@ -130,7 +134,8 @@ fn in_private_mounts(cgroup: &Cgroup) -> Bytes {
     total
 }
 
-/// `charged` is the shared memory that the cgroup is charged for.
+/// Works out how much of a workload's shared memory would be freed if it were killed. `charged` is
+/// the shared memory that its cgroup is charged for.
 pub fn shared_memory(cgroup: &Cgroup, charged: Bytes) -> SharedMemory {
     let mut files = unlinked_files(cgroup);
     files.retain(|file| file.is_in_ram);

@@ -17,16 +17,16 @@ use super::zfs;
 use crate::cgroup::numa::NumaNodes;
 use crate::sys;
 
-/// `/proc/zoneinfo` is being read for at most one part in this many of the time.
+/// Reading `/proc/zoneinfo` takes at most 1/`DUTY` of the time.
 const DUTY: u32 = 50;
 const LONGEST_ESTIMATE: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug)]
 pub struct HostMemory {
-    /// Without the hugepage pool, and with what ZFS can give back.
+    /// The node's memory, excluding the hugepage pool. What ZFS can give back counts as available.
     pub node: NodeMemory,
     pub info: Meminfo,
-    /// It comes from a fresh reading of `/proc/zoneinfo`.
+    /// Whether `node` comes from a fresh reading of `/proc/zoneinfo`, and not from an estimate.
     pub is_exact: bool,
 }
 
@@ -38,7 +38,7 @@ impl HostMemory {
     }
 }
 
-/// Both files at one moment.
+/// Readings of `/proc/zoneinfo` and `meminfo` that were taken together.
 #[derive(Clone, Copy)]
 struct Exact {
     zones: NodeMemory,
@@ -72,7 +72,7 @@ pub struct HostSensor {
     zones: NodeSensor,
     meminfo: KeptFile,
     numa: BTreeMap<u32, NumaSensor>,
-    /// With the time at which it was taken.
+    /// The last exact reading, and the time at which it was taken.
     exact: Option<(Exact, Moment)>,
     interval: Duration,
     /// What ZFS could give back at the last reading. `None` while it is not loaded.
@@ -111,7 +111,7 @@ impl HostSensor {
         Some(HostMemory { node, info, is_exact: zones.is_some() })
     }
 
-    /// The part of `host`, which has just been read, that lies on these NUMA nodes, and their cache.
+    /// Returns the memory and the page cache of these NUMA nodes. `host` must be a fresh reading.
     pub fn read_numa(
         &mut self,
         nodes: &NumaNodes,

@@ -23,11 +23,12 @@ use crate::sys::worker::Worker;
 
 /// Less shared memory than this, or a smaller change in it, is not worth a look.
 const LEAST_SHARED: Bytes = Bytes::mib(1);
-/// A file can be unlinked, and a process bound, with no change in any counter.
+/// How often to inspect a workload anyway, since a file can be unlinked, or a process bound to NUMA
+/// nodes, with no change in any counter.
 const LOOK_AGAIN: Duration = Duration::from_secs(10);
 /// A service whose memory has changed by this much may have new processes.
 const LEAST_SERVICE_CHANGE: Bytes = Bytes::mib(8);
-/// Of one service, those whose binding is read.
+/// The most processes of one service whose NUMA binding is read.
 const MAX_BOUND_PROCESSES: usize = 16;
 
 pub type SharedMemories = FxHashMap<CgroupId, SharedMemory>;
@@ -35,7 +36,7 @@ pub type SharedMemories = FxHashMap<CgroupId, SharedMemory>;
 pub struct Request {
     pub roster: Arc<Roster>,
     pub snapshot: Arc<Snapshot>,
-    /// A choice of victims may be near, so nothing old will do.
+    /// Whether memory is short. Victims may then soon be chosen, so earlier findings are not reused.
     pub is_memory_short: bool,
 }
 
@@ -69,7 +70,7 @@ impl Inspector {
         Ok(Self { worker, bindings })
     }
 
-    /// It is dropped if the thread is still busy.
+    /// Asks the thread for an inspection. The request is dropped if the thread is still busy.
     pub fn request(&self, request: Request) {
         self.worker.offer(request);
     }
@@ -83,7 +84,7 @@ impl Inspector {
 struct Finding<T> {
     found: T,
     at: Moment,
-    /// The figure whose change calls for another look.
+    /// The workload's size when it was inspected. A change in it calls for another inspection.
     size: Bytes,
 }
 
@@ -96,8 +97,8 @@ impl<T> Default for Findings<T> {
 }
 
 impl<T> Findings<T> {
-    /// Keeps a finding for each running workload that `size_of` gives a size, and renews those that
-    /// `is_stale` names by their age and their change in size. Returns whether any has changed.
+    /// Keeps a finding for each running workload for which `size_of` returns a size. A finding is renewed
+    /// if `is_stale` says so, given its age and the change in size. Returns whether any has changed.
     fn update(
         &mut self,
         request: &Request,

@@ -13,7 +13,7 @@ use crate::model::status::Attributes;
 
 const SECTOR: u64 = 512;
 
-/// `doing_io` are the workloads whose threads a limit on IO may be holding back.
+/// Reads the node's CPU totals. `doing_io` are the workloads whose threads may be blocked by an IO limit.
 pub fn cpu<'a>(roster: &Roster, doing_io: impl Iterator<Item = &'a Member>) -> Option<NodeCpu> {
     let KernelStats { total, cpu_time, procs_blocked, .. } = KernelStats::current().ok()?;
     let interrupts = total.irq.unwrap_or(0) + total.softirq.unwrap_or(0);
@@ -27,13 +27,13 @@ pub fn cpu<'a>(roster: &Roster, doing_io: impl Iterator<Item = &'a Member>) -> O
     roster.scope.as_ref().map_or(Some(host), |scope| scope.cpu(host))
 }
 
-/// Those that have ever been used. Mapped devices are left out: IO that a limit holds back on the
-/// disk below makes them look saturated.
+/// Returns the totals of the block devices that have ever been used. Mapped devices are left out,
+/// since IO that a limit holds back on the disk below makes them look saturated.
 pub fn devices() -> BTreeMap<String, Device> {
     devices_and_names().0
 }
 
-/// The same, and the name of every block device.
+/// Returns the totals that [`devices`] does, and the name of every block device.
 pub fn devices_and_names() -> (BTreeMap<String, Device>, Vec<String>) {
     let device = |it: DiskStat| {
         let transfers = Transfers {
@@ -51,7 +51,7 @@ pub fn devices_and_names() -> (BTreeMap<String, Device>, Vec<String>) {
     (all.into_iter().filter_map(device).collect(), names)
 }
 
-/// The device itself, or for a mapped one what lies at the bottom of it.
+/// Returns the disks at the bottom of a mapped device, or the device itself if it is not mapped.
 pub fn disks_under(device: &str) -> Vec<String> {
     let below =
         fs::read_dir(format!("/sys/dev/block/{device}/slaves")).into_iter().flatten().flatten();
@@ -72,7 +72,7 @@ impl Attributes {
     }
 }
 
-/// Arm gives no name, only the numbers of the maker and the part.
+/// Returns the CPU's model name. Arm has none, so the implementer and part numbers are used there.
 fn cpu_model(info: &CpuInfo) -> Option<Name> {
     let field = |name| info.get_field(0, name);
     let numbers = || Some(format!("{}:{}", field("CPU implementer")?, field("CPU part")?));

@@ -7,7 +7,7 @@ use crate::cgroup::{lines, number};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Meminfo {
-    /// Without the per-CPU free lists.
+    /// Free memory, excluding the per-CPU free lists.
     pub free: Bytes,
     /// Anonymous, shared and unevictable pages.
     pub pinned_pages: Bytes,
@@ -17,7 +17,7 @@ pub struct Meminfo {
     pub cache: Bytes,
     pub inactive_cache: Bytes,
     pub reclaimable_slab: Bytes,
-    /// What is on a tmpfs or a ramfs, or in System V segments.
+    /// The memory on a tmpfs or a ramfs, or in System V segments.
     pub shared: Bytes,
     /// The hugepage pool, whether or not its pages are in use. A NUMA node gives only `huge_pages`.
     pub hugetlb: Bytes,
@@ -27,7 +27,7 @@ pub struct Meminfo {
 }
 
 impl Meminfo {
-    /// `None` unless it has a figure for free memory.
+    /// Parses a `meminfo` file. Returns `None` unless it has a figure for free memory.
     pub fn parse(text: &str) -> Option<Self> {
         let (mut info, mut free) = (Self::default(), None);
         let (mut unevictable, mut locked) = (Bytes::ZERO, Bytes::ZERO);
@@ -68,12 +68,14 @@ impl Meminfo {
         })
     }
 
-    /// What the probe follows.
+    /// Returns the memory that the probe follows: anonymous, shared and unevictable pages, and
+    /// unreclaimable slab.
     pub fn pinned(&self) -> Bytes {
         self.pinned_pages + self.unreclaimable_slab
     }
 
-    /// All that it lists and that is not available.
+    /// Returns all the unavailable memory that the file lists: pinned memory, task memory and the
+    /// hugepage pool.
     pub fn taken(&self) -> Bytes {
         self.pinned() + self.task_memory + self.hugetlb
     }

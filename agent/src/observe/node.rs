@@ -24,11 +24,11 @@ const ZONEINFO: &str = "/proc/zoneinfo";
 pub struct NodeMemory {
     pub total: Bytes,
     pub available: Bytes,
-    /// The part of that which can be taken before the kernel begins to reclaim.
+    /// The part of `available` that can be taken before the kernel begins to reclaim.
     pub free: Bytes,
-    /// The part of `available` that cannot go without [`free_on_no_list`] falling.
+    /// The part of `available` that cannot be used up without [`free_on_no_list`] falling.
     pub unused: Bytes,
-    /// What the probe follows: anonymous and unevictable pages, and unreclaimable slab.
+    /// The memory that the probe follows: anonymous and unevictable pages, and unreclaimable slab.
     pub pinned: Bytes,
     /// Anonymous pages and page cache, other than inactive files.
     pub working_set: Bytes,
@@ -114,7 +114,7 @@ pub fn parse(zoneinfo: &str, page_size: u64) -> Option<NodeMemory> {
             b"low" => zone.low = last()?,
             b"high" => zone.high = last()?,
             b"managed" => zone.managed = last()?,
-            // The last line that every zone has.
+            // `protection:` is the last of the lines that every zone has.
             b"protection:" if zone.managed > 0 => {
                 let protection = line.split(|byte| !byte.is_ascii_digit()).filter_map(number);
                 total += zone.managed;
@@ -140,7 +140,8 @@ pub fn parse(zoneinfo: &str, page_size: u64) -> Option<NodeMemory> {
     })
 }
 
-/// Free memory without the per-CPU lists and the corrections. It costs far less than a reading.
+/// Returns free memory without the per-CPU free lists and this module's corrections. It costs far
+/// less than reading `/proc/zoneinfo`.
 pub fn free_on_no_list() -> Option<Bytes> {
     sysinfo().ok().map(|it| Bytes(it.ram_unused()))
 }

@@ -49,7 +49,7 @@ pub struct SnapshotInput<'a> {
 pub struct Measurement {
     /// The snapshot that has just been replaced.
     pub previous: Arc<Snapshot>,
-    /// The kernel's OOM kills since then, if no probe reports them.
+    /// The kernel's OOM kills since the previous snapshot, if no probe reports them.
     pub oom_kills: Option<Kills>,
 }
 
@@ -110,7 +110,7 @@ impl Observer {
         self.speed.refresh();
     }
 
-    /// Has the inspector's thread look at whatever has changed.
+    /// Asks the inspector's thread to look at whatever has changed.
     pub fn inspect(&self, roster: Arc<Roster>, report: &Report) {
         let (snapshot, is_memory_short) = (self.snapshot.clone(), report.is_short());
         self.inspector.request(inspector::Request { roster, snapshot, is_memory_short });

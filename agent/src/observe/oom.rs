@@ -7,7 +7,7 @@ use crate::model::roster::Roster;
 struct Counts {
     /// All kills, for whatever reason.
     kills: u64,
-    /// Times that any cgroup's limit ran out.
+    /// How often any cgroup's memory limit has run out.
     at_limits: u64,
     at_shared_limits: u64,
 }
@@ -17,10 +17,10 @@ pub struct OomCounters {
     last: Option<Counts>,
 }
 
-/// Kills since the last look.
+/// The kernel's OOM kills since the counters were last read.
 pub struct Kills {
     pub count: u64,
-    /// The node, or a limit that online and offline work share, was what ran out.
+    /// Whether what ran out was the node's memory, or a limit that online and offline work share.
     pub shared: bool,
 }
 

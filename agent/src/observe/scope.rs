@@ -28,12 +28,12 @@ impl Scope {
         Some(NodeCpu {
             cores: limits.into_iter().flatten().fold(host.cores, f64::min),
             busy_seconds: self.cgroup.counter("cpu.stat", "usage_usec")? as f64 / 1e6,
-            // The kernel counts these only for the whole host.
+            // The kernel counts blocked threads only for the whole host.
             blocked: 0,
         })
     }
 
-    /// Rises whenever its own limit makes the kernel reclaim.
+    /// Returns a count that rises whenever the scope's own limit makes the kernel reclaim.
     pub fn reclaims(&self) -> u64 {
         self.cgroup.own_limit_hits()
     }

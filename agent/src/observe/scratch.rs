@@ -1,6 +1,6 @@
 //! How full the scratch disks are, and which job uses how much of them.
 //!
-//! It has a thread of its own, since a disk may hang. A scan reads only the directories and the open
+//! Scanning has its own thread, since a disk may hang. A scan reads only the directories and the open
 //! files of running offline jobs, and only on a disk past its warning level. It follows no link, stays on one
 //! filesystem, and is bounded in entries, depth, pace and time.
 
@@ -27,13 +27,13 @@ use crate::cgroup::Cgroup;
 use crate::model::roster::{Roster, short_names};
 
 const MAX_DEPTH: usize = 32;
-/// A scan rests after this many entries, for as long as they took.
+/// A scan sleeps after this many entries, for as long as they took to read.
 const STRIDE: usize = 100;
 const DEADLINE: Duration = Duration::from_secs(20);
 /// A reading this old says nothing about the disks.
 const STALE: Duration = Duration::from_secs(60);
 
-/// The job that a directory of each name belongs to.
+/// Maps the name of a scratch directory to the job that it belongs to.
 pub type Owners = HashMap<Name, Name>;
 
 /// The running jobs.
@@ -45,7 +45,7 @@ struct Jobs {
 
 #[derive(Clone, Default)]
 pub struct Reading {
-    /// `None` for a directory that cannot be read.
+    /// The scratch volumes, with a `None` for each directory that cannot be read.
     pub volumes: Vec<Option<Volume>>,
     pub inodes: Vec<Inodes>,
     pub scans: Vec<Scan>,
@@ -93,7 +93,7 @@ impl Scanner {
         }
         let cgroups = roster.offline().map(|it| (it.workload.job().clone(), it.cgroup.clone()));
         let jobs = Jobs { owners: owners(snapshot, roster), cgroups: cgroups.collect() };
-        // It is refused while the thread is busy.
+        // The request is dropped while the thread is busy.
         let _ = self.requests.try_send((settings.clone(), jobs));
         let unknown = || Reading { volumes: vec![None], ..Reading::default() };
         let (reading, at) = self.latest.get_or_insert_with(|| (unknown(), Instant::now()));
@@ -109,19 +109,20 @@ impl Scanner {
         std::mem::replace(reading, without_scans)
     }
 
-    /// For a scan whose victim was refused, so that another can be chosen without a new one.
+    /// Returns the last scans again. If a victim's eviction was refused, another can be chosen from
+    /// them without a new scan.
     pub fn returned(&self) -> &[Scan] {
         &self.scanned.scans
     }
 
-    /// The same, of inodes.
+    /// Returns the last inode scans again, so that another victim can be chosen after a refusal.
     pub fn returned_inode_scans(&self) -> &[InodeScan] {
         &self.scanned.inode_scans
     }
 }
 
-/// A directory is named after a job, or after a workload's cgroup, with or without a unit's suffix,
-/// unless its platform names it.
+/// Works out which job owns each scratch directory. A directory is named after a job, or after a
+/// workload's cgroup with or without a unit's suffix, unless the platform names it.
 fn owners(snapshot: &Snapshot, roster: &Roster) -> Owners {
     let mut owners = Owners::new();
     for workload in snapshot.running_offline().map(|it| &it.workload) {
@@ -136,7 +137,8 @@ fn owners(snapshot: &Snapshot, roster: &Roster) -> Owners {
     owners
 }
 
-/// Scans only if it is given `owners`, and then their directories alone.
+/// Reads how full the scratch disks are. It scans only if `owners` is given, and then only their
+/// directories.
 pub fn read(settings: &Settings, owners: Option<&Owners>) -> Reading {
     read_for(settings, owners.map(|it| Jobs { owners: it.clone(), cgroups: Vec::new() }).as_ref())
 }
@@ -207,12 +209,12 @@ impl Jobs {
 struct Filesystem {
     device: u64,
     volume: Volume,
-    /// `None` where they are made as needed.
+    /// The inode counts, or `None` on a filesystem that allocates inodes on demand.
     inodes: Option<Inodes>,
 }
 
 impl Filesystem {
-    /// Used and total as `df` has them.
+    /// Reads the filesystem that holds `dir`. Used and total space are counted as `df` counts them.
     fn of(dir: &Path) -> std::io::Result<Self> {
         let (device, stats) = (fs::metadata(dir)?.dev(), statvfs(dir)?);
         let used_bytes =
@@ -236,12 +238,12 @@ impl Filesystem {
     }
 }
 
-/// What some files take of their filesystem.
+/// The space and the inodes that a set of files uses.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Use {
     pub size: Bytes,
     inodes: u64,
-    /// There are more of them than were looked at.
+    /// Whether the scan stopped before it had seen all of the files.
     is_cut_short: bool,
 }
 
@@ -253,7 +255,8 @@ impl Use {
     }
 }
 
-/// Each directory gets an equal part of the bounds, so that one cannot hide the others.
+/// Adds up what each job uses in `dirs`. Each directory gets an equal share of `entries` and
+/// `time`, so that a large one cannot hide the others.
 fn scan(dirs: &[&PathBuf], owners: &Owners, entries: usize, time: Duration) -> BTreeMap<Name, Use> {
     let mut homes = Vec::new();
     let stays_below = |name: &Name| {

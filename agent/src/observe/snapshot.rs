@@ -1,8 +1,8 @@
 //! Taking a snapshot: each signal from its probe if that runs, and otherwise from cgroup files.
 //!
 //! Reading cgroup files is most of what the agent costs, so the probes say which need reading. A
-//! workload that has had no turn on a CPU is as it was. So is the memory of one that has charged
-//! nothing, if its total is the same.
+//! workload that has had no time slice is unchanged. So is the memory of one that has charged
+//! nothing, if its `memory.current` is the same.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -21,13 +21,13 @@ use crate::model::scope::Scope;
 use crate::model::status::Probe;
 use crate::observe::probes::{Probes, Totals};
 
-/// Reclaim and other people change a cgroup too, so each is read whole once in this many ticks.
+/// Each cgroup is read in full once in this many ticks, since reclaim and other programs change it too.
 const REFRESH_EVERY: u64 = 60;
-/// And all are, once this many more or fewer pages are locked.
+/// All cgroups are read in full once the node's count of locked pages has changed by more than this.
 const LOCKED_PAGES: u64 = 1024;
-/// Work that a limit holds back still finishes some IO within this time.
+/// A workload that an IO limit holds back still finishes some IO within this time.
 const IO_PAUSE: Duration = Duration::from_secs(30);
-/// Files are kept open only where that leaves this many descriptors for acting.
+/// Cgroup files are kept open only if that leaves this many file descriptors spare for taking action.
 const SPARE_FILES: usize = 8192;
 
 #[derive(Default)]
@@ -37,29 +37,32 @@ pub struct Sampler {
     locked: u64,
     traces: FxHashMap<CgroupId, Trace>,
     pub stacks: Arc<Stacks>,
-    /// The block devices that there were when `stacks` was read.
+    /// The names of the block devices that existed when `stacks` was read.
     devices: Vec<String>,
 }
 
-/// What tells whether a workload's last sample still holds.
+/// What is kept about a workload to tell whether its last sample is still valid.
 struct Trace {
-    /// Its place in the last snapshot.
+    /// The workload's index in the last snapshot.
     index: usize,
     ran_at: u64,
     throttled_above: u64,
-    /// How often the limits above it that hold only online work have been reached.
+    /// How often the workload's ancestors have reached their memory limits, counting only those
+    /// that hold no offline work.
     limit_hits_above: u64,
-    /// It did not run between its last two readings, so it cannot without a new turn.
+    /// Whether the workload did not run between its last two readings. It cannot then use any CPU
+    /// without starting a new time slice.
     resting: bool,
     charged_total: Option<Bytes>,
     populated_at: Moment,
-    /// When it last finished any IO, or may have.
+    /// When the workload last finished any IO, or may have.
     io_at: Moment,
     files: KeptFiles,
 }
 
 impl Sampler {
-    /// `totals` have just been read, `at` that time. `previous` is the last result.
+    /// Takes a snapshot. `totals` are the probes' counters, which have just been read at the time
+    /// `at`. `previous` is the last snapshot.
     pub fn take(
         &mut self,
         roster: &Roster,
@@ -103,7 +106,7 @@ impl Sampler {
             let files = earlier.get_mut(&id).map(|it| std::mem::take(&mut it.files));
             let last =
                 earlier.get(&id).and_then(|it| Some((it, previous.workloads.get(it.index)?)));
-            // Ids lie evenly apart, so the place in the roster spreads the readings better.
+            // Cgroup ids are evenly spaced, so the index in the roster spreads the readings better.
             let is_due = (self.ticks + index as u64).is_multiple_of(REFRESH_EVERY) || is_in_doubt;
             let mut trace = Trace {
                 index,
@@ -160,13 +163,14 @@ impl Sampler {
         }
     }
 
-    /// When it last had processes, or was first seen.
+    /// Returns when the workload last had processes, or when it was first seen if it has had none.
     pub fn populated_at(&self, id: CgroupId) -> Option<Moment> {
         self.traces.get(&id).map(|trace| trace.populated_at)
     }
 }
 
-/// Newer kernels count reclaim at a cgroup's limit in `pgscan_direct`, but never in `allocstall`.
+/// Returns a count that rises whenever the kernel reclaims for the node as a whole. It uses
+/// `allocstall` because newer kernels count reclaim at a cgroup's limit in `pgscan_direct`.
 pub fn node_reclaim(vmstat: &str) -> Option<u64> {
     Some(keyed(vmstat, "pgscan_kswapd")? + allocation_stalls(vmstat))
 }
@@ -215,7 +219,7 @@ fn measure(
     let cpu = (trace.files.cpu(cgroup, trace.throttled_above))
         .map(|cpu| Cpu { dedicated_millicores: member.dedicated.unwrap_or_else(dedicated), ..cpu });
     if let Some(sample) = steady {
-        // If that turn was its last, the next tick finds out.
+        // If the workload exited during that time slice, the next tick finds out.
         let has_run = last.is_some_and(|(old, _)| old.ran_at != trace.ran_at);
         let populated = (sample.populated && has_run) || member.is_populated();
         return Sample { workload, populated, cpu, signals, ..sample.clone() };

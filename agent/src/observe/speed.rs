@@ -11,7 +11,8 @@ use nix::time::ClockId;
 use crate::sys;
 
 const EVERY: Duration = Duration::from_secs(60);
-/// A tenth of a millisecond or so. Each step needs the one before, so only the clock rate matters.
+/// The length of the timed loop, which takes about a tenth of a millisecond. Each step needs the
+/// one before, so only the clock rate matters.
 const STEPS: u64 = 100_000;
 const TRIES: usize = 3;
 
@@ -32,7 +33,7 @@ impl Speed {
     }
 }
 
-/// In CPU time, so that waiting for a CPU does not count.
+/// Times the loop once. It measures CPU time, so that waiting for a CPU does not count.
 fn time_once() -> Option<Duration> {
     let clock = || ClockId::CLOCK_THREAD_CPUTIME_ID.now().map(Duration::from).ok();
     let began = clock()?;

@@ -1,4 +1,4 @@
-//! Block devices that are stacked so that the disks below them say too little.
+//! Stacked block devices whose physical disks do not show who does the IO, or cannot be capped.
 //!
 //! The probe sees requests on physical disks. Under multipath those cannot be capped. Under LUKS
 //! and RAID, writes reach them from a kernel thread, and belong to no workload. So the disks of
@@ -13,19 +13,19 @@ use levee_policies::snapshot::{Device, Disk, Transfers};
 
 const BLOCK_DEVICES: &str = "/sys/block";
 
-/// Physical disks that the rules take for one. Devices go by `MAJOR:MINOR`.
+/// A group of physical disks that the rules treat as one. Devices are named by `MAJOR:MINOR`.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Stack {
     pub disks: BTreeSet<String>,
-    /// The devices above them that hide the writer, with each one's name and kind.
+    /// The devices above `disks` that hide which workload wrote, with each one's name and kind.
     pub hiders: BTreeMap<String, String>,
-    /// The multipath devices above them, and those of `disks` that are only paths to these.
+    /// The multipath devices above `disks`. `paths` holds the disks that are only paths to them.
     heads: BTreeSet<String>,
     paths: BTreeSet<String>,
 }
 
 impl Stack {
-    /// What the rules and the metrics call it.
+    /// Returns the device number under which the rules and the metrics know the stack.
     fn number(&self) -> Option<&String> {
         let only_disk =
             self.disks.first().filter(|_| self.disks.len() == 1 && self.heads.is_empty());
@@ -50,7 +50,7 @@ impl Stacks {
         Self::read(Path::new(BLOCK_DEVICES))
     }
 
-    /// `devices` is a directory laid out as `/sys/block` is.
+    /// Finds the stacks in `devices`, which is a directory laid out like `/sys/block`.
     pub fn read(devices: &Path) -> Self {
         let mut stacks = Self::default();
         let all: Vec<_> =
@@ -140,7 +140,8 @@ fn name(device: &Path) -> String {
     device.file_name().unwrap_or_default().to_string_lossy().into()
 }
 
-/// `None` unless `device`, which is one of `all`, is the top of such a stack.
+/// Returns the stack below `device`, which is one of `all`. Returns `None` unless it is a multipath
+/// device, or an encrypted or RAID device that hides the writer.
 fn stack_of(device: &Path, all: &[PathBuf]) -> Option<Stack> {
     let (number, uuid) = (text(device, "dev")?, text(device, "dm/uuid").unwrap_or_default());
     let nvme_paths: BTreeSet<_> = all
@@ -170,7 +171,7 @@ fn stack_of(device: &Path, all: &[PathBuf]) -> Option<Stack> {
     };
     let hiders = [(number, format!("{} ({kind})", name(device)))].into();
     let mut disks = disks_below(device);
-    // Below it, an NVMe multipath device stands for its paths.
+    // An NVMe multipath device within the stack is replaced by its paths.
     for head in all
         .iter()
         .filter(|it| text(it, "dev").is_some_and(|number| disks.contains(&number)))
@@ -183,13 +184,14 @@ fn stack_of(device: &Path, all: &[PathBuf]) -> Option<Stack> {
     Some(Stack { disks, hiders, ..Stack::default() })
 }
 
-/// For a path such as `nvme0c1n2`, its multipath device, `nvme0n2`.
+/// Returns the multipath device of an NVMe path: `nvme0n2` for `nvme0c1n2`.
 fn nvme_head(path: &str) -> Option<String> {
     let (subsystem, rest) = path.strip_prefix("nvme")?.split_once('c')?;
     Some(format!("nvme{subsystem}n{}", rest.split_once('n')?.1))
 }
 
-/// A hidden disk has no `dev` file, so its number comes from `/proc/diskstats`.
+/// Returns a disk's `MAJOR:MINOR`. A hidden disk has no `dev` file, so its number comes from
+/// `/proc/diskstats`.
 fn hidden_number(device: &Path) -> Option<String> {
     let listed = || procfs::diskstats().ok()?.into_iter().find(|it| it.name == name(device));
     text(device, "dev").or_else(|| listed().map(|it| format!("{}:{}", it.major, it.minor)))

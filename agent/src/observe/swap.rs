@@ -17,7 +17,7 @@ pub fn read() -> Swap {
     swap
 }
 
-/// `None` for any other kind of device.
+/// Returns the RAM that a zram swap device uses, or `None` for any other kind of device.
 fn zram_memory(path: &str) -> Option<Bytes> {
     let name = path.rsplit('/').next().filter(|name| name.starts_with("zram"))?;
     let stats = fs::read_to_string(format!("/sys/block/{name}/mm_stat")).ok()?;

@@ -7,12 +7,12 @@ use levee_policies::units::Bytes;
 
 const ARC_STATS: &str = "/proc/spl/kstat/zfs/arcstats";
 
-/// `None` unless ZFS is loaded.
+/// Reads the sizes of ZFS's cache. Returns `None` unless ZFS is loaded.
 pub fn cache() -> Option<ZfsCache> {
     parse(&fs::read_to_string(ARC_STATS).ok()?)
 }
 
-/// Each line has a name, a type and a number.
+/// Parses `arcstats`, in which each line has a name, a type and a number.
 pub fn parse(stats: &str) -> Option<ZfsCache> {
     let size = |name: &str| {
         let line = stats.lines().find(|line| line.split(' ').next() == Some(name))?;

@@ -46,8 +46,8 @@ macro_rules! call {
     }};
 }
 
-/// The SPNEGO token for `HTTP/host`, as the first principal of `keytab` or else with the default
-/// credentials. It may wait for a KDC.
+/// Returns the SPNEGO token for `HTTP/host`, authenticating as the first principal of `keytab` or
+/// else with the default credentials. It may block on a KDC.
 pub fn token(host: &str, keytab: Option<&Path>) -> Result<Vec<u8>> {
     let library = GSSAPI.as_ref().map_err(|error| anyhow!("install MIT Kerberos: {error}"))?;
     let service = format!("HTTP@{host}");

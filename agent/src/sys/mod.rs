@@ -34,13 +34,13 @@ use nix::unistd::{Pid, gettid, write};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-/// The clock that the probes use.
+/// Returns the time on `CLOCK_MONOTONIC`, which is the clock that the probes use.
 pub fn now() -> Moment {
     let time = ClockId::CLOCK_MONOTONIC.now().map(Duration::from).unwrap_or_default();
     Moment(time.as_nanos() as u64)
 }
 
-/// A handle on one process, which no heir to its id can be mistaken for.
+/// A pidfd: a handle on one process that is safe against PID reuse.
 pub struct PidFd(OwnedFd);
 
 impl PidFd {
@@ -135,7 +135,8 @@ pub fn watch(source: impl AsFd) -> io::Result<AsyncFd<OwnedFd>> {
     Ok(unsafe { AsyncFd::register_with_interest(copy, Interest::READABLE) }?)
 }
 
-/// All of a hash map, in one call for each 256 entries where iterating takes two for each.
+/// Reads all of a BPF hash map. It takes one system call per 256 entries, where iterating takes two
+/// per entry.
 pub fn entries<K: Pod + Default, V: Pod + Default>(map: &HashMap<MapData, K, V>) -> Vec<(K, V)> {
     const BATCH: usize = 256;
     let (mut keys, mut values) = ([K::default(); BATCH], [V::default(); BATCH]);

@@ -1,4 +1,4 @@
-//! What the process is allowed to do, and making it proof against the shortage that it guards.
+//! Checking the process's privileges, and protecting it from the memory shortages that it handles.
 
 use std::ffi::OsStr;
 use std::fs;
@@ -52,7 +52,7 @@ pub fn harden() -> Vec<String> {
     // One huge page would hold, locked, far more than the agent uses of it.
     let _ = set_thp_disable(true);
     let exempt = fs::write("/proc/self/oom_score_adj", "-1000").is_ok();
-    // One descriptor for each workload.
+    // The agent keeps a file descriptor open for each workload.
     let files = getrlimit(Resource::RLIMIT_NOFILE)
         .and_then(|(_, most)| setrlimit(Resource::RLIMIT_NOFILE, most, most));
     [
@@ -66,8 +66,9 @@ pub fn harden() -> Vec<String> {
     .collect()
 }
 
-/// Reads in all of the agent and the C library, so that the reflex never waits for a disk. It
-/// needs nothing of the other libraries, nor the megabyte of unwinding tables that ends a segment.
+/// Reads in and locks the code of the agent and the C library, so that the reflex never waits for a
+/// disk. It skips the other libraries, and the megabyte of unwinding tables that ends a segment,
+/// which the reflex does not need.
 fn load_code() -> Result<()> {
     let (me, is_libc) =
         (Process::myself()?, |name: &OsStr| name.as_encoded_bytes().starts_with(b"libc."));
@@ -85,14 +86,14 @@ fn load_code() -> Result<()> {
     Ok(())
 }
 
-/// Hands freed heap back to the kernel, which takes none that is locked. Reading BTF leaves many
-/// megabytes of it. Call it before the reflex starts.
+/// Hands freed heap back to the kernel, since reading BTF leaves many megabytes of it. Memory is
+/// unlocked meanwhile, as the kernel takes back no locked pages. Call it before the reflex starts.
 pub fn shed_heap() -> Result<()> {
     let status = Process::myself().and_then(|me| me.status());
     let was_locked = status.is_ok_and(|it| it.vmlck > Some(0)) && munlockall().is_ok();
     sys::trim_heap();
     if was_locked {
-        // What is resident is locked at once, and the code still is resident.
+        // Resident pages are locked at once, and the code is still resident.
         mlockall(ALL_ON_FAULT)?;
     }
     Ok(())

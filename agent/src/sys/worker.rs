@@ -14,7 +14,7 @@ pub struct Worker<T> {
 }
 
 impl<T: Send + 'static> Worker<T> {
-    /// `work` is given the backlog, and the count of lost jobs to add its failures to.
+    /// Starts the thread. `work` is given the backlog, and the count of lost jobs to add its failures to.
     pub fn start(
         name: &str,
         room: usize,
@@ -30,12 +30,13 @@ impl<T: Send + 'static> Worker<T> {
         Ok(Self { jobs, finished, lost })
     }
 
-    /// Returns whether there was room for it.
+    /// Queues a job without blocking. Returns whether there was room for it.
     pub fn offer(&self, job: T) -> bool {
         self.jobs.try_send(job).is_ok()
     }
 
-    /// The same, counting it as lost if there was none.
+    /// Queues a job without blocking, and counts it as lost if there is no room. Returns whether it
+    /// was queued.
     pub fn send(&self, job: T) -> bool {
         let sent = self.offer(job);
         self.lost.fetch_add(u64::from(!sent), Relaxed);
@@ -46,7 +47,8 @@ impl<T: Send + 'static> Worker<T> {
         self.lost.load(Relaxed)
     }
 
-    /// BackOffWatch for the backlog to be done, but not for a hung disk. Returns whether it was done.
+    /// Waits for the backlog to be done, but no longer than `patience`, since a disk may hang.
+    /// Returns whether it was done.
     pub fn finish(self, patience: Duration) -> bool {
         drop(self.jobs);
         self.finished.recv_timeout(patience) != Err(RecvTimeoutError::Timeout)

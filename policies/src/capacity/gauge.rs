@@ -11,7 +11,7 @@ use crate::units::{Moment, Percent};
 /// Under the reclaimed model, high use alone does not take capacity below this share of the
 /// estimate: a node that batch work keeps full is doing what it should.
 const RECLAIMED_FLOOR: f64 = 0.5;
-/// An increase is taken from at least this share of the node, so that zero can grow.
+/// An increase is calculated from at least this share of the node, so that a capacity of zero can grow.
 const LEAST_BASE: f64 = 0.1;
 
 /// A resource's bounds, with every default and share worked out.
@@ -23,22 +23,22 @@ pub struct Limits {
     pub floor: Option<f64>,
     pub ceiling: f64,
     pub reservation: f64,
-    /// From plans and taints.
+    /// The upper bound that plans and taints impose.
     pub cap: f64,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Gauge {
-    /// What use allows. Plans and taints may allow less.
+    /// The capacity that measured use allows. Plans and taints may allow less.
     pub earned: Option<f64>,
     pub verdict: Option<Verdict>,
-    /// The mean of the last period.
+    /// The mean use over the last period.
     pub used: Use,
     changed_at: Moment,
-    /// Use, times seconds, since the last verdict.
+    /// Use multiplied by seconds, summed since the last verdict.
     sum: Use,
     seconds: f64,
-    /// The worst since the last verdict, and whether that verdict answered it already.
+    /// The worst alarm since the last verdict. `answered` is the alarm that the last verdict responded to.
     alarm: Option<Alarm>,
     answered: Option<Alarm>,
     online: VecDeque<(Moment, f64)>,
@@ -49,7 +49,8 @@ impl Gauge {
         Self { earned: Some(earned), changed_at: now, ..Self::default() }
     }
 
-    /// `used` is the mean of the last `seconds`. Returns the capacity that has been earned.
+    /// Adds a measurement, and returns the capacity that has been earned. `used` is the mean use
+    /// over the last `seconds`.
     pub fn step(
         &mut self,
         (settings, limits): (&Settings, &Limits),
@@ -65,7 +66,7 @@ impl Gauge {
             let sum = std::mem::take(&mut self.sum);
             self.used = sum.zip(sum, |sum, _| sum / self.seconds);
             (self.seconds, self.answered) = (0.0, self.alarm.take());
-            // A short stretch is no fair sample of online use.
+            // Only a whole period is a fair sample of online use.
             self.online.extend(is_due.then_some((now, self.used.online())));
             self.online.retain(|(at, _)| now.since(*at) < settings.window.0);
             self.judge(settings, limits, now);
@@ -109,7 +110,7 @@ impl Gauge {
                 // A node that is idle because of a cap has not shown that it can take more.
                 next.min(limits.cap.max(floor)).max(current)
             }
-            // What took it below its floor has passed.
+            // Whatever took capacity below its floor has passed, so it climbs back.
             Verdict::Keep if may_rise => (current + floor * ratio).min(floor).max(current),
             Verdict::DropOff if self.answered == Some(Alarm::Harm) => current * (1.0 - ratio),
             Verdict::DropOff => (current * (1.0 - ratio)).max(floor.min(current)),
@@ -125,7 +126,7 @@ impl Gauge {
         }
     }
 
-    /// What online work has left unused.
+    /// Estimates how much of the resource online work has left unused.
     fn estimate(&self, settings: &Settings, limits: &Limits) -> f64 {
         let mut uses: Vec<_> = self.online.iter().map(|(_, used)| *used).collect();
         uses.sort_by(f64::total_cmp);

@@ -21,7 +21,7 @@ const DAYS: [&str; 7] =
 #[serde(try_from = "Entry")]
 pub struct Plan {
     pub name: Name,
-    /// A size, or a share of the physical size.
+    /// The cap on CPU: a size, or a share of the physical size.
     pub cpu: Option<Amount<Millicores>>,
     pub memory: Option<Amount>,
     window: Window,
@@ -31,7 +31,7 @@ pub struct Plan {
 
 #[derive(Clone, Debug, PartialEq)]
 enum Window {
-    /// It begins on each of `days`, counted from Monday, and ends within a day.
+    /// A window that begins on each of `days`, counted from Monday, and ends within a day.
     Weekly {
         days: [bool; 7],
         from: Time,
@@ -54,7 +54,7 @@ impl Plan {
         match self.window {
             Window::Once { from, until } => covers(from, until),
             Window::Weekly { days, from, until } => {
-                // Every weekday comes within these, so a longer lead finds nothing more.
+                // This range of dates covers every weekday, so a longer lead would find nothing more.
                 let today = self.zone.to_datetime(now).date();
                 let dates = (-2..=8).filter_map(|offset| today.checked_add(offset.days()).ok());
                 dates.filter(|day| days[day.weekday().to_monday_zero_offset() as usize]).any(
@@ -137,7 +137,7 @@ impl TryFrom<Entry> for Plan {
     }
 }
 
-/// Each is a day, or a range such as `mon-fri`.
+/// Parses a list of weekdays, each of which is a day or a range such as `mon-fri`.
 fn weekdays(names: &[String]) -> Result<[bool; 7], String> {
     let index = |name: &str| {
         let lower = name.trim().to_ascii_lowercase();
@@ -167,7 +167,7 @@ impl FromStr for Zone {
 #[derive(Clone, Copy)]
 enum Edge {
     Daily(Time),
-    /// Without a time, the window takes in the whole day.
+    /// A date with an optional time. Without a time, the window takes in the whole day.
     Dated(Date, Option<Time>),
 }
 
@@ -175,7 +175,7 @@ impl FromStr for Edge {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        // Strict, so that an offset is refused rather than ignored.
+        // Parsing is strict, so that a UTC offset is refused rather than ignored.
         let time = |text: &str| match text.trim() {
             "24:00" => Some(Time::midnight()),
             text => ["%H:%M", "%H:%M:%S"].iter().find_map(|form| Time::strptime(form, text).ok()),

@@ -12,9 +12,9 @@ use crate::units::{Amount, Bytes, Factor, Millicores, Percent, Quantity, Span};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Model {
-    /// Steps up and down by a share of the present capacity.
+    /// Capacity steps up and down by a share of its present value.
     Ratio,
-    /// What online work has left unused lately.
+    /// Capacity is what online work has lately left unused.
     Reclaimed,
 }
 
@@ -39,15 +39,15 @@ pub struct Settings {
     pub mode: Mode,
     #[serde(deserialize_with = "parsed")]
     pub model: Model,
-    /// Use is averaged over this, and judged once in it.
+    /// The time over which use is averaged. There is one verdict in each period.
     #[serde(deserialize_with = "parsed")]
     pub period: Span,
-    /// The least time from a change to an increase.
+    /// The least time between a change of capacity and the next increase.
     #[serde(deserialize_with = "parsed")]
     pub interval: Span,
     #[serde(deserialize_with = "parsed")]
     pub change_ratio: Percent,
-    /// A share of the present capacity.
+    /// A change no larger than this share of the present capacity is not made.
     #[serde(deserialize_with = "parsed")]
     pub dead_band: Percent,
     /// Online use is estimated as this percentile of the periods within `window`.
@@ -57,7 +57,7 @@ pub struct Settings {
     pub window: Span,
     pub cpu: Bounds<Millicores>,
     pub memory: Bounds<Bytes>,
-    /// `cpu.overcommit_below` for one architecture.
+    /// Overrides of `cpu.overcommit_below` for each architecture.
     pub cpu_by_arch: ByArchitecture,
     pub plan: Vec<Plan>,
 }
@@ -92,7 +92,8 @@ impl Settings {
         (self.change_ratio <= self.dead_band).then(|| (key, why.into()))
     }
 
-    /// `architecture` is as `uname -m` prints it. The defaults are published figures.
+    /// Returns the CPU use below which the verdict is OverCommit. `architecture` is as `uname -m`
+    /// prints it. The defaults are published figures.
     pub fn cpu_threshold(&self, architecture: &str) -> Percent {
         let (own, published) = match architecture {
             "x86_64" => (self.cpu_by_arch.x86_64, 70.0),
@@ -112,13 +113,14 @@ pub struct ByArchitecture {
     pub aarch64: Option<Percent>,
 }
 
-/// For one resource. A share is a share of the node's physical size.
+/// The capacity settings for one resource. An amount given as a percentage is a share of the node's
+/// physical size.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields, bound = "T: Quantity")]
 pub struct Bounds<T> {
     #[serde(deserialize_with = "parsed_some")]
     pub overcommit_below: Option<Percent>,
-    /// The share of the node's use beyond which offline work is the one to give way.
+    /// On a busy node, the verdict is DropOff if offline work's share of the node's use is above this.
     #[serde(deserialize_with = "parsed_some")]
     pub drop_off_above: Option<Percent>,
     /// What the scheduler would offer without Levee.
@@ -126,10 +128,10 @@ pub struct Bounds<T> {
     pub configured: Option<Amount<T>>,
     #[serde(deserialize_with = "parsed_some")]
     pub floor: Option<Amount<T>>,
-    /// Times the physical size.
+    /// The highest capacity, as a multiple of the physical size.
     #[serde(deserialize_with = "parsed_some")]
     pub ceiling: Option<Factor>,
-    /// What the reclaimed model never offers.
+    /// The amount that the reclaimed model keeps back and never offers.
     #[serde(deserialize_with = "parsed_some")]
     pub reservation: Option<Amount<T>>,
 }

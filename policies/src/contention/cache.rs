@@ -24,15 +24,16 @@ use crate::snapshot::{Limit, Pool};
 use crate::throttle::{Lift, Notice, Outcome, Part, Throttle, material};
 use crate::units::{Amount, Bytes, CgroupId, Moment, Percent, Span};
 
-/// How long after reclaim has taken its pages a workload's refaults are put down to that.
+/// A workload's refaults are blamed on reclaim for this long after reclaim has taken its pages.
 const LATELY: Duration = Duration::from_secs(60);
-/// A cap moves in steps of this, so that it is not rewritten at every step.
+/// A cap is rounded up to a multiple of this, so that it is not rewritten at every tick.
 const GRAIN: Bytes = Bytes::mib(4);
 /// A cache of up to this many allowances is not worth capping.
 const SMALL: f64 = 1.5;
-/// The allowances that a rereading workload gains in each second.
+/// The extra room that a capped workload gains in each second in which it rereads its files, as a
+/// share of the allowance.
 const EASE: f64 = 0.1;
-/// A job that has not begun to fill the cache by this age loses the cap that it was born with.
+/// A job that has not begun to fill the cache by this age loses the cap that it started with.
 const PROBATION: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -52,7 +53,7 @@ pub struct Settings {
     /// A cap ends once its workload has stopped taking in cache for this long.
     #[serde(deserialize_with = "parsed")]
     pub lift_after: Span,
-    /// It ends after this in any case, and comes back if its grounds do.
+    /// A cap ends after this time in any case, and is set again if its cause returns.
     #[serde(deserialize_with = "parsed")]
     pub expire_after: Span,
 }
@@ -70,13 +71,14 @@ impl Default for Settings {
     }
 }
 
-/// The node's.
+/// The node's memory, as the cache rule sees it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Memory {
     pub total: Bytes,
-    /// What can be taken before the kernel begins to reclaim.
+    /// The memory that can be taken before the kernel begins to reclaim.
     pub free: Bytes,
-    /// A platform's own measure, which counts active cache as used, if its reserve is reached.
+    /// A platform's own pool, which counts active cache as used. It is `None` unless that pool's
+    /// reserve is reached.
     pub crowded: Option<Pool>,
 }
 
@@ -84,14 +86,15 @@ pub struct Memory {
 struct Cap {
     since: Moment,
     reading_at: Moment,
-    /// The room that a precaution leaves. `None` once refaults have cut it to the allowance.
+    /// The room for cache that a precautionary cap leaves. `None` once refaults have cut it to the
+    /// allowance.
     room: Option<Bytes>,
-    /// Its workload was born with it, and it has not been announced.
+    /// Whether the workload got the cap when it started, and the cap has not yet been reported.
     #[serde(default)]
     is_provisional: bool,
 }
 
-/// Why jobs that begin are capped.
+/// The reason for which new jobs are capped from their start.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 struct Learned {
     grounds: Figures,
@@ -104,7 +107,7 @@ struct Learned {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct State {
     caps: BTreeMap<CgroupId, Cap>,
-    /// When each online workload last lost pages to a shortage that was not its own.
+    /// When each online workload last lost pages to reclaim that its own limit did not cause.
     robbed_at: BTreeMap<CgroupId, Moment>,
     #[serde(default)]
     learned: Option<Learned>,
@@ -159,7 +162,7 @@ pub fn step(
     let crowded = memory.crowded.map(|pool| Figures { pool: Some(pool), ..Figures::default() });
     let suspects = interval.offline().filter(|pair| crowded.is_some() || is_reading(pair));
     let suspects: Vec<_> = suspects.collect();
-    // Refaults within a rest may have ended before any reader began.
+    // Refaults during an idle spell may have ended before any reader began.
     let refaulting = state.worst_refaults(interval, settings.above);
     let harm = refaulting.filter(|_| !interval.after.ends_rest).or(crowded);
     let uncapped = readers().filter(|pair| !state.caps.contains_key(&pair.after.workload.id));
@@ -252,7 +255,8 @@ fn cached(pair: &Pair<'_>) -> Bytes {
     pair.after.cache.map_or(Bytes::ZERO, |cache| cache.cached_bytes)
 }
 
-/// What enters its cache: growth, and the replacement of what was reclaimed.
+/// Returns the bytes that enter a workload's cache each second: its growth, plus the replacement of
+/// what was reclaimed.
 fn intake(pair: &Pair<'_>) -> Bytes {
     let rate = pair.rate(|it| it.cache.map(|it| (it.cached_bytes + it.reclaimed_bytes).0 as f64));
     Bytes(rate.unwrap_or(0.0) as u64)
@@ -262,7 +266,8 @@ fn refaults(pair: &Pair<'_>) -> Bytes {
     Bytes(pair.rate(|it| Some(it.cache?.refaulted_bytes.0 as f64)).unwrap_or(0.0) as u64)
 }
 
-/// `wanted` is what the readers will take in next.
+/// Returns the grounds for a precautionary cap, if readers are about to use up free memory while
+/// online work holds cache. `wanted` is what the readers will take in next.
 fn threat(
     interval: &Interval<'_>,
     wanted: Bytes,

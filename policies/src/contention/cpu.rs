@@ -3,8 +3,8 @@
 //! Idle priority prevents nearly all of it, but ranks a cgroup only among its siblings. So the rule
 //! watches the wait itself, in cores, as a share of what the online workload asks for. Once that
 //! has lasted, it cuts the quota of the workloads that ran meanwhile, in proportion to the excess.
-//! A quota doubles again whenever the wait has stayed under half of the threshold, so between half
-//! and the whole of it nothing moves.
+//! A quota doubles again whenever the wait has stayed under half of the threshold. While the wait
+//! is between half of the threshold and the threshold, quotas do not change.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -22,12 +22,13 @@ use crate::units::{CgroupId, Millicores, Moment, Percent, Span};
 /// A cut aims at this share of the threshold.
 const AIM: f64 = 0.75;
 const MILDEST_CUT: f64 = 0.5;
-/// The kernel's, with the usual period.
+/// The smallest quota that the kernel accepts with the usual period.
 const LEAST_QUOTA: Millicores = Millicores(10);
-/// The kernel hands a quota out in slices of 5 ms, and a throttled thread may keep a kernel lock
-/// until its CPU gets one. With this much for each CPU, that takes half a second at most.
+/// The smallest quota for each CPU of the node. The kernel hands a quota out in slices of 5 ms, and
+/// a throttled thread may keep a kernel lock until its CPU gets one. With this much for each CPU,
+/// that takes half a second at most.
 const LEAST_PER_CORE: Millicores = Millicores(10);
-/// A workload that uses this many cores beyond twice its quota is not held to it.
+/// A quota is judged to have no effect if its workload uses this many cores beyond twice the quota.
 const OVERDRAFT: f64 = 0.1;
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -67,13 +68,13 @@ pub struct State {
     harmed_since: Option<Moment>,
     calm_since: Option<Moment>,
     escalation: Escalation,
-    /// The quota for jobs that begin, and the harm that it was learned from.
+    /// The quota for new jobs, and the harm that it was learned from.
     #[serde(default)]
     learned: Option<(Millicores, Figures)>,
-    /// Those of `quotas` that have had theirs from birth, and have not been announced.
+    /// The workloads in `quotas` that got their quota when they started, and have not yet been reported.
     #[serde(default)]
     provisional: BTreeSet<CgroupId>,
-    /// Those of `quotas` that have been reported for ignoring theirs.
+    /// The workloads in `quotas` whose quota has been reported as having no effect.
     #[serde(default)]
     unaffected: BTreeSet<CgroupId>,
 }
@@ -160,7 +161,8 @@ fn binds(quota: Millicores, pair: &Pair<'_>) -> bool {
     pair.cores_used().is_some_and(|used| used >= quota.cores() / 2.0)
 }
 
-/// Its wait behind offline work, against the cores that it asked for, or one if that is more.
+/// Returns a workload's wait behind offline work, as a share of the cores that it asked for, or of
+/// one core if that is more. Returns `None` if a CPU quota held it back.
 fn wait(pair: &Pair<'_>) -> Option<Percent> {
     let behind = pair.rate(|it| it.signals.waited_behind_offline_seconds)?;
     let demand = pair.cores_used()? + pair.rate(|it| it.signals.waited_seconds)?;
@@ -174,8 +176,8 @@ fn throttle((workload, quota): &(Workload, Millicores)) -> Throttle {
 type Offline<'a> = BTreeMap<CgroupId, &'a Pair<'a>>;
 
 impl State {
-    /// Gives each newborn the learned quota. After its first whole interval it loses that if it is
-    /// a bystander.
+    /// Gives each new job the learned quota. After its first whole interval, a job loses that quota
+    /// if it did not cause the waits.
     fn pass_on(&mut self, offline: &Offline<'_>, outcome: &mut Outcome) {
         let Some((quota, figures)) = &self.learned else { return };
         let caused = || offline.values().filter_map(|pair| wait_caused(pair));
@@ -247,7 +249,8 @@ impl State {
         }
         self.learned = largest.map(|quota| (quota, figures.clone())).or(self.learned.take());
 
-        // The wait that victims cause ends when they do, and a quota that does not work is no grounds.
+        // The wait that victims cause ends when they exit, and a quota that does not work is no
+        // reason to evict.
         let is_blamed = |part: &&Part<'_>| {
             let id = part.sample.workload.id;
             !context.is_leaving(part.sample)

@@ -34,13 +34,13 @@ pub(crate) trait ContentionRule: Default {
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct RuleInfo {
-    /// The name of its table in the configuration.
+    /// The name of the rule's table in the configuration.
     pub name: &'static str,
     /// Decides which capacity falls when the rule finds harm, and which taint is set if it gives up.
     pub resource: Resource,
     pub controller: Option<Controller>,
-    /// Whether it can judge the long interval that ends an idle spell. Over so long a time, a short
-    /// peak looks like lasting harm.
+    /// Whether the rule can judge the long interval that ends an idle spell. Over so long a time, a
+    /// short peak looks like lasting harm.
     pub judges_idle_spells: bool,
 }
 
@@ -55,7 +55,7 @@ pub(crate) enum Resource {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Controller {
     pub name: &'static str,
-    /// Whether online work needs it too, so that its use can be told apart.
+    /// Whether online work needs the controller too, so that its use can be measured separately.
     pub is_for_all_work: bool,
 }
 

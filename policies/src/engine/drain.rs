@@ -22,7 +22,7 @@ pub(super) struct Drain {
 }
 
 impl Drain {
-    /// `None` unless NeedToStop is set.
+    /// Returns the drain in progress, or `None` unless NeedToStop is set.
     pub fn of(stored: &StoredTaints) -> Option<Self> {
         stored.taints.iter().any(|(taint, _)| *taint == Taint::NeedToStop).then_some(Self {
             age: stored.drain_age,

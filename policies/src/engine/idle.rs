@@ -10,17 +10,19 @@ use std::time::Duration;
 use crate::contention::WakeLevels;
 use crate::units::{Bytes, Moment, Percent};
 
-/// Lets the rules see a stir end, and learn the latency of a new stream.
+/// How long the node counts as active after any activity. It lets the rules see the activity end,
+/// and learn the latency of a new stream.
 const LINGER: Duration = Duration::from_secs(3);
-/// The stall and disk rules add bursts up, and the second that ends a rest counts for nothing.
+/// How long the node counts as active after a stall or offline IO. The stall and disk rules add
+/// bursts up, and cannot count the second that ends an idle spell.
 const BETWEEN_BURSTS: Duration = Duration::from_secs(30);
 
-/// Running totals.
+/// The probes' running totals, summed over the workloads, which show whether the node is active.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct ActivityTotals {
     pub online_stalled_seconds: f64,
     pub online_waited_behind_offline_seconds: f64,
-    /// One for each workload, disk and direction that has had any IO.
+    /// The number of online streams: one for each workload, disk and direction that has had any IO.
     pub online_streams: usize,
     pub offline_operations: u64,
     pub offline_charged: Bytes,
@@ -34,7 +36,7 @@ pub struct State {
 }
 
 impl State {
-    /// For whatever the totals do not show.
+    /// Records activity that the totals do not show.
     pub fn mark_active(&mut self, now: Moment) {
         self.active_at = now;
     }
@@ -46,7 +48,7 @@ impl State {
     }
 }
 
-/// Whether the node has been stirred since the last step.
+/// Takes a reading of the totals, and returns whether the node has been active since the last one.
 pub fn step(state: &mut State, levels: WakeLevels, totals: ActivityTotals, now: Moment) -> bool {
     let is_active = state.last.replace((totals, now)).is_none_or(|(before, then)| {
         let seconds = now.since(then).as_secs_f64();

@@ -17,10 +17,11 @@ use crate::units::{CgroupId, Moment};
 
 pub struct TickInput<'a> {
     pub interval: &'a Interval<'a>,
-    /// The end of `interval`. It also lists the limits that could not be set.
+    /// The snapshot at the end of `interval`. It also lists the limits that could not be set.
     pub snapshot: &'a Arc<Snapshot>,
     pub reflex: &'a ReflexSummary,
-    /// `None` in a recording that lacks it. Capacity, taints and drains are then left alone.
+    /// The facts about the node, or `None` in a recording that lacks them. Capacity, taints and
+    /// drains are then left alone.
     pub node: Option<&'a NodeFacts>,
     /// The scans of scratch disks that have finished since the last tick.
     pub scans: &'a [Scan],
@@ -31,13 +32,13 @@ pub struct TickInput<'a> {
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct ReflexSummary {
     pub history: History,
-    /// The victims that have yet to go.
+    /// The victims that have not yet exited.
     pub leaving: Vec<CgroupId>,
     /// The workloads whose platform has lately refused to evict them.
     pub refused: Vec<CgroupId>,
     /// How much of the eviction budget has been used.
     pub spent: usize,
-    /// `None` while the node's memory cannot be read.
+    /// The node's memory for the cache rule, or `None` while it cannot be read.
     pub memory: Option<cache::Memory>,
 }
 
@@ -54,7 +55,7 @@ impl ReflexSummary {
     }
 }
 
-/// What capacity and the taints go by, beside the snapshots.
+/// The inputs of capacity and the taints, other than the snapshots.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct NodeFacts {
@@ -64,13 +65,13 @@ pub struct NodeFacts {
     pub pools: Option<Vec<Pool>>,
     /// The worst DropOff of any pool.
     pub memory_alarm: Option<Alarm>,
-    /// A reserve is in use, and no eviction can restore it.
+    /// Whether a reserve is in use that no eviction can restore.
     pub is_memory_unrelieved: bool,
     /// The scratch disks, with a `None` for each that cannot be read.
     pub volumes: Vec<Option<Volume>>,
     pub inodes: Vec<Inodes>,
     pub scheduler_size: SchedulerSize,
-    /// Such as `x86_64`.
+    /// The CPU architecture, such as `x86_64`.
     pub architecture: String,
     /// The wall clock, for capacity plans.
     pub unix_seconds: i64,
@@ -80,10 +81,10 @@ pub struct NodeFacts {
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum SchedulerSize {
-    /// The scheduler has no size of its own, or there is none.
+    /// The scheduler has no size of its own, or there is no scheduler.
     #[default]
     Absent,
-    /// It has one, which has yet to be learned.
+    /// The scheduler has a size of its own, but it is not yet known.
     Unknown,
     Known(Resources),
 }
@@ -95,7 +96,7 @@ pub enum EngineEvent {
     /// A kernel OOM kill, an ExtremeKill, or a shortage that no eviction can relieve.
     MemoryEmergency {
         cause: Cause,
-        /// It is only what a rule would have done.
+        /// Whether the event is only what an observing rule would have done.
         is_observed: bool,
         at: Moment,
     },

@@ -15,21 +15,21 @@ pub struct OfflineTier<'a> {
     pub workloads: Vec<OfflineCgroup<'a>>,
     /// The outermost cgroups that hold offline work alone.
     pub groups: Vec<(CgroupId, &'a Path)>,
-    /// The cgroups of the victims that have been killed and have yet to go.
+    /// The cgroups of the victims that have been killed and have not yet exited.
     pub dying: Vec<&'a Path>,
 }
 
 pub struct OfflineCgroup<'a> {
     pub id: CgroupId,
     pub path: &'a Path,
-    /// The nearest to idle priority that its platform tolerates.
+    /// The limit nearest to idle priority that the workload's platform tolerates.
     pub idle: Limit,
-    /// The limits that it has asked for, and that its platform does not set.
+    /// The limits that the workload has asked for, and that its platform does not set.
     pub requested: &'a [Limit],
 }
 
 impl Engine {
-    /// Whether a workload that begins now gets a limit from its birth.
+    /// Whether a workload that starts now is limited from its start.
     pub fn limits_newborns(&self, settings: &RuleSettings) -> bool {
         self.rules.enforced(&settings.contention).any(|outcome| !outcome.for_newborns.is_empty())
     }

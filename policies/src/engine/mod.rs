@@ -44,11 +44,11 @@ const LONGEST_IDLE_SPELL: Duration = Duration::from_secs(10);
 pub struct Plan {
     /// Each notice comes with the mode of the rule that made it.
     pub notices: Vec<(Notice, Mode)>,
-    /// For the eviction ledger, which applies the budget and asks the platforms.
+    /// The evictions to pass to the eviction ledger, which applies the budget and asks the platforms.
     pub evictions: Vec<Eviction>,
     pub taints: Vec<TaintDecision>,
     pub offer: Option<OfferChange>,
-    /// A drain has finished: run the stop command, or in `Observe` mode only report it.
+    /// Set when a drain has finished. The stop command is then run, or in `Observe` mode only reported.
     pub stop_command: Option<Mode>,
 }
 
@@ -72,7 +72,7 @@ pub struct NodeRules {
 }
 
 impl Engine {
-    /// Begins with the taints and the capacity that an earlier agent has stored.
+    /// Creates an engine with the taints and the capacity that an earlier agent has stored.
     pub fn restored(
         settings: &RuleSettings,
         stored: &StoredTaints,
@@ -215,7 +215,8 @@ impl Engine {
         settings.permits(self.node.drain.is_some())
     }
 
-    /// `None` until it has been worked out, and while the capacity rule is off.
+    /// Returns the node's capacity, or `None` until it has been worked out and while the capacity
+    /// rule is off.
     pub fn capacity(&self) -> Option<&Capacity> {
         self.node.offer.capacity.as_ref()
     }

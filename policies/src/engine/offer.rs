@@ -22,9 +22,9 @@ pub struct OfferChange {
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(super) struct Offer {
     state: capacity::State,
-    /// `None` until it has been worked out, and while the rule is off.
+    /// The latest capacity, or `None` until it has been worked out and while the rule is off.
     pub capacity: Option<Capacity>,
-    /// What a restart should begin from. `None` unless the rule enforces.
+    /// The capacity that a restart should begin from. `None` unless the rule enforces.
     pub earned: Option<Resources>,
 }
 
@@ -41,7 +41,8 @@ impl Offer {
         Self { state: state.unwrap_or_default(), capacity: None, earned }
     }
 
-    /// While the node cannot be read, or its scheduler's own size is not known, capacity stays as it was.
+    /// Runs the capacity rule, and returns any change in the offer. While the node cannot be read,
+    /// or its scheduler's own size is not known, capacity stays as it was.
     pub fn step(
         &mut self,
         settings: &capacity::Settings,

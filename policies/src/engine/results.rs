@@ -1,4 +1,4 @@
-//! Keeping the rules and the audit log honest about which limits were really set.
+//! Telling the rules and the audit log which limits were really set.
 
 use crate::decision::Case;
 use crate::settings::Mode;
@@ -6,7 +6,7 @@ use crate::snapshot::{Limit, Snapshot};
 use crate::throttle::{Notice, Throttle};
 use crate::units::CgroupId;
 
-/// Whether a limit holds, by Levee's doing or because the cgroup's own is as tight.
+/// The result of setting a limit. It holds if Levee has set it, or if the cgroup's own is as tight.
 #[derive(Clone, Debug)]
 pub struct LimitResult {
     pub cgroup: CgroupId,
@@ -31,8 +31,8 @@ pub struct LimitResults {
 }
 
 impl LimitResults {
-    /// Returns a rule's notice if it can be audited now. That of a new throttle is kept until
-    /// [`Self::take_results`] knows whether it was set.
+    /// Returns a rule's notice if it can be audited now. The notice of a new throttle is kept until
+    /// [`Self::take_results`] knows whether the throttle was set.
     pub fn admit(&mut self, notice: Notice, mode: Mode, snapshot: &Snapshot) -> Option<Notice> {
         match notice {
             Notice::Throttled(throttle, case) if mode == Mode::Enforce => {

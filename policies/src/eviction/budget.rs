@@ -18,7 +18,8 @@ impl Budget {
         settings.budget.saturating_sub(recent.count())
     }
 
-    /// Whether the eviction may go ahead.
+    /// Returns whether the eviction may go ahead, and if so counts it against the budget where that
+    /// applies.
     pub fn admit(&mut self, settings: &Settings, eviction: &Eviction, now: Moment) -> bool {
         if !eviction.is_budgeted() {
             return true;
@@ -29,7 +30,7 @@ impl Budget {
         admitted
     }
 
-    /// For one that was admitted, and did not happen.
+    /// Gives back the budget of an eviction that was admitted but did not happen.
     pub fn refund(&mut self, eviction: &Eviction) {
         self.spent.pop_back_if(|_| eviction.is_budgeted());
     }

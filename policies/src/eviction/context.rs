@@ -18,11 +18,11 @@ pub struct EvictionContext<'a> {
     pub settings: &'a Settings,
     pub protect: &'a Protect,
     pub history: &'a History,
-    /// Victims that have yet to go.
+    /// The victims that have not yet exited.
     pub leaving: &'a [CgroupId],
-    /// Those whose platform has lately refused to evict them.
+    /// The workloads whose platform has lately refused to evict them.
     pub refused: &'a [CgroupId],
-    /// What is left of it.
+    /// How many more evictions the budget allows.
     pub budget: usize,
     pub snapshot: &'a Snapshot,
 }
@@ -41,7 +41,8 @@ impl<'a> EvictionContext<'a> {
         !self.is_leaving(sample) && !self.refused.contains(&sample.workload.id)
     }
 
-    /// One of `parts`, unless all are protected or leaving.
+    /// Chooses one victim from `parts`. It chooses none if all are protected, leaving, or refused
+    /// by their platform.
     pub(super) fn choose(&self, parts: &[Part<'_>], rule: Rule, figures: Figures) -> Vec<Eviction> {
         let rank = |Part { sample: Sample { workload, .. }, amount }: &Part<'_>| {
             let often = self.history.evicted_often(workload.job(), self.snapshot.at);
@@ -54,7 +55,8 @@ impl<'a> EvictionContext<'a> {
         self.evict(parts, |it| Some(it.workload.id) == victim, (rule, Mode::Enforce), figures)
     }
 
-    /// Those of `parts` that `picks` names and that may go, with the rest as the other candidates.
+    /// Returns an eviction for each of `parts` that `picks` accepts and that may be evicted. The
+    /// rest are listed as the other candidates.
     pub fn evict(
         &self,
         parts: &[Part<'_>],
@@ -74,7 +76,8 @@ impl<'a> EvictionContext<'a> {
         victims.map(|part| self.eviction(part.sample, rule, mode, case.clone())).collect()
     }
 
-    /// The whole offline tier, protected or not, except what may never be killed.
+    /// Returns an eviction for every offline workload, protected or not, except those that may
+    /// never be killed, are leaving, or were refused by their platform.
     pub fn everyone(&self, rule: Rule, mode: Mode, figures: Figures) -> Vec<Eviction> {
         let case = Arc::new(Case { figures, candidates: Vec::new() });
         let staying = self.stoppable().filter(|sample| self.may_ask(sample));
@@ -116,7 +119,7 @@ fn explain(
     listed
 }
 
-/// The grounds for throttling every part of `least` or more.
+/// Returns the grounds for throttling every workload whose part is `least` or more.
 pub(crate) fn throttling_case(parts: &[Part<'_>], least: f64, figures: &Figures) -> Case {
     let verdict = |part: &Part<'_>, _: &OfflinePolicy| {
         if part.amount >= least { Verdict::Chosen } else { Verdict::NotNeeded }
@@ -124,7 +127,7 @@ pub(crate) fn throttling_case(parts: &[Part<'_>], least: f64, figures: &Figures)
     Case { figures: figures.clone(), candidates: explain(parts, verdict) }
 }
 
-/// The grounds for a limit that a job has had from its birth.
+/// Returns the grounds for a limit that a job has had since it started.
 pub(crate) fn inherited_case(figures: &Figures) -> Case {
     Case { figures: Figures { inherited: Some(true), ..figures.clone() }, candidates: Vec::new() }
 }

@@ -16,7 +16,7 @@ use crate::settings::Mode;
 use crate::throttle::{Notice, Outcome, Part};
 use crate::units::Moment;
 
-/// A break in the harm of this length is relief.
+/// A break in the harm that lasts this long counts as relief.
 const RELIEF: Duration = Duration::from_secs(10);
 
 /// One rule's progress from breaches to evictions to giving up.
@@ -29,7 +29,7 @@ pub struct Escalation {
 }
 
 impl Escalation {
-    /// Call at every step.
+    /// Records whether online work is being harmed. Call it at every step.
     pub fn watch(&mut self, harmed: bool, now: Moment) {
         if harmed {
             self.harmed_at = now;
@@ -42,12 +42,14 @@ impl Escalation {
         self.gave_up
     }
 
-    /// Call when harm goes on because a limit does not work, which is no fault of its workload's.
+    /// Gives up without evicting. Call it when harm goes on because a limit does not work, which is
+    /// not the workload's fault.
     pub fn give_up(&mut self) {
         self.gave_up = true;
     }
 
-    /// Call for each breach that no throttle can answer.
+    /// Records a breach that no throttle can answer. After enough of them it evicts a workload, or
+    /// gives up if evictions have brought no relief.
     pub fn breach(
         &mut self,
         context: &EvictionContext<'_>,
@@ -65,7 +67,7 @@ impl Escalation {
         let is_vetoed = |part: &Part<'_>| context.refused.contains(&part.sample.workload.id);
         if culprits.iter().any(is_vetoed) && !culprits.iter().any(|it| context.may_evict(it.sample))
         {
-            // What a platform has not let go cannot have failed to help.
+            // An eviction that the platform has refused cannot be blamed for bringing no relief.
             self.evicting_since = None;
             return;
         }

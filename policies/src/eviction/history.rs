@@ -1,4 +1,4 @@
-//! Which jobs have been evicted lately, so that the same one does not pay every time.
+//! Which jobs have been evicted lately, so that the same one is not chosen every time.
 
 use std::collections::VecDeque;
 use std::sync::Arc;

@@ -25,7 +25,7 @@ pub use permits::Permits;
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
-    /// From `SIGTERM` to `SIGKILL`.
+    /// The grace period between `SIGTERM` and `SIGKILL`.
     #[serde(deserialize_with = "parsed")]
     pub grace: Span,
     /// This many breaches within `window` lead to an eviction.
@@ -38,7 +38,7 @@ pub struct Settings {
     pub budget_period: Span,
     #[serde(deserialize_with = "parsed")]
     pub relief_within: Span,
-    /// Without relief, stop all offline work.
+    /// Whether to evict all offline work when evictions have brought no relief.
     pub stop_all: bool,
 }
 

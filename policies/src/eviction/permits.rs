@@ -19,7 +19,7 @@ pub struct Permits {
 }
 
 impl Permits {
-    /// Whether `rule` may end a workload. `policy` is `None` for an online one.
+    /// Whether `rule` may evict a workload. `policy` is `None` for an online one.
     pub fn allows(&self, rule: Rule, policy: Option<&OfflinePolicy>) -> bool {
         let is_exempt = |policy: &OfflinePolicy| match rule.is_risky() {
             true => policy.never_kill,

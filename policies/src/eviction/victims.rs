@@ -15,7 +15,7 @@ use crate::units::Bytes;
 /// A decision lists no more candidates than this, which bounds an audit record.
 pub(crate) const MAX_LISTED: usize = 32;
 
-/// How much memory is wanted.
+/// How much memory evictions must free.
 #[derive(Clone, Copy, Debug)]
 pub struct Need {
     pub deficit: Bytes,
@@ -34,7 +34,7 @@ pub fn ordinary<'a>(all: &'a [Candidate], protect: &Protect, need: Need) -> Vec<
     ordinary_among(all, |_| true, protect, need)
 }
 
-/// As [`ordinary`], of the candidates that `picks` accepts.
+/// Chooses victims like [`ordinary`], but only among the candidates that `picks` accepts.
 pub(crate) fn ordinary_among<'a>(
     all: &'a [Candidate],
     picks: impl Fn(&Candidate) -> bool,
@@ -51,7 +51,7 @@ pub(crate) fn ordinary_among<'a>(
     });
     let all_of_them: Bytes = ranked.iter().map(|(_, _, relief)| *relief).sum();
     if all_of_them < need.least() {
-        // An unmeasured workload goes only if it is seen at the line and nothing else will do.
+        // An unmeasured workload is evicted only if it is held at the line and nothing else will do.
         return offline(all)
             .filter(|(it, policy)| it.usage.is_none() && it.held && is_open(it, policy))
             .min_by_key(|(it, policy)| (policy.priority, it.workload.id))
@@ -70,7 +70,7 @@ pub(crate) fn ordinary_among<'a>(
         covered = covered + relief;
         chosen.push((candidate, relief));
     }
-    // Backwards, so that the most valued get the first chance to be spared.
+    // Go backwards, so that the most valued victims get the first chance to be spared.
     for index in (0..chosen.len()).rev() {
         if covered - chosen[index].1 >= target {
             covered = covered - chosen.remove(index).1;
@@ -79,7 +79,7 @@ pub(crate) fn ordinary_among<'a>(
     chosen.into_iter().map(|(candidate, _)| candidate).collect()
 }
 
-/// ExtremeKill's victim: the workload that uses most, protected or not, if ending it would help.
+/// Returns ExtremeKill's victim: the workload that uses most, protected or not, if killing it would help.
 pub fn extreme(all: &[Candidate], need: Need) -> Option<&Candidate> {
     measured(all)
         .filter(|(_, policy, relief)| !policy.never_kill && *relief >= need.least())

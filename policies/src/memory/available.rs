@@ -10,14 +10,14 @@ use crate::units::Bytes;
 #[derive(Clone, Debug, Default)]
 pub struct Protection {
     pub min: Bytes,
-    /// All that it is charged for.
+    /// All the memory that the cgroup is charged for.
     pub charged: Bytes,
     /// The part of `charged` that is page cache.
     pub cache: Bytes,
-    /// Its children that have a `memory.min` of their own.
+    /// The cgroup's children that have a `memory.min` of their own.
     pub children: Vec<Protection>,
-    /// Whether its protection covers all that is below it. That is so if it has no children, and
-    /// under the mount option `memory_recursiveprot`.
+    /// Whether the cgroup's protection covers all that is below it. That is so if it has no
+    /// children, or under the mount option `memory_recursiveprot`.
     pub covers_subtree: bool,
 }
 
@@ -31,8 +31,9 @@ impl Protection {
         self.min.min(self.charged)
     }
 
-    /// Protection covers all of a cgroup's memory, so its cache gets what the rest leaves.
-    /// Children that claim more than their parent has are scaled down alike, as the kernel does.
+    /// Returns the page cache that `granted` bytes of protection cover. Protection covers all of a
+    /// cgroup's memory, so its cache gets what the rest leaves. Children that claim more than their
+    /// parent has are scaled down in proportion, as the kernel does.
     fn protected_within(&self, granted: Bytes) -> Bytes {
         let claimed: Bytes = self.children.iter().map(Self::claim).sum();
         let scale = (granted.0 as f64 / claimed.0.max(1) as f64).min(1.0);
@@ -49,7 +50,7 @@ impl Protection {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct ZfsCache {
     pub size: Bytes,
-    /// It never shrinks below this.
+    /// The size below which the cache never shrinks.
     pub min_size: Bytes,
     /// The blocks that are clean and not in use.
     pub evictable: Bytes,
@@ -61,7 +62,7 @@ impl ZfsCache {
     }
 }
 
-/// The kernel's accounts under `vm.overcommit_memory=2`.
+/// The kernel's commit accounting under `vm.overcommit_memory=2`.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Commit {
     pub limit: Bytes,

@@ -11,7 +11,7 @@ use std::time::Duration;
 use crate::units::{Bytes, Moment, Name};
 
 const FIRST_WAIT: Duration = Duration::from_secs(2);
-/// As long as Kubernetes lets a failing container wait.
+/// The longest back-off. It is as long as Kubernetes lets a failing container wait.
 const LONGEST_WAIT: Duration = Duration::from_secs(300);
 /// A job that has not been evicted for this long starts afresh.
 const FORGET_AFTER: Duration = Duration::from_secs(3600);
@@ -22,9 +22,10 @@ const TOLERATED: Bytes = Bytes::mib(1);
 /// Why a run must stay frozen.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Wait {
-    /// For this much longer.
+    /// The run must stay frozen for this much longer.
     Timed(Duration),
-    /// Until this much shared memory, left by its earlier runs, has been freed.
+    /// The run must stay frozen until this much shared memory, left by its job's earlier runs, has
+    /// been freed.
     Leftovers(Bytes),
 }
 
@@ -33,7 +34,7 @@ struct Record {
     evictions: u32,
     evicted_at: Moment,
     leftovers: Bytes,
-    /// The most shared memory that the node has had since the last of the leftovers was left.
+    /// The most shared memory that the node has had since the job last left some behind.
     shared_peak: Bytes,
 }
 
@@ -41,7 +42,7 @@ struct Record {
 pub struct Backoff(BTreeMap<Name, Record>);
 
 impl Backoff {
-    /// Call when a job is evicted for its own growth.
+    /// Records that a job was evicted for its own growth.
     pub fn note_eviction(&mut self, job: &Name, now: Moment) {
         let oldest = self.0.iter().min_by_key(|(_, record)| record.evicted_at);
         if let Some(oldest) = oldest.filter(|_| self.0.len() >= MAX_JOBS).map(|(it, _)| it.clone())
@@ -55,7 +56,8 @@ impl Backoff {
         self.0.insert(job.clone(), record);
     }
 
-    /// Call when such a job has gone and has `left` shared memory, of which the node has `shared`.
+    /// Records that a job evicted for its own growth has exited and `left` shared memory behind.
+    /// `shared` is the node's total.
     pub fn note_leftovers(&mut self, job: &Name, left: Bytes, shared: Bytes) {
         if let Some(record) = self.0.get_mut(job) {
             (record.leftovers, record.shared_peak) =
@@ -63,8 +65,9 @@ impl Backoff {
         }
     }
 
-    /// Call with each reading of the node's shared memory. Nothing says whose files were removed,
-    /// so leftovers count as freed once it has fallen by half of their size.
+    /// Forgets old evictions and freed leftovers. Call it with each reading of the node's shared
+    /// memory. Nothing says whose files were removed, so leftovers count as freed once that reading
+    /// has fallen by half of their size.
     pub fn step(&mut self, shared: Bytes, now: Moment) {
         self.0.retain(|_, record| {
             record.shared_peak = record.shared_peak.max(shared);
@@ -89,7 +92,8 @@ impl Backoff {
         self.0.values().any(|record| record.is_watched(now))
     }
 
-    /// `added` is the shared memory that this run has taken.
+    /// Returns why a run of the job must stay frozen, if it must. `added` is the shared memory that
+    /// this run has taken.
     pub fn wait(&self, job: &Name, added: Bytes, now: Moment) -> Option<Wait> {
         let record = self.0.get(job)?;
         if record.leftovers > Bytes::ZERO && added >= TOLERATED {

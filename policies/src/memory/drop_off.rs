@@ -14,7 +14,8 @@ use crate::settings;
 use crate::snapshot::Pool;
 use crate::units::{Bytes, Headroom, Moment};
 
-/// Long enough that one allocation of under a quarter of the headroom is not a trend.
+/// The window over which the slope is measured. It is long enough that one allocation of under a
+/// quarter of the headroom is not a trend.
 const WINDOW: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -46,7 +47,7 @@ impl Default for State {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Outlook {
     pub falling_bytes_per_second: Bytes,
-    /// Until the reserve is reached at that rate. `None` while headroom is not falling.
+    /// The time until the reserve is reached at the present rate. `None` while headroom is not falling.
     pub seconds_left: Option<f64>,
     /// The latest cause, for as long as the DropOff lasts.
     pub drop_off: Option<Cause>,

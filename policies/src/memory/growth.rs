@@ -12,17 +12,17 @@ use rustc_hash::FxHashMap;
 use crate::snapshot::{Sample, Snapshot};
 use crate::units::{Bytes, CgroupId, Moment};
 
-/// Each window is between one and two of these long.
+/// The windows over which growth is measured. Each spans between one and two times its length here.
 const WINDOWS: [Duration; 3] = [Duration::ZERO, Duration::from_secs(10), Duration::from_secs(100)];
-/// Less than this is no filling of a tmpfs.
+/// The least growth in shared memory that counts as filling a tmpfs.
 const LEAST_SHARED_GROWTH: Bytes = Bytes::mib(1);
-/// A suspect has spent this many seconds in the kernel, and twice as many as any other workload.
+/// A suspect must have spent this many seconds in the kernel, and twice as many as any other workload.
 const LEAST_KERNEL_SECONDS: f64 = 0.02;
 
-/// One workload's figures.
+/// One workload's memory, as it is compared over time.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Size {
-    /// Its unreclaimable memory, with what has been swapped out.
+    /// The workload's unreclaimable memory, including what has been swapped out.
     pub footprint: Bytes,
     pub shared: Bytes,
 }
@@ -32,18 +32,20 @@ struct Baseline {
     at: Moment,
     /// The node's unreclaimable memory.
     pinned: Bytes,
-    /// `None` for a workload that could not be read.
+    /// Each workload's size and seconds in the kernel, or `None` for one that could not be read.
     sizes: FxHashMap<CgroupId, Option<(Size, f64)>>,
 }
 
 impl Baseline {
-    /// A workload that is not listed was born later, and has grown from nothing.
+    /// Returns a workload's size and seconds in the kernel. One that is not listed started later,
+    /// so both are zero.
     fn of(&self, id: CgroupId) -> Option<(Size, f64)> {
         self.sizes.get(&id).copied().unwrap_or(Some(Default::default()))
     }
 }
 
-/// For each window, the baseline at which it begins and the one that will take its place.
+/// The earlier sizes of the workloads. For each window it holds the baseline at which the window
+/// begins, and the one that will take its place.
 #[derive(Clone, Debug, Default)]
 pub struct History(Option<[[Arc<Baseline>; 2]; WINDOWS.len()]>);
 
@@ -52,7 +54,7 @@ pub struct History(Option<[[Arc<Baseline>; 2]; WINDOWS.len()]>);
 pub struct Reading {
     pub id: CgroupId,
     pub size: Size,
-    /// It is held, or has just charged memory.
+    /// Whether the workload is held, or has just charged memory.
     pub is_active: bool,
 }
 
@@ -79,9 +81,9 @@ impl History {
         self.0.iter().flatten().map(|[start, _]| &**start)
     }
 
-    /// The offline workloads that are the cause: offline work accounts for most of the rise in the
-    /// node's `pinned` memory, and these are the fastest of those that still grow. `least` is the
-    /// smallest rise that is not noise.
+    /// Returns the offline workloads that caused a shortage. If offline work accounts for most of
+    /// the rise in the node's `pinned` memory, they are the fastest of those that still grow.
+    /// `least` is the smallest rise that is not noise.
     pub fn culprits(&self, offline: &[Reading], pinned: Bytes, least: Bytes) -> Vec<CgroupId> {
         for start in self.starts() {
             let growth = |it: &Reading| growth(start, it);
@@ -96,12 +98,12 @@ impl History {
         Vec::new()
     }
 
-    /// Whether it still grows, and has grown by `least` within the last ten or twenty seconds.
+    /// Whether a workload still grows, and has grown by `least` within the last ten or twenty seconds.
     pub fn is_growing(&self, reading: &Reading, least: Bytes) -> bool {
         reading.is_active && self.starts().take(2).any(|start| growth(start, reading) >= least)
     }
 
-    /// Whether its shared memory has just grown, or may have.
+    /// Whether a workload's shared memory has just grown, or may have.
     pub fn is_filling_shared(&self, reading: &Reading) -> bool {
         let earlier = self.starts().next().and_then(|start| start.of(reading.id));
         reading.is_active
@@ -109,9 +111,9 @@ impl History {
                 .is_none_or(|(size, _)| reading.size.shared >= size.shared + LEAST_SHARED_GROWTH)
     }
 
-    /// The likeliest taker of memory that no cgroup is charged for. The kernel allocates that on
-    /// the taker's time, so it is the workload that has lately been far busier in the kernel than
-    /// any other. `kernel_seconds` are the running totals now.
+    /// Returns the workload that is likeliest to be allocating memory that no cgroup is charged for. The
+    /// kernel allocates such memory on the caller's CPU time, so this is the workload that has lately been
+    /// far busier in the kernel than any other. `kernel_seconds` are the running totals now.
     pub fn suspect(&self, kernel_seconds: &[(CgroupId, f64)]) -> Option<CgroupId> {
         let start = self.starts().next()?;
         let lately = |(id, total): &(CgroupId, f64)| Some((*id, total - start.of(*id)?.1));

@@ -17,11 +17,11 @@ pub const REACTION_TIME: Duration = Duration::from_secs(10);
 #[derive(Clone, Copy, Debug)]
 pub struct Hold {
     pub age: Duration,
-    /// The line that it is held at has no credit.
+    /// Whether the line at which the work is held has no credit.
     pub is_short: bool,
-    /// Its workload has been killed, or is about to be.
+    /// Whether the workload has been killed, or is about to be.
     pub is_doomed: bool,
-    /// Its workload is still offline, and still may be held.
+    /// Whether the workload is still offline, and may still be held.
     pub is_permitted: bool,
 }
 
@@ -45,7 +45,7 @@ pub struct Stopped {
 #[derive(Clone, Copy, Debug)]
 pub struct Sender {
     pub pid: u32,
-    /// The signal was `SIGSTOP`, which no process can catch or ignore.
+    /// Whether the signal was `SIGSTOP`, which no process can catch or ignore.
     pub is_certain: bool,
 }
 
@@ -53,13 +53,13 @@ pub struct Sender {
 #[derive(Clone, Copy, Debug)]
 pub struct HeldProcess<'a> {
     pub pid: u32,
-    /// The parent first.
+    /// The PIDs of the process's ancestors, the parent first.
     pub ancestors: &'a [u32],
     pub since: Moment,
 }
 
 impl HeldProcess<'_> {
-    /// Whether it would be stopped without the hold, and so must not be resumed.
+    /// Whether the process would be stopped without the hold, and so must not be resumed.
     pub fn is_stopped_by_others(&self, all: &[Stopped]) -> bool {
         find(all, self.pid).is_some_and(|own| {
             let is_foreign = |by: Sender| by.is_certain && !self.is_wrapper(by.pid, all);

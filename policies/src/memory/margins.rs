@@ -31,15 +31,15 @@ impl Machine {
         self.stat_error().max(Bytes::mib(8))
     }
 
-    /// How far ahead of a line growing work is frozen. It is what such work may take while the
-    /// reflex wakes up: 8 MiB are 25 ms of an emulated CPU's allocation, and 2 ms of a real one's.
+    /// Returns how far ahead of a line growing work is frozen. It is what such work may allocate
+    /// while the reflex wakes up: 8 MiB take 25 ms on an emulated CPU, and 2 ms on a real one.
     pub fn lead(self, pool_size: Bytes) -> Bytes {
         let wanted = Bytes(pool_size.0 / 256).min(Bytes::mib(256)).max(self.counter_error());
         wanted.max(Bytes::mib(8)).min(Bytes(pool_size.0 / 16))
     }
 
-    /// How far past a line work that allocates through its hold is killed, protected or not. On a
-    /// large machine with the default reserve, that is the default danger level.
+    /// Returns how far past a line work may allocate through its hold before it is killed, protected or
+    /// not. On a large machine with the default reserve, that is the default danger level.
     pub fn overrun(self, pool_size: Bytes, reserve: Bytes) -> Bytes {
         let wanted = Bytes(pool_size.0 / 200).max(self.counter_error().times(2.0));
         wanted.min(reserve.times(0.5)).max(Bytes::mib(32))

@@ -6,7 +6,7 @@
 //!
 //! 1. evicting unprotected workloads;
 //! 2. at the danger level, ExtremeKill;
-//! 3. conceding: it reports that there is no relief and lowers the line a little below the present
+//! 3. lowering the line: it reports that there is no relief and puts the line a little below the present
 //!    level. Held work goes on, and is weighed again if it grows. The line follows headroom back up.
 
 pub mod available;
@@ -36,23 +36,24 @@ use crate::settings::{self, Mode, Protect};
 use crate::snapshot::{Candidate, Pool};
 use crate::units::{Bytes, CgroupId, Headroom, Moment, Percent};
 
-/// How far below the present level a conceded line lies: twice the gap between wake-ups, so that
-/// the reflex looks again before work is held.
+/// How far below the present level a lowered line lies: twice the gap between wake-ups, so that the
+/// reflex looks again before work is held.
 pub const SLACK: Bytes = Bytes::mib(16);
-/// Half the gap between wake-ups, so that a runaway takes it between one grant and the next.
+/// The growth after which work within the lead is frozen. It is half the gap between wake-ups, so
+/// that a runaway grows this much between one grant and the next.
 const GROWTH_TO_FREEZE: Bytes = Bytes::mib(4);
 const SLOPE_WINDOW: Duration = Duration::from_millis(100);
-/// How often a lasting deficit is weighed again, and how often it is reported.
+/// How often victims are looked for again in a lasting deficit. `REPORT_AGAIN` is how often it is reported.
 const RECONSIDER: Duration = Duration::from_secs(1);
 const REPORT_AGAIN: Duration = Duration::from_secs(60);
 
-/// What stands between growth and the reserve.
+/// What can stop growth before it reaches the reserve.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Brake {
     /// The probe holds offline allocators. This share of recent charges is beyond its reach.
     Hold { unholdable: Percent },
-    /// Nothing does: the reflex only polls.
+    /// Nothing stops growth: the reflex only polls.
     None,
 }
 
@@ -63,9 +64,10 @@ pub struct Input<'a> {
     pub pool: &'a Pool,
     pub pending: Pending,
     pub brake: Brake,
-    /// Set while a held workload keeps charging: how far past the line it is ended regardless.
+    /// How far past the line a held workload that keeps charging is killed regardless. `None`
+    /// unless there is such a workload.
     pub overrun_limit: Option<Bytes>,
-    /// A victim has just gone whose memory may have stayed behind.
+    /// Whether a victim has just exited whose memory may have stayed behind.
     pub stranded: bool,
 }
 
@@ -75,9 +77,9 @@ pub struct Input<'a> {
 pub struct Alerts {
     /// How far ahead of the line growing work is frozen.
     pub lead: Bytes,
-    /// Work that has been growing, and has not been chosen as a victim, is held at this line.
+    /// Whether work that has been growing, and has not been chosen as a victim, is held at this line.
     pub is_holding: bool,
-    /// Allocations wait for reclaim, which frees next to nothing.
+    /// Whether allocations are waiting for reclaim that frees next to nothing.
     pub reclaim_fails: bool,
 }
 
@@ -87,8 +89,9 @@ impl Alerts {
         if self.is_holding { self.lead } else { Bytes::ZERO }
     }
 
-    /// How much of a fresh `credit` is left when the probe asks for a freeze. A pool may rest
-    /// within the lead, and a file reader there must not be frozen, so it takes some growth.
+    /// Returns how much of a fresh `credit` is left when the probe asks for a freeze. A pool may
+    /// stay within the lead for a long time, and a file reader there must not be frozen, so a
+    /// freeze needs some growth first.
     pub fn freeze_below(self, credit: Headroom) -> Bytes {
         let growth =
             if self.is_holding { Bytes::ZERO } else { GROWTH_TO_FREEZE.min(self.lead.times(0.5)) };
@@ -120,7 +123,7 @@ pub struct State {
     #[serde(rename = "weighed")]
     considered_at: Moment,
     reported: Option<Moment>,
-    /// Headroom when the present wait for a platform began, or zero if that is less.
+    /// Headroom when the present wait for a platform began, capped at zero.
     asked_at: Option<Headroom>,
     #[serde(default)]
     unaccounted: unaccounted::State,
@@ -171,13 +174,13 @@ pub struct Outcome {
     /// [`Alerts::advance`].
     pub credit: Headroom,
     pub evictions: Vec<Eviction>,
-    /// No eviction can restore the reserve.
+    /// Whether the reserve is short and no eviction can restore it.
     pub unrelieved: bool,
-    /// Why not, when that is news.
+    /// The reason that no eviction helps. It is set only when it should be reported.
     pub report: Option<Case>,
 }
 
-/// [`step_with`], where there is no probe to raise alerts and no evidence of a cause.
+/// Runs [`step_with`] with no alerts from a probe and no evidence of a cause.
 pub fn step(
     state: &mut State,
     input: &Input<'_>,
@@ -187,6 +190,7 @@ pub fn step(
     step_with(state, input, Alerts::default(), || (candidates(), Evidence::default()), now)
 }
 
+/// Runs the memory rule for one pool, and returns the credit to grant and any evictions.
 /// `investigate` is called only when there is a choice to make, since it may read every workload.
 pub fn step_with(
     state: &mut State,
@@ -196,7 +200,7 @@ pub fn step_with(
     now: Moment,
 ) -> Outcome {
     let mode = input.settings.mode;
-    // Only a rule that is itself pretending may count would-be victims as gone.
+    // Only a rule that is itself observing may count would-be victims as gone.
     let imagined = if mode == Mode::Observe { input.pending.imagined } else { Bytes::ZERO };
     let headroom = input.pool.headroom() + imagined;
     let falling = state.slope.step(headroom, now);
@@ -250,9 +254,9 @@ pub fn step_with(
 enum Shortage {
     /// The reserve is short by this much, even with what is on its way back.
     Reached(Bytes),
-    /// It will be, before anything can stop the growth.
+    /// The reserve will be short by this much before anything can stop the growth.
     Foreseen(Bytes),
-    /// The victim's memory stayed behind. Others are not made to pay for the last few pages.
+    /// The victim's memory stayed behind. No other workload is evicted for the last few pages.
     MemoryNotFreed,
     /// There seems to be headroom, but the kernel cannot reclaim it.
     ReclaimFails,

@@ -10,11 +10,12 @@ use crate::units::Bytes;
 /// Reclaim that frees less than this share of what it scans is failing. The kernel's own
 /// `vmpressure` calls the same share critical.
 const LEAST_YIELD: f64 = 0.05;
-/// A shorter scan may only have met a run of pages that are dirty or in use.
+/// The share of the page cache that must be scanned before reclaim counts as failing. A shorter
+/// scan may only have met a run of pages that are dirty or in use.
 const SHARE_OF_CACHE: f64 = 0.5;
 const LEAST_SCAN: Bytes = Bytes::mib(64);
 
-/// The node's running totals.
+/// The node's running totals for reclaim.
 #[derive(Clone, Copy, Debug)]
 pub struct Totals {
     pub scanned: Bytes,

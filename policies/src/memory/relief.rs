@@ -1,4 +1,4 @@
-//! What the end of a workload gives back, which is not always what its cgroup is charged for.
+//! What killing a workload gives back, which is not always what its cgroup is charged for.
 //!
 //! Shared memory returns only if nothing names it, swap returns RAM only if it is compressed in
 //! RAM, and protected cache returns although other cache counts for nothing. Amounts are bytes.
@@ -8,20 +8,20 @@ use std::time::Duration;
 use crate::snapshot::Usage;
 use crate::units::{Bytes, Moment};
 
-/// How long no shared memory is counted on, once some that should have returned has not.
+/// After shared memory has failed to return as expected, none is counted on for this long.
 const DISTRUST: Duration = Duration::from_secs(60);
-/// The kernel unmounts a private tmpfs, and frees an IPC namespace, a little after its last process
-/// has gone.
+/// How long shared memory may take to return. The kernel unmounts a private tmpfs, and frees an IPC
+/// namespace, a little after its last process has exited.
 pub const LINGERING: Duration = Duration::from_secs(1);
 
 /// What a look at a workload's open files, mappings and mounts has found.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct SharedMemory {
-    /// All the shared memory that it was charged for at the time.
+    /// All the shared memory that the workload was charged for when it was inspected.
     pub charged: Bytes,
-    /// The part of that which goes when its processes do.
+    /// The part of `charged` that is freed when the workload's processes exit.
     pub returning: Bytes,
-    /// The size of its shared anonymous mappings, touched or not.
+    /// The size of the workload's shared anonymous mappings, touched or not.
     pub committed: Bytes,
 }
 
@@ -29,7 +29,7 @@ pub struct SharedMemory {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Swap {
     pub used: Bytes,
-    /// The RAM that zram devices take to store their part of it.
+    /// The RAM that zram devices take to store their part of `used`.
     pub zram: Bytes,
 }
 
@@ -56,13 +56,13 @@ pub struct Trust {
 }
 
 impl Trust {
-    /// `usage`, with all that will return counted as private.
+    /// Returns `usage` with all the memory that a kill would free counted as private.
     pub fn correct(&self, usage: Usage, holdings: Holdings, now: Moment) -> Usage {
         let (returning, mapped) = match holdings.shared {
             _ if self.disappointed_at.is_some_and(|at| now.since(at) < DISTRUST) => {
                 (Bytes::ZERO, Bytes::ZERO)
             }
-            // What it has taken since the look is assumed to be of the same kinds.
+            // Shared memory taken since the inspection is assumed to return in the same proportion.
             Some(seen) if seen.charged > Bytes::ZERO => {
                 let growth = (usage.shared_bytes.0 as f64 / seen.charged.0 as f64).max(1.0);
                 (seen.returning.times(growth).min(usage.shared_bytes), Bytes::ZERO)
@@ -92,8 +92,8 @@ pub fn expected_to_stay(victim: Usage) -> Bytes {
     victim.shared_bytes - victim.shared_mapped_bytes
 }
 
-/// What a victim whose cgroup has been removed has left of its `shared` memory, judged by the fall
-/// in the host's since it was killed.
+/// Estimates how much of its `shared` memory a victim has left behind once its cgroup has been
+/// removed. It goes by how far the host's shared memory has fallen since the kill.
 pub fn left_behind(shared: Bytes, host_before: Bytes, host_now: Bytes) -> Bytes {
     shared - (host_before - host_now)
 }

@@ -10,8 +10,8 @@ use crate::settings::Mode;
 use crate::snapshot::Candidate;
 use crate::units::Bytes;
 
-/// An allocator stopped exactly at the line leaves a deficit of a few pages. Covering just that
-/// would end workloads that hold next to nothing.
+/// The least memory that evictions aim to free. An allocator stopped exactly at the line leaves a
+/// deficit of a few pages, and covering just that would kill workloads that hold next to nothing.
 const LEAST_NEED: Bytes = Bytes::mib(1);
 
 pub struct VictimSelection<'a> {
@@ -20,12 +20,12 @@ pub struct VictimSelection<'a> {
     pub candidates: Vec<Candidate>,
     pub evidence: Evidence,
     pub shortage: Option<Shortage>,
-    /// A held workload has gone far past the line.
+    /// Whether a held workload has gone far past the line.
     pub overrun: bool,
     /// Earlier victims' memory that has been counted as available.
     pub counted: Bytes,
     pub falling: Bytes,
-    /// What earlier victims gave back and something unknown has taken.
+    /// The memory that earlier victims gave back and something unknown has taken.
     pub written_off: Option<Bytes>,
 }
 
@@ -93,7 +93,8 @@ impl VictimSelection<'_> {
         Some((if protected { Rule::ExtremeKill } else { Rule::Overrun }, vec![candidate]))
     }
 
-    /// Its own size says nothing of what its end would give back.
+    /// Returns the suspect, unless it is protected. Its size is ignored, since that says nothing of
+    /// what killing it would free.
     fn suspect(&self) -> Option<&Candidate> {
         let mut all = victims::offline(&self.candidates);
         let (suspect, policy) =

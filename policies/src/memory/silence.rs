@@ -6,7 +6,8 @@
 use crate::interval::Interval;
 use crate::units::Bytes;
 
-/// Far more than the kernel charges from its per-CPU stock, without that function.
+/// The growth with no counted charge that shows the probe to be silent. It is far more than the
+/// kernel charges from its per-CPU stock, without calling the hooked function.
 const ENOUGH: Bytes = Bytes::mib(64);
 
 #[derive(Debug, Default)]

@@ -22,8 +22,8 @@ use crate::settings::{self, Mode, Protect};
 use crate::snapshot::{Candidate, Sample, Snapshot};
 use crate::units::{Bytes, Moment, Percent};
 
-/// The threads that stall must each do so for this part of the threshold. Many threads that each
-/// lose a moment add up to a large time, and delay no request.
+/// The threads that stall must each do so for this share of the threshold. Many threads that each
+/// lose a moment add up to a large time, but delay no request.
 const PER_THREAD: f64 = 0.1;
 /// Each eviction that the stalls outlast multiplies the growth that the next one needs by this.
 const CAUTION: f64 = 4.0;
@@ -35,7 +35,7 @@ pub struct State {
     previous: Option<Arc<Snapshot>>,
     /// The last snapshot before the present run of stalls, and the time of its stalled intervals.
     run: Option<(Arc<Snapshot>, Duration)>,
-    /// The evictions since the last relief, and when online work last stalled.
+    /// The number of evictions since the last relief. `stalled_at` is when online work last stalled.
     #[serde(default)]
     evictions: u8,
     #[serde(default)]
@@ -50,7 +50,8 @@ pub fn step(
 ) -> Option<Eviction> {
     let previous = state.previous.replace(snapshot.clone())?;
     if snapshot.ends_rest {
-        // How long a stall lasted within the rest is unknown, but growth there may be its cause.
+        // How long a stall lasted within the idle spell is unknown, but growth in that time may be
+        // its cause.
         state.run.get_or_insert((previous, Duration::ZERO));
         return None;
     }
@@ -105,11 +106,12 @@ fn worst_stall<'a>(
         .max_by(|(_, a), (_, b)| a.0.total_cmp(&b.0))
 }
 
-/// Its threads' time in stalls, against all the time that they asked for or one core if that is more.
+/// Returns a workload's time in stalls, as a share of all the time that its threads asked for, or
+/// of one core if that is more. Returns `None` unless the share exceeds `above`.
 fn stalled_share(pair: &Pair<'_>, above: Percent) -> Option<Percent> {
     let stalled = pair.rate(|it| it.signals.stalled_seconds)?;
     let running = [pair.cores_used(), pair.rate(|it| it.signals.waited_seconds)];
-    // Without the probe the figure is PSI's, which is no sum over threads.
+    // Without the probe the figure is PSI's, which is not a sum over threads.
     let Some(threads) = pair.rate(|it| Some(it.signals.stalled_threads? as f64)) else {
         return Some(Percent::ratio(stalled, 1.0)).filter(|share| *share > above);
     };

@@ -14,12 +14,12 @@ const LEAST: Bytes = Bytes::mib(16);
 /// Free memory that would be gone within this many seconds is running out. It is less than
 /// the rule's own default, so that the rule agrees.
 const HORIZON: f64 = 1.5;
-/// The calm after which a surge is a new one.
+/// A surge counts as a new one after a break of this length.
 const CALM: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, Debug)]
 pub struct Reading {
-    /// By offline work, as a running total.
+    /// The running total of what offline work has charged.
     pub charged: Bytes,
     pub pinned: Bytes,
     pub free: Bytes,
@@ -28,7 +28,7 @@ pub struct Reading {
 #[derive(Debug, Default)]
 pub struct State {
     last: Option<(Reading, Moment)>,
-    /// Free memory when it was last reported, and when it was last seen.
+    /// The present surge: free memory when it was last reported, and the time at which it was last seen.
     surge: Option<(Bytes, Moment)>,
 }
 

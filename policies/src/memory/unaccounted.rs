@@ -1,8 +1,8 @@
 //! Checking where the memory went that evictions gave back.
 //!
 //! Drivers, RAM disks, packet rings and the hugepage pool take memory that no cgroup is charged
-//! for. If that is what has eaten a victim's memory, the next victim would only feed it too. So
-//! such a rise is written off against the reserve, and evictions answer only the rest of a deficit.
+//! for. If that is where a victim's memory has gone, the next victim's would go there too. So such
+//! a rise is written off against the reserve, and evictions answer only the rest of a deficit.
 
 use std::time::Duration;
 
@@ -10,23 +10,24 @@ use serde::{Deserialize, Serialize};
 
 use crate::units::{Bytes, Headroom, Moment};
 
-/// A rise must be this share of all that has been taken since the eviction.
+/// A rise is written off only if it is at least this share of all that has been taken since the eviction.
 const MOST: f64 = 0.75;
-/// Less than this is the ordinary movement of the kernel's own memory.
+/// The least rise that counts. Anything less is the ordinary movement of the kernel's own memory.
 const LEAST_RISE: Bytes = Bytes::mib(4);
 /// The share of the reserve that may be written off. Beyond it online work would soon stall, and
 /// the kernel would then kill the same jobs.
 const MOST_OF_RESERVE: f64 = 0.75;
-/// Over a longer time than this, the kernel's own memory drifts by more than a small victim's size.
+/// How long a run of evictions is tracked. Over a longer time, the kernel's own memory drifts by
+/// more than a small victim's size.
 const LONGEST_RUN: Duration = Duration::from_secs(600);
 
-/// The first of a run of evictions.
+/// The figures at the first of a run of evictions.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 struct Start {
     at: Moment,
     headroom: Headroom,
     unaccounted: Bytes,
-    /// By that eviction and those since.
+    /// The memory given back by the first eviction and those since.
     given_back: Bytes,
     has_tried_suspect: bool,
 }
@@ -38,7 +39,7 @@ pub struct State(Option<Start>);
 #[derive(Clone, Copy, Debug)]
 pub struct Reading {
     pub at: Moment,
-    /// With the memory that is on its way back.
+    /// The pool's headroom, including the memory that is on its way back.
     pub headroom: Headroom,
     pub reserve: Bytes,
     /// Memory in use that no cgroup is charged for, if that is known.
@@ -64,7 +65,7 @@ impl State {
             .then(|| rise.min(reading.reserve.times(MOST_OF_RESERVE)))
     }
 
-    /// One workload that may be the taker is evicted in each run.
+    /// Whether a suspect may be evicted. Only one is evicted in each run of evictions.
     pub fn may_try_suspect(&self) -> bool {
         self.0.is_some_and(|start| !start.has_tried_suspect)
     }

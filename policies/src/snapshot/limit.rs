@@ -10,9 +10,10 @@ use crate::units::{Bytes, Millicores};
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "kebab-case")]
 pub enum Limit {
-    /// Run only when no sibling wants to.
+    /// Idle priority: the cgroup runs only when no sibling wants to.
     Idle,
-    /// The nearest to that for a cgroup whose owner must still be able to write its weight.
+    /// The lowest CPU weight. It stands in for idle priority where the cgroup's owner must still be
+    /// able to write its weight.
     LeastWeight,
     Cpu {
         quota_millicores: Millicores,
@@ -22,11 +23,12 @@ pub enum Limit {
         direction: Direction,
         bytes_per_second: Bytes,
     },
-    /// On all of its memory: what cannot be reclaimed, and an allowance of cache.
+    /// A cap on all of the cgroup's memory, set to what cannot be reclaimed plus an allowance of
+    /// page cache.
     Cache {
         memory_bytes: Bytes,
     },
-    /// What it has requested, which its platform does not enforce.
+    /// A cap at the memory that the workload has requested, where its platform does not enforce that.
     Memory {
         memory_bytes: Bytes,
     },
@@ -35,7 +37,7 @@ pub enum Limit {
 impl Limit {
     pub const KINDS: [&str; 5] = ["idle", "cpu", "disk", "cache", "memory"];
 
-    /// Whether it limits the same thing, whatever its value.
+    /// Whether the two limits apply to the same thing, whatever their values.
     pub fn is_like(&self, other: &Self) -> bool {
         match (self, other) {
             (

@@ -46,10 +46,11 @@ impl Pool {
 /// What the operator's configuration says about an offline workload.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct OfflinePolicy {
-    /// The lowest goes first.
+    /// The workload's priority. The lowest is evicted first.
     pub priority: i32,
     pub queue: Option<String>,
-    /// Workloads of one job share a history of evictions. By default each name is a job.
+    /// The job that the workload belongs to. Workloads of one job share a history of evictions. By
+    /// default the job is the workload's name.
     pub job: Option<Name>,
     pub protected: bool,
     pub never_hold: bool,
@@ -73,11 +74,11 @@ impl Workload {
 /// A workload's memory, leaving out what the kernel can reclaim by itself.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Usage {
-    /// Comes back when the workload ends.
+    /// The memory that is freed when the workload exits.
     pub private_bytes: Bytes,
     /// Shared memory, including files on tmpfs, which outlive the workload.
     pub shared_bytes: Bytes,
-    /// The part of that which is mapped, and so probably not a file.
+    /// The part of `shared_bytes` that is mapped, and so is probably not a file.
     pub shared_mapped_bytes: Bytes,
 }
 
@@ -95,25 +96,25 @@ impl Usage {
     }
 }
 
-/// A workload as victim choice sees it.
+/// A workload, with what the choice of victims needs to know about it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Candidate {
     pub workload: Workload,
     pub usage: Option<Usage>,
-    /// It has added to its shared memory within the last moments, or may have.
+    /// Whether the workload has just added to its shared memory, or may have.
     pub growing: bool,
     pub held: bool,
-    /// It keeps charging although it is held.
+    /// Whether the workload keeps charging memory although it is held.
     pub overrunning: bool,
     pub evicted_often: bool,
-    /// Its platform has lately refused to evict it.
+    /// Whether the workload's platform has lately refused to evict it.
     pub refused: bool,
-    /// Its growth is a cause of the shortage.
+    /// Whether the workload's growth is a cause of the shortage.
     pub culprit: bool,
 }
 
 impl Candidate {
-    /// A workload of which nothing else is known.
+    /// Creates a candidate from a workload of which nothing else is known.
     pub fn unmeasured(workload: Workload) -> Self {
         Self {
             workload,
@@ -131,14 +132,15 @@ impl Candidate {
         Self { usage: sample.memory, ..Self::unmeasured(sample.workload.clone()) }
     }
 
-    /// A refusal moves it behind all others, unless it is the culprit: evicting them would only
-    /// feed it.
+    /// Whether the candidate ranks behind all others because its platform has refused. A culprit
+    /// never does, since it would only take the memory that evicting the others freed.
     pub fn goes_last(&self) -> bool {
         self.refused && !self.culprit
     }
 
-    /// What ending it would do for a shortage. Files on tmpfs do not come back, but they count
-    /// against a workload that is still filling them: evicting others would only feed it.
+    /// Returns what killing the workload would do for a shortage. Files on tmpfs are not freed, but
+    /// they count against a workload that is still filling them, since it would only take the
+    /// memory that evicting others freed.
     pub fn relief(&self) -> Option<Bytes> {
         let usage = self.usage?;
         let shared = if self.growing { usage.shared_bytes } else { usage.shared_mapped_bytes };
@@ -151,13 +153,13 @@ impl Candidate {
 pub struct Signals {
     pub charged_bytes: Option<Bytes>,
     pub stalled_seconds: Option<f64>,
-    /// Each thread counts once for each second in which it stalled.
+    /// A count to which each thread adds one for each second in which it stalled.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub stalled_threads: Option<u64>,
     pub waited_seconds: Option<f64>,
     pub waited_behind_offline_seconds: Option<f64>,
     pub wait_caused_seconds: Option<f64>,
-    /// The offline workload that has lately filled most of its waits.
+    /// The offline workload that this one has lately waited behind most.
     pub blocker: Option<CgroupId>,
     pub oom_kills: Option<u64>,
     pub disks: Option<Vec<Disk>>,
@@ -165,7 +167,7 @@ pub struct Signals {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Disk {
-    /// `MAJOR:MINOR`
+    /// The device number, as `MAJOR:MINOR`.
     pub device: String,
     pub read: Transfers,
     pub write: Transfers,
@@ -201,7 +203,7 @@ impl Display for Direction {
 pub struct Transfers {
     pub bytes: Bytes,
     pub operations: u64,
-    /// Summed over the operations.
+    /// The sum of the latencies of all the operations.
     pub latency_seconds: Option<f64>,
 }
 
@@ -234,7 +236,8 @@ impl Transfers {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Cpu {
     pub used_seconds: f64,
-    /// In which a quota ran out: its own, or one above or below it.
+    /// The number of periods in which a CPU quota ran out: the workload's own, an ancestor's or a
+    /// descendant's.
     pub throttled_periods: u64,
     /// Cores that nothing else may use.
     pub dedicated_millicores: Millicores,
@@ -248,7 +251,7 @@ pub struct Cpu {
 pub struct Cache {
     pub cached_bytes: Bytes,
     pub reclaimed_bytes: Bytes,
-    /// Read again soon after being reclaimed.
+    /// The page cache that was read again soon after being reclaimed.
     pub refaulted_bytes: Bytes,
 }
 
@@ -257,13 +260,14 @@ pub struct Cache {
 pub struct Sample {
     #[serde(flatten)]
     pub workload: Workload,
-    /// It has processes.
+    /// Whether the workload has any processes.
     pub populated: bool,
     pub memory: Option<Usage>,
     pub swap_bytes: Option<Bytes>,
     pub cache: Option<Cache>,
     pub cpu: Option<Cpu>,
-    /// How often it has run into a memory limit that no offline work shares: its own, or one above it.
+    /// How often the workload has run into a memory limit that no offline work shares: its own, or
+    /// an ancestor's.
     pub limit_hits: Option<u64>,
     pub signals: Signals,
 }
@@ -272,16 +276,16 @@ pub struct Sample {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Snapshot {
     pub at: Moment,
-    /// Rises whenever the kernel reclaims because the node, and not one cgroup, is short.
+    /// A count that rises whenever the kernel reclaims because the node, and not one cgroup, is short.
     pub node_reclaim: Option<u64>,
     pub cpu: Option<NodeCpu>,
     /// Disks and partitions, by `MAJOR:MINOR`.
     pub devices: BTreeMap<String, Device>,
     pub workloads: Vec<Sample>,
-    /// The node was calm for most of the time since the last snapshot, and has just been stirred.
+    /// Whether the node was idle for most of the time since the last snapshot, and has just become active.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub ends_rest: bool,
-    /// The node's size.
+    /// The node's total memory.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub memory_total_bytes: Option<Bytes>,
     /// The limits that rules have asked for and that could not be set.
@@ -295,7 +299,7 @@ impl Snapshot {
         self.failed_limits.iter().any(|(id, failed)| *id == workload && failed.is_like(limit))
     }
 
-    /// The same figures of the node, with other workloads.
+    /// Returns a copy of the snapshot with its workloads replaced.
     pub fn with_workloads(&self, workloads: Vec<Sample>) -> Self {
         Self {
             devices: self.devices.clone(),
@@ -314,16 +318,16 @@ impl Snapshot {
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct NodeCpu {
     pub cores: f64,
-    /// A running total, over all cores.
+    /// The running total of busy time, summed over all cores.
     pub busy_seconds: f64,
-    /// Threads that wait for IO now, other than behind a limit.
+    /// The number of threads that are waiting for IO now, except those held back by an IO limit.
     pub blocked: u32,
 }
 
 /// A block device's running totals.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Device {
-    /// For which it had requests.
+    /// The time for which the device had requests in flight.
     pub busy_seconds: f64,
     pub transfers: Transfers,
 }

@@ -7,13 +7,13 @@ use crate::units::{Bytes, Name, Percent};
 /// A filesystem that holds scratch directories.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Volume {
-    /// The first of them.
+    /// The path of the first scratch directory on the filesystem.
     pub name: Name,
-    /// `MAJOR:MINOR`
+    /// The filesystem's device number, as `MAJOR:MINOR`.
     pub device: String,
-    /// The same for each physical disk that it lies on.
+    /// The `MAJOR:MINOR` of each physical disk that the filesystem lies on.
     pub disks: Vec<String>,
-    /// Without what is reserved for root.
+    /// The filesystem's size, excluding what is reserved for root.
     pub total_bytes: Bytes,
     pub used_bytes: Bytes,
 }
@@ -23,7 +23,8 @@ impl Volume {
         Percent::ratio(self.used_bytes.0 as f64, self.total_bytes.0 as f64)
     }
 
-    /// As full as its inodes are, if they are fuller. No file can be made once either has run out.
+    /// Returns the volume with `used_bytes` raised to match its inodes, if those are fuller. No
+    /// file can be created once either has run out.
     pub fn or_fuller(&self, inodes: &[Inodes]) -> Self {
         let own = inodes.iter().filter(|it| it.device == self.device);
         let used_bytes =
@@ -35,7 +36,7 @@ impl Volume {
 /// The inodes of a filesystem that has a fixed number.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Inodes {
-    /// As those of its [`Volume`].
+    /// The name of the [`Volume`] that the inodes belong to. `device` is that volume's too.
     pub name: Name,
     pub device: String,
     pub total: u64,

@@ -15,7 +15,7 @@ use crate::units::Moment;
 pub struct TaintDecision {
     pub taint: Taint,
     pub change: TaintChange,
-    /// The rule only observes, so the change is reported but not made.
+    /// Whether the rule only observes, so that the change is reported but not made.
     pub is_observed: bool,
 }
 
@@ -44,7 +44,7 @@ impl Display for ClearReason {
 pub(crate) struct ActiveTaints {
     /// The taints that are really set.
     causes: BTreeMap<Taint, Cause>,
-    /// Each latch comes with the mode that it was made for.
+    /// Each taint's latch, with the mode that it was made for.
     latches: BTreeMap<Taint, (Mode, Latch)>,
     pub rules: TaintRules,
 }
@@ -94,7 +94,7 @@ impl ActiveTaints {
         Taint::ALL.into_iter().filter_map(decide).collect()
     }
 
-    /// Passes one reading to the taint's latch. What an operator has set, no rule changes.
+    /// Passes one reading to the taint's latch. No rule changes a taint that an operator has set.
     pub fn apply(
         &mut self,
         settings: &Settings,

@@ -14,15 +14,16 @@ use crate::settings::{Conflict, Mode, one_of, parsed, parsed_some};
 use crate::snapshot::Volume;
 use crate::units::{Percent, Span};
 
-/// Saturation has ended once a disk is this share as busy, or as slow, as it takes to set it.
+/// Saturation has ended once a disk's busy time or latency is below this share of the level that
+/// sets the taint.
 const UNSATURATED: f64 = 0.75;
 
 /// Which of the scratch disks decides.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Policy {
-    /// The worst, so any one of them is enough.
+    /// The worst disk decides, so any one of them can set the taint.
     Max,
-    /// The best, so it takes all of them.
+    /// The best disk decides, so the taint is set only if all of them are over the level.
     Min,
 }
 
@@ -35,7 +36,8 @@ impl FromStr for Policy {
 }
 
 impl Policy {
-    /// `None` stands for a disk that cannot be read, and is returned if it could decide.
+    /// Whether a condition holds for the disks as a whole. `None` stands for a disk that cannot be
+    /// read, and is returned if that disk could decide the result.
     fn holds(self, disks: impl Iterator<Item = Option<bool>>) -> Option<bool> {
         let (deciding, disks) = (self == Self::Max, disks.collect::<Vec<_>>());
         if disks.is_empty() {
@@ -94,7 +96,7 @@ impl Settings {
 pub struct State(Streak);
 
 impl State {
-    /// `volumes` has a `None` for each that cannot be read.
+    /// Takes a reading for the taint. `volumes` has a `None` for each disk that cannot be read.
     pub fn read(
         &mut self,
         settings: &Settings,

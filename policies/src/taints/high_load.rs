@@ -18,7 +18,7 @@ use crate::units::{Factor, Span};
 pub struct Settings {
     #[serde(deserialize_with = "parsed")]
     pub mode: Mode,
-    /// Load for each core.
+    /// The load per core above which the taint is set.
     #[serde(deserialize_with = "parsed")]
     pub above: Factor,
     #[serde(deserialize_with = "parsed_some")]
@@ -53,7 +53,8 @@ pub struct State {
 }
 
 impl State {
-    /// A restart loses the average. It begins at the threshold, so that the taint does not lift.
+    /// Returns the state after a restart with the taint set. The average is lost in a restart, so
+    /// it begins at the threshold, which keeps the taint from clearing.
     pub fn tainted(settings: &Settings) -> Self {
         Self { load_per_core: settings.above.0 }
     }

@@ -9,7 +9,7 @@ use crate::units::{Moment, Span};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reading {
     Above(Cause),
-    /// Between the two levels, or unknown.
+    /// The signal is between the level that sets the taint and the one that clears it, or is unknown.
     Between,
     Calm,
 }

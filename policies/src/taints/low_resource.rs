@@ -7,7 +7,7 @@ use crate::capacity::Resources;
 use crate::settings::{Mode, parsed, parsed_some};
 use crate::units::{Amount, Bytes, Factor, Millicores, Moment, Quantity, Span};
 
-/// Published as the least that is worth offering.
+/// The smallest capacity that is worth offering, according to published figures.
 const USEFUL: Resources =
     Resources { cpu_millicores: Millicores(1000), memory_bytes: Bytes(2_000_000_000) };
 /// A default is never more than this share of the node, or a small node would always be tainted.
@@ -24,7 +24,7 @@ pub struct Settings {
     pub memory: Option<Amount>,
     #[serde(deserialize_with = "parsed")]
     pub lasting: Span,
-    /// It clears at this times those levels.
+    /// The taint clears once capacity is this many times the `cpu` and `memory` levels.
     #[serde(deserialize_with = "parsed")]
     pub clear_at: Factor,
     #[serde(deserialize_with = "parsed")]

@@ -45,7 +45,7 @@ pub(crate) trait TaintRule: Default {
         Self::default()
     }
 
-    /// The setting that is wrong beside another, if there is one, by its key below `[taints]`.
+    /// Returns the setting that conflicts with another, if there is one, by its key below `[taints]`.
     fn conflict(_settings: &Self::Settings) -> Option<Conflict> {
         None
     }
@@ -55,13 +55,13 @@ pub(crate) trait TaintRule: Default {
 pub(crate) struct TaintInfo {
     /// The type of the condition that shows the taint on a Kubernetes node.
     pub condition: &'static str,
-    /// The taint is also set when a contention rule for this resource gives up.
+    /// The resource whose contention rules also set the taint when they give up.
     pub resource: Option<Resource>,
     /// Whether the agent must measure the node at every tick while the taint is set.
     pub needs_every_tick: bool,
     /// Whether the node offers no capacity while the taint is set.
     pub withdraws_capacity: bool,
-    /// Whether its rule ends workloads, which a pause must stop.
+    /// Whether the taint's rule evicts workloads, which a pause must stop.
     pub evicts: bool,
 }
 
@@ -69,11 +69,11 @@ pub(crate) struct TaintInput<'a> {
     pub interval: &'a Interval<'a>,
     /// The pools of memory that say how full the node is. `None` if any cannot be read.
     pub pools: Option<&'a [Pool]>,
-    /// A reserve is in use, and no eviction can restore it.
+    /// Whether a reserve is in use that no eviction can restore.
     pub is_memory_unrelieved: bool,
     /// The scratch disks, with a `None` for each that cannot be read.
     pub volumes: &'a [Option<Volume>],
-    /// `None` until capacity has been worked out.
+    /// The node's capacity, or `None` until it has been worked out.
     pub capacity: Option<&'a Capacity>,
     pub capacity_mode: Mode,
 }

@@ -16,7 +16,8 @@ use crate::units::Span;
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
-    /// Of the evictions and the command. The taint itself is the operator's own doing.
+    /// The mode of the drain's evictions and of the stop command. It does not affect the taint,
+    /// which the operator sets.
     #[serde(deserialize_with = "parsed")]
     pub mode: Mode,
     #[serde(deserialize_with = "parsed")]
@@ -49,7 +50,7 @@ pub fn step(settings: &Settings, tainted_for: Duration, context: &EvictionContex
     }
 }
 
-/// Only an operator sets or clears this taint, so its rule keeps nothing.
+/// The rule's state, which is empty because only an operator sets or clears this taint.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct State {}
 

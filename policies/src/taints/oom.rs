@@ -24,14 +24,15 @@ impl Default for Settings {
     }
 }
 
-/// `cause` is whatever has happened since the last reading. `pools` is `None` if any is unread.
+/// Takes a reading for the taint. `cause` is whatever has happened since the last reading. `pools`
+/// is `None` if any cannot be read.
 pub fn read(settings: &Settings, cause: Option<Cause>, pools: Option<&[Pool]>) -> Reading {
     let has_room = |it: &Pool| it.used() < settings.clear_below && it.headroom() > Headroom::ZERO;
     let calm = pools.is_some_and(|pools| pools.iter().all(has_room));
     cause.map_or(Reading::calm_if(calm), Reading::Above)
 }
 
-/// The rule goes by single readings, and so keeps nothing.
+/// The rule's state, which is empty because each reading is judged alone.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct State {}
 

@@ -10,7 +10,8 @@ use super::facts::Facts;
 use crate::model::config::{ProbeChoice, ProbeSettings};
 use crate::model::status::{Mechanism, Probe};
 
-/// Each names the stem of its programs, and the place in the kernel.
+/// A place where a probe attaches. Each variant holds the stem of its programs' names, and the name
+/// of the kernel function or tracepoint.
 #[derive(Clone, Copy)]
 enum Hook {
     Function(&'static str, &'static str),
@@ -23,7 +24,8 @@ const PLACING: &[Fact] =
 impl Probe {
     pub const ALL: [Self; 5] = [Self::Memory, Self::Stall, Self::Load, Self::Disk, Self::Oom];
 
-    /// In the order of attaching: an end is watched before its start.
+    /// Returns the probe's hooks in the order of attaching. The hook for the end of an event comes
+    /// before the one for its start.
     fn hooks(self) -> &'static [Hook] {
         use Hook::{Function, Tracepoint};
         match self {
@@ -57,7 +59,7 @@ impl Probe {
         }
     }
 
-    /// What the node goes without when the probe does not run.
+    /// Describes what is lost when the probe does not run.
     pub fn loss(self) -> &'static str {
         match self {
             Self::Memory => {
@@ -90,7 +92,7 @@ const HELPERS: [(&str, &str, &str); 2] = [
     ("retry_tracepoint", "reclaim_retry_zone", "failing reclaim is noticed only by its stalls"),
 ];
 
-/// One of those that is not attached.
+/// One of the memory probe's optional tracepoints that could not be attached.
 #[derive(Clone, Debug)]
 pub struct MissingHelper {
     pub tracepoint: &'static str,
@@ -168,7 +170,7 @@ impl Attacher<'_> {
     }
 
     fn unload(&mut self, name: &str) {
-        // An error means that it was never loaded.
+        // An error means that the program was never loaded.
         let _ = match self.ebpf.program_mut(name) {
             Some(Program::FEntry(it)) => FEntry::unload(it),
             Some(Program::KProbe(it)) => KProbe::unload(it),

@@ -16,17 +16,20 @@ pub struct CounterMaps {
     disks: HashMap<MapData, DiskKey, DiskCounters>,
     losses: Array<MapData, u64>,
     costs: PerCpuArray<MapData, Cost>,
-    /// Not on the roster at the last reading: gone, or born since it was made.
+    /// The ids that were not on the roster at the last reading. Their cgroups have either been
+    /// removed, or been created since the roster was built.
     strangers: FxHashSet<u64>,
     refused: [Option<u64>; 2],
 }
 
-/// One reading. A workload that is absent has done nothing yet.
+/// One reading of the probes' counters. A workload that is absent has done nothing yet, unless
+/// `is_incomplete` is set.
 #[derive(Default)]
 pub struct Totals {
     pub counters: FxHashMap<CgroupId, Counters>,
     pub disks: FxHashMap<CgroupId, Vec<Disk>>,
-    /// Unless this is set: since the last reading a map was full, or a task lay too deep.
+    /// Whether counts were lost since the last reading, because a map was full or a task's cgroup
+    /// was nested too deeply.
     pub is_incomplete: bool,
 }
 
@@ -61,7 +64,7 @@ impl CounterMaps {
         Self { counters, disks, losses, costs, strangers: FxHashSet::default(), refused: [None; 2] }
     }
 
-    /// Reads everything, and removes what has been off the roster for two readings.
+    /// Reads all counters, and removes those of workloads that have been off the roster for two readings.
     pub fn read(&mut self, roster: &Roster) -> Totals {
         let refused = [Loss::Counter, Loss::Depth].map(|loss| self.lost(loss));
         let is_incomplete = std::mem::replace(&mut self.refused, refused) != refused;

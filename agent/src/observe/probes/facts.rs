@@ -28,7 +28,7 @@ impl Facts {
         File::open(KERNEL_BTF).with_context(missing)?;
         libbpf_rs::set_print(None);
         let btf = Btf::from_path(KERNEL_BTF).with_context(missing)?;
-        // Looking a name up finds functions and typedefs too, so the structs are listed apart.
+        // A lookup by name finds functions and typedefs too, so the structs are indexed separately.
         let mut structs = HashMap::new();
         for kind in btf.type_by_kind::<Struct<'_>>() {
             structs.entry(kind.name().unwrap_or_default()).or_insert(*kind);
@@ -68,7 +68,7 @@ fn look_up<'a>(
         Source::TakesPointer(tracepoint) => {
             let typedef: Typedef<'_> = btf.type_by_name(&format!("btf_trace_{tracepoint}"))?;
             let function = FuncProto::try_from(typedef.referenced_type().next_type()?).ok()?;
-            // The parameter before it is the tracepoint's own.
+            // Parameter 0 is the tracepoint's own data, so its first argument is parameter 1.
             let first: BtfType<'_> = btf.type_by_id(function.get(1)?.ty)?;
             Some((first.skip_mods_and_typedefs().kind() == BtfKind::Ptr).into())
         }
@@ -95,9 +95,10 @@ fn is_named(name: Option<&OsStr>, wanted: &str) -> bool {
 /// The addresses of the kernel's page counters. Each is `None` if the kernel hides it.
 #[derive(Clone, Copy, Default)]
 pub struct Symbols {
-    /// The whole host's.
+    /// The address of `vm_node_stat`, the counters for the whole host.
     pub node_stats: Option<u64>,
-    /// The table of NUMA nodes, each of which has its own. Only looked for where there are several.
+    /// The address of `node_data`, the table of NUMA nodes, each of which has its own counters. It
+    /// is looked up only on a host with several nodes.
     pub numa_nodes: Option<u64>,
 }
 

@@ -1,4 +1,4 @@
-//! Telling the probes which cgroup is what.
+//! Telling the probes which cgroups are workloads, and what may be done to each.
 
 use std::collections::{BTreeMap, HashSet};
 
@@ -17,7 +17,7 @@ use crate::model::roster::Roster;
 pub struct Permits<'a> {
     /// Whether the tasks below this offline root, or standalone workload, may be held.
     pub may_hold: &'a dyn Fn(CgroupId) -> bool,
-    /// The probe's last resort is an ExtremeKill.
+    /// The mode of ExtremeKill. The probe's last-resort kill counts as one, so it needs `Enforce`.
     pub extreme_kill: Mode,
     /// Whether the agent wants to hear of a process that lacks the highest `oom_score_adj`.
     pub oom_priority: bool,
@@ -56,7 +56,7 @@ impl<T: Pod + PartialEq> Mirror<T> {
         Self { map, written: BTreeMap::new() }
     }
 
-    /// An entry that cannot be written does not stop the others.
+    /// Makes the map match `wanted`. An entry that cannot be written does not stop the others.
     fn set(&mut self, wanted: Vec<(CgroupId, T)>) -> Result<(), MapError> {
         let ids: HashSet<_> = wanted.iter().map(|(id, _)| *id).collect();
         self.written.retain(|id, _| ids.contains(id) || self.map.remove(&id.0).is_err());
@@ -73,7 +73,7 @@ impl<T: Pod + PartialEq> Mirror<T> {
     }
 }
 
-/// In order of importance, in case the map fills.
+/// Returns the mark for each cgroup, the most important first in case the map fills.
 fn marks(roster: &Roster, permits: &Permits<'_>) -> Vec<(CgroupId, Mark)> {
     let mark = |it: &Cgroup, flags| (it.id(), Mark { flags, lines: roster.lines_of(it.path()) });
     let offline = |policy: &OfflinePolicy, armed_as: CgroupId| {

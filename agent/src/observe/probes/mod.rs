@@ -55,7 +55,7 @@ pub type KernelLog = EbpfLogger<&'static dyn log::Log>;
 pub struct Probes {
     pub states: Vec<ProbeState>,
     pub warnings: Vec<String>,
-    /// The memory probe runs, but cannot read the kernel's own counters.
+    /// Whether the memory probe runs but cannot read the kernel's own page counters.
     pub lacks_symbols: bool,
     pub missing_helpers: Vec<MissingHelper>,
     pub loaded: Option<Loaded>,
@@ -107,7 +107,7 @@ impl Probes {
             .override_global("ARMED", &u32::from(armed), true)
             .override_global("AGENT_PID", &std::process::id(), true)
             .map_max_entries("IO_TWINS", if root.is_legacy() { MAX_WORKLOADS } else { 1 })
-            // Diagnostics are rare, and the ring is resident twice over.
+            // Diagnostics are rare, and the ring buffer counts twice as resident memory.
             .map_max_entries("AYA_LOGS", LOG_BYTES)
             .load(OBJECT)?;
 
@@ -165,7 +165,7 @@ impl Probes {
         Ok(probes)
     }
 
-    /// Of those that run.
+    /// Returns the cost of each probe that is running.
     pub fn costs(&self) -> Vec<ProbeCost> {
         let running = Probe::ALL.into_iter().filter(|probe| self.runs(*probe));
         running.filter_map(|probe| self.loaded.as_ref()?.counters.cost(probe)).collect()
@@ -200,7 +200,7 @@ fn data(map: &Map) -> Result<&MapData> {
     }
 }
 
-/// A second handle, so that two threads need share no lock.
+/// Opens a second handle on a map, so that two threads can use it without sharing a lock.
 fn duplicate(map: &MapData) -> Result<MapData, MapError> {
     MapData::from_fd(std::os::fd::AsFd::as_fd(map.fd()).try_clone_to_owned()?)
 }

@@ -20,7 +20,7 @@ pub fn private_file() -> OpenOptions {
     options
 }
 
-/// A stored document, behind the version of its format.
+/// A stored document, with the version of its format.
 #[derive(Serialize, Deserialize)]
 pub struct Versioned<T> {
     pub format: u32,
@@ -49,7 +49,7 @@ pub fn load<T: DeserializeOwned>(path: &Path, newest: u32) -> Result<Option<T>> 
     .with_context(|| format!("reading {}", path.display()))
 }
 
-/// As [`load`], for a journal that is about to be written again. One that cannot be read is set
+/// Reads a journal that is about to be rewritten, like [`load`]. One that cannot be read is set
 /// aside first, since it is the only record of what must be undone.
 pub fn load_or_set_aside<T: DeserializeOwned>(path: &Path, newest: u32) -> Result<Option<T>> {
     load(path, newest).with_context(|| format!("the file is kept as {}", set_aside(path).display()))
@@ -60,7 +60,7 @@ pub fn store<T: Serialize>(path: &Path, format: u32, content: &T) -> Result<()> 
     replace(path, format, content, File::sync_data)
 }
 
-/// The same, for a document that means nothing after a reboot, and so need not reach the disk.
+/// Replaces a whole document without syncing it to disk. Use it for one that means nothing after a reboot.
 pub fn store_until_reboot<T: Serialize>(path: &Path, format: u32, content: &T) -> Result<()> {
     replace(path, format, content, |_| Ok(()))
 }
@@ -94,7 +94,7 @@ pub fn aside(file: &Path) -> PathBuf {
     file.with_added_extension("unreadable")
 }
 
-/// Keeps a file that cannot be read from being overwritten, and returns where it is then.
+/// Renames an unreadable file so that it is not overwritten, and returns the path that it then has.
 pub fn set_aside(file: &Path) -> PathBuf {
     let aside = aside(file);
     if fs::rename(file, &aside).is_ok() { aside } else { file.into() }

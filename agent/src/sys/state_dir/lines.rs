@@ -2,7 +2,7 @@
 
 use std::io::{self, BufRead, Read};
 
-/// A longer line is returned in pieces, none of which will parse.
+/// The longest line that is returned whole. A longer one is returned in pieces, none of which will parse.
 const MAX_LINE: u64 = 64 << 20;
 
 /// Each line that is not blank, with its number. A filesystem may leave zeros where a crash cut a
@@ -25,7 +25,7 @@ pub fn json_lines(mut file: impl BufRead) -> impl Iterator<Item = io::Result<(us
         let own = number;
         number += usize::from(line.ends_with(b"\n"));
         while line.pop_if(|byte| is_blank(byte)).is_some() {}
-        // Whatever comes before zeros has lost its end.
+        // Whatever comes before a run of zeros was cut short by a crash, so it is dropped.
         let start = line.iter().rposition(|byte| *byte == 0).map_or(0, |zero| zero + 1);
         return Ok(Some((own, line.split_off(start))));
     };

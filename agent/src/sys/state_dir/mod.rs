@@ -15,15 +15,15 @@ pub use files::{
 };
 pub use lines::json_lines;
 
-/// Taken by every agent that enforces, whatever its state directory: two would each evict for the
-/// same shortage.
+/// The lock that every enforcing agent takes, whatever its state directory. Two agents would each
+/// evict for the same shortage.
 pub const HOST_LOCK: &str = "/run/levee.lock";
 
 #[derive(Clone, Debug)]
 pub struct StateDir {
-    /// On tmpfs by default: the lock, the socket and the journals.
+    /// The directory for the lock, the socket and the journals. By default it is on tmpfs.
     pub runtime: PathBuf,
-    /// Lasts through reboots: the checkpoint, the audit log and recordings.
+    /// The directory for what must survive a reboot: the checkpoint, the audit log and recordings.
     pub durable: PathBuf,
 }
 
@@ -33,7 +33,7 @@ impl StateDir {
         Self { runtime: or("/run/levee"), durable: or("/var/lib/levee") }
     }
 
-    /// Whether it was named, and is not the default.
+    /// Whether the operator named the directory, instead of using the default.
     pub fn is_chosen(&self) -> bool {
         self.runtime == self.durable
     }
@@ -46,7 +46,7 @@ impl StateDir {
         self.runtime.join("journal.json")
     }
 
-    /// A dead agent's, while the next one starts.
+    /// Returns the path at which a dead agent's journal is kept while the next agent starts.
     pub fn inherited_journal(&self) -> PathBuf {
         self.runtime.join("inherited.json")
     }
@@ -59,7 +59,7 @@ impl StateDir {
         self.durable.join("checkpoint.json")
     }
 
-    /// What a platform keeps through restarts.
+    /// Returns the path of the state that a platform keeps through restarts.
     pub fn platform_checkpoint(&self, platform: &str) -> PathBuf {
         self.durable.join(format!("{platform}.json"))
     }
@@ -83,7 +83,7 @@ impl StateDir {
 
 pub enum Lock {
     Ours(File),
-    /// With the process id that the holder wrote.
+    /// Another process holds the lock. The string is the PID that it wrote to the file.
     Theirs(String),
 }
 

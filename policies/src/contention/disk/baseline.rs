@@ -9,8 +9,8 @@ use super::Settings;
 use super::traffic::{Stream, StreamId, Traffic};
 use crate::units::{Moment, Name};
 
-/// The weight of each new interval in a baseline. It rises slowly, and by a bounded step, since a
-/// flood's first requests slow others down before any of them has completed.
+/// The weight of a new interval in a baseline when latency falls. A baseline rises more slowly (`RISE`),
+/// and by a bounded step, since a flood's first requests slow others down before any of them has completed.
 const FALL: f64 = 0.3;
 const RISE: f64 = 0.1;
 /// A stream that has been silent for this long is forgotten.
@@ -25,13 +25,13 @@ pub struct Slow {
     pub id: StreamId,
     pub name: Name,
     pub latency: f64,
-    /// `None` if it has never been seen on a quiet disk.
+    /// The stream's usual latency, or `None` if it has never been seen on a quiet disk.
     pub baseline: Option<f64>,
 }
 
 impl Baselines {
-    /// `loaded` is whether offline work has a large share of the disk's work, and `is_flooded`
-    /// whether that keeps the disk busy with no cap on it.
+    /// Updates the baselines from one interval. `loaded` is whether offline work has a large share
+    /// of the disk's work, and `is_flooded` whether that keeps the disk busy with no cap on it.
     pub fn learn(
         &mut self,
         settings: &Settings,
@@ -64,7 +64,8 @@ impl Baselines {
         self.0.insert(id, (latency, now));
     }
 
-    /// One that is known to be slow comes before one that has no baseline.
+    /// Returns the slowest of the online streams that are too slow. One that has a baseline is
+    /// preferred to one that has none.
     pub fn slowest(&self, settings: &Settings, traffic: &Traffic<'_>) -> Option<Slow> {
         let slow = |stream: &Stream<'_>| {
             let (id, latency) = (stream.id(), stream.latency?);

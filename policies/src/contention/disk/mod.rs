@@ -31,11 +31,11 @@ use crate::units::{Factor, Moment, Percent, Span};
 
 /// The least time between trials on one disk, so that short-lived services cannot keep them going.
 const TRIAL_GAP: Duration = Duration::from_secs(60);
-/// An eviction needs a disk that is this busy, which is more than a throttle does.
+/// How busy a disk must be for an eviction. It is more than a throttle needs by default.
 const CONGESTED: Percent = Percent(50.0);
-/// What a good second takes off the time that slowness has lasted.
+/// The seconds that each second of good latency takes off the time for which slowness has lasted.
 const FORGIVENESS: f64 = 0.34;
-/// Intervals are never exactly a second long, so a time is reached at this share of it.
+/// A duration counts as reached at this share of it, since intervals are never exactly a second long.
 const NEARLY: f64 = 0.9;
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -53,15 +53,15 @@ pub struct Settings {
     /// The disk must have requests for this share of the time.
     #[serde(deserialize_with = "parsed")]
     pub min_busy: Percent,
-    /// Offline work must make up this share of them.
+    /// Offline work must make up this share of the disk's work before it is throttled.
     #[serde(deserialize_with = "parsed")]
     pub min_offline_share: Percent,
-    /// A share of the rate at which a workload was first throttled.
+    /// The lowest cap, as a share of the rate at which a workload was first throttled.
     #[serde(deserialize_with = "parsed")]
     pub floor: Percent,
     #[serde(deserialize_with = "parsed")]
     pub ease_every: Span,
-    /// When a rate that did harm, or a throttle that did, is tried again.
+    /// How long to wait before trying again a rate that did harm, or a throttle that did.
     #[serde(deserialize_with = "parsed")]
     pub retry_after: Span,
     /// A cap ends once it has not been reached, or online work has left the disk, for this long.
@@ -158,7 +158,7 @@ struct Scene<'a> {
     traffic: &'a Traffic<'a>,
 }
 
-/// Slowness that has yet to last.
+/// Slowness that has been seen, but has not yet lasted long enough to act on.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 struct Suspicion {
     slow: Slow,
@@ -198,7 +198,7 @@ impl Disk {
             } else if !loaded && !busy && self.search.is_idle() {
                 self.journal.learn(traffic.online_writes());
             }
-            // Beside caps there is no trial, whose failure would lift those that are needed.
+            // No trial is run while there are caps, since its failure would lift those that are needed.
             let is_flooded = loaded && busy && self.search.is_idle();
             self.baselines.learn(settings, traffic, (loaded, is_flooded), now);
             let may_try = self.tried_at.is_none_or(|at| now.since(at) >= TRIAL_GAP);
@@ -221,7 +221,7 @@ impl Disk {
         outcome.for_newborns.extend(self.search.for_newborns(scene.device));
     }
 
-    /// Drops the caps of jobs that have ended, and gives them to those that have begun.
+    /// Drops the caps of jobs that have ended, and gives the learned caps to jobs that have begun.
     fn follow_jobs(&mut self, scene: &Scene<'_>, outcome: &mut Outcome) {
         let Scene { interval, traffic, device, .. } = scene;
         let runs = |id| interval.offline().any(|pair| pair.after.workload.id == id);
@@ -236,7 +236,8 @@ impl Disk {
         }
     }
 
-    /// Whether a stream's cap could not be set, or has no effect. The second is reported here, once.
+    /// Whether a stream's cap could not be set, or has no effect. A cap with no effect is reported
+    /// here, once.
     fn is_uncapped(
         &mut self,
         scene: &Scene<'_>,
@@ -248,7 +249,7 @@ impl Disk {
         if scene.context.snapshot.has_failed(throttle.workload.id, &throttle.limit) {
             return true;
         }
-        // A newborn may have had part of the interval without its cap.
+        // A new job may have run for part of the interval without its cap.
         let is_newborn = scene
             .interval
             .offline()
@@ -265,8 +266,9 @@ impl Disk {
         is_ignored
     }
 
-    /// A starved stream completes nothing, so its silence on a contended disk keeps suspicion up.
-    /// Writeback comes in bursts, so a good interval only lowers it.
+    /// Updates how long slowness has lasted. A starved stream completes nothing, so its silence on
+    /// a contended disk counts as slowness. Writeback comes in bursts, so a good interval only
+    /// shortens the time, and does not reset it.
     fn suspect(&mut self, scene: &Scene<'_>, slow: Option<Slow>, contended: bool) {
         let (seconds, online) = (scene.interval.seconds, &scene.traffic.online);
         let earlier = self.suspicion.take();
@@ -309,7 +311,7 @@ impl Disk {
         }
         let parts = parts(traffic);
         if streams.iter().all(|stream| self.search.is_at_floor(stream)) {
-            // A cap that does not work is no grounds.
+            // A cap that does not work is no reason to evict its workload.
             let is_blamed = |sample: &Sample| !uncapped.contains(&sample.workload.id);
             let will_last =
                 traffic.offline_share(|it| is_blamed(it.sample) && !context.is_leaving(it.sample));

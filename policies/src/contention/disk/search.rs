@@ -1,4 +1,4 @@
-//! The search for the highest offline rate that keeps online work well, on one disk.
+//! The search for the highest offline rate that does not harm online work, on one disk.
 //!
 //! Rates are bytes a second, which the kernel counts the same however requests are merged or split.
 //! Each cap is a common level times the rate at which its stream last did harm. Every overshoot
@@ -19,19 +19,22 @@ use crate::snapshot::{Direction, Limit, Workload};
 use crate::throttle::Throttle;
 use crate::units::{Bytes, Moment};
 
-/// Leaves enough spare for a full queue to drain within seconds.
+/// The share of the harmful rate that a cut allows. It leaves enough spare for a full queue to
+/// drain within seconds.
 pub const CUT: f64 = 0.7;
-/// Low enough that latency shows what it would be on a quiet disk.
+/// The share of its rate that a stream keeps in a trial. It is low enough that latency shows what
+/// it would be on a quiet disk.
 pub const TRIAL: f64 = 0.25;
-/// Where easing stops. Queues grow steeply beyond about this much of a disk's capacity.
+/// The share of the harmful rate at which easing stops. Queues grow steeply beyond about this much
+/// of a disk's capacity.
 const CEILING: f64 = 0.85;
 const EASE: f64 = 1.07;
-/// Below this, one large request would wait for many seconds.
+/// The lowest cap, in bytes a second. Below it, one large request would wait for many seconds.
 const LEAST_RATE: f64 = 64.0 * 1024.0;
-/// A queue drains in a few times its latency. Until then the cut cannot be judged.
+/// A queue drains in about this many times its latency. Until then a cut cannot be judged.
 const DRAIN: f64 = 4.0;
 const LONGEST_DRAIN_SECONDS: f64 = 10.0;
-/// A stream that is this many requests a second beyond twice its cap is not held to it.
+/// A cap is judged to have no effect if its stream is this many requests a second beyond twice the cap.
 const OVERDRAFT: f64 = 4.0;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -39,12 +42,12 @@ pub struct Cap {
     workload: Workload,
     harmful: f64,
     floor: f64,
-    /// When its stream last came near it.
+    /// When the stream last came near this cap.
     pub binding_at: Moment,
-    /// Its workload was born with it, and it has not been announced.
+    /// Whether the workload got the cap when it started, and the cap has not yet been reported.
     #[serde(default)]
     pub is_provisional: bool,
-    /// It has been reported for having no effect.
+    /// Whether the cap has been reported as having no effect.
     #[serde(default)]
     pub is_ignored: bool,
 }
@@ -52,10 +55,10 @@ pub struct Cap {
 /// What the last cut has taught about one direction.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Learned {
-    /// Those of the largest stream.
+    /// The harmful rate of the largest capped stream. `floor` is that stream's too.
     harmful: f64,
     floor: f64,
-    /// The harmful rates of all that were capped, added up.
+    /// The sum of the harmful rates of all the streams that were capped.
     total: f64,
     /// When any stream last came near its cap.
     pub binding_at: Moment,
@@ -94,7 +97,7 @@ pub struct Search {
 }
 
 impl Search {
-    /// There is no cap, and none for a job that begins.
+    /// Whether there are no caps, either on running jobs or for new ones.
     pub fn is_idle(&self) -> bool {
         self.caps.is_empty() && self.learned.is_empty()
     }
@@ -126,7 +129,8 @@ impl Search {
         harmful * self.level * self.share(direction)
     }
 
-    /// Less than one where more streams are capped than at the last cut.
+    /// Returns the factor by which caps shrink to share the learned total. It is below one when
+    /// more streams are capped than at the last cut.
     fn share(&self, direction: Direction) -> f64 {
         let in_use: f64 = self.announced(direction).map(|cap| cap.harmful).sum();
         self.learned
@@ -223,7 +227,8 @@ impl Search {
         self.at_cut = (traffic.online_flow(), traffic.total);
     }
 
-    /// After a trial has shown that offline work does harm.
+    /// Raises the caps from the trial level to that of an ordinary cut. Call it once a trial has
+    /// shown that offline work does harm.
     pub fn end_trial(&mut self) {
         self.level = CUT;
     }
@@ -243,7 +248,8 @@ impl Search {
         reached
     }
 
-    /// One step after an interval in which online work was well.
+    /// Raises the caps by one step, if one is due. Call it after an interval in which online work
+    /// was unharmed.
     pub fn ease(&mut self, settings: &Settings, traffic: &Traffic<'_>, now: Moment) {
         // With no cap the level would rise for ever.
         if self.is_idle() || now.since(self.eased_at) < settings.ease_every.0 {

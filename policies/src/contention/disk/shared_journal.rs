@@ -8,7 +8,8 @@ use serde::{Deserialize, Serialize};
 
 /// The weight of each new interval in the usual rate.
 const LEARNING: f64 = 0.2;
-/// A cap is judged once it has been in force for this many seconds, and as many writes were due.
+/// A cap is judged once it has been in force for this many seconds, and this many writes were
+/// expected in that time.
 const ENOUGH: f64 = 6.0;
 
 /// Online writes, counted since some moment.
@@ -31,12 +32,14 @@ impl Tally {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Watch {
     usual: Option<f64>,
-    /// Before the cap and since, and whether it was for the sake of writes.
+    /// While writes are capped: the online writes before the cap, those since, and whether the cap
+    /// was set to help online writes.
     pub cap: Option<(Tally, Tally, bool)>,
 }
 
 impl Watch {
-    /// Call for each interval in which offline work left the disk alone.
+    /// Updates the usual rate of online writes. Call it for each interval in which offline work
+    /// left the disk alone.
     pub fn learn(&mut self, rate: f64) {
         self.usual = Some(self.usual.map_or(rate, |usual| usual + (rate - usual) * LEARNING));
     }

@@ -8,7 +8,7 @@ use crate::interval::Interval;
 use crate::snapshot::{Direction, Sample, Transfers};
 use crate::units::{CgroupId, Percent};
 
-/// In each second.
+/// A rate of IO, in bytes and operations per second.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Flow {
     pub bytes: f64,
@@ -23,7 +23,8 @@ impl Flow {
         })
     }
 
-    /// By bytes or by operations, whichever is more, since a disk can run out of either.
+    /// Returns this flow's share of `whole`, by bytes or by operations, whichever is more, since a
+    /// disk can run out of either.
     pub fn share_of(self, whole: Self) -> f64 {
         let share = |part, whole| Percent::ratio(part, whole).0 / 100.0;
         share(self.bytes, whole.bytes).max(share(self.operations, whole.operations))
@@ -35,7 +36,7 @@ pub struct Stream<'a> {
     pub sample: &'a Sample,
     pub direction: Direction,
     pub flow: Flow,
-    /// The mean, in seconds.
+    /// The mean latency of its requests, in seconds.
     pub latency: Option<f64>,
 }
 
@@ -51,14 +52,14 @@ impl Stream<'_> {
 pub struct Traffic<'a> {
     /// The share of the time for which the disk had requests.
     pub busy: Percent,
-    /// With what belongs to no workload, such as a filesystem's journal.
+    /// All of the disk's IO, including what belongs to no workload, such as a filesystem's journal.
     pub total: Flow,
     pub online: Vec<Stream<'a>>,
     pub offline: Vec<Stream<'a>>,
 }
 
 impl<'a> Traffic<'a> {
-    /// For each readable disk on which some workload completed a request.
+    /// Returns the traffic of each readable disk on which some workload completed a request.
     pub fn by_disk(interval: &Interval<'a>) -> BTreeMap<&'a str, Self> {
         let mut disks = BTreeMap::<_, Self>::new();
         for pair in &interval.pairs {

@@ -40,20 +40,20 @@ pub(crate) struct Entry<Victim> {
     pub eviction: Eviction,
     pub victim: Victim,
     pub state: EvictionState,
-    /// When it entered `state`.
+    /// When the eviction entered `state`.
     pub since: Moment,
     pub looked_at: Moment,
     /// When the memory probe raised the alarm that led to the eviction, if one did.
     pub alarm: Option<Moment>,
-    /// The operator has removed the eviction's grounds, so the victim gets no more signals.
+    /// Whether the operator has removed the eviction's grounds, so that the victim gets no more signals.
     pub is_withdrawn: bool,
-    /// The last kill may have missed a process that was being forked.
+    /// Whether the last kill may have missed a process that was being forked.
     pub is_kill_incomplete: bool,
-    /// The victim has ended while its platform was being asked.
+    /// Whether the victim exited while its platform was being asked.
     pub has_ended: bool,
-    /// The memory that its end is expected to give back.
+    /// The memory that the victim is expected to give back when it exits.
     pub counted: Bytes,
-    /// For a pool that is not measured in bytes of RAM: its line, and what the victim gives back to it.
+    /// The line of a pool that is not measured in bytes of RAM, and what the victim gives back to that pool.
     pub pool_relief: Option<(u32, Bytes)>,
     /// A reading of the victim's usage that is not yet old enough to be believed.
     settling: Option<(Bytes, Moment)>,
@@ -87,7 +87,8 @@ impl<Victim> Entry<Victim> {
         matches!(self.state, EvictionState::AwaitingPlatform { .. })
     }
 
-    /// Whether it waits for its platform in a memory emergency, and so will be killed in a moment.
+    /// Whether the victim is waiting for its platform in a memory emergency, and so will be killed
+    /// in a moment.
     pub fn is_about_to_be_killed(&self) -> bool {
         self.is_awaiting_platform() && self.eviction.is_urgent() && !self.has_ended
     }
@@ -96,12 +97,12 @@ impl<Victim> Entry<Victim> {
         matches!(self.state, EvictionState::Killed | EvictionState::Stuck)
     }
 
-    /// Whether the memory rule may count its memory as available.
+    /// Whether the memory rule may count the victim's memory as available.
     pub fn is_returning_memory(&self) -> bool {
         self.state == EvictionState::Killed || self.is_about_to_be_killed()
     }
 
-    /// Whether most of the victim's memory was shared, and so may stay after its end.
+    /// Whether most of the victim's memory was shared, and so may stay in use after it exits.
     pub fn may_leave_memory(&self) -> bool {
         self.eviction.victim.usage.is_some_and(|usage| usage.shared_bytes > usage.private_bytes)
     }

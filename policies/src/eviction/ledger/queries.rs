@@ -56,8 +56,8 @@ impl<Victim> EvictionLedger<Victim> {
         self.refusals.contains_key(&id)
     }
 
-    /// Whether a memory rule in `mode` has no reason to consider the workload again. One that is
-    /// leaving, or would be if its rule were enforced, stays within reach of a rule that enforces.
+    /// Whether a memory rule in `mode` has no reason to consider the workload again. A rule that
+    /// enforces may still choose one that is leaving, or would be if its rule were enforced.
     pub fn excludes(&self, id: CgroupId, mode: Mode) -> bool {
         self.is_doomed(id) || (self.entries.contains_key(&id) && mode != Mode::Enforce)
     }
@@ -80,7 +80,7 @@ impl<Victim> EvictionLedger<Victim> {
             .any(|entry| entry.is_about_to_be_killed() && is_in_pool(&entry.victim))
     }
 
-    /// The real victims that have yet to go.
+    /// Returns the victims that have not yet exited, leaving out those that would only have been evicted.
     pub fn victims(&self) -> Vec<CgroupId> {
         self.in_state(|state| state != EvictionState::WouldEvict).collect()
     }
