@@ -27,13 +27,13 @@ pub struct Actuators {
     pub limit_results: LimitResults,
     pub oom_priority: OomPriority,
     pub stop_command: StopCommand,
-    /// The kernel's id of the reflex thread, whose real-time priority can keep a controller off.
+    /// The reflex thread's id. Its real-time priority can make the kernel refuse the `cpu` controller.
     reflex_thread: Pid,
     /// The throttler's warnings that have been logged.
     logged_warnings: BTreeSet<String>,
 }
 
-/// What [`Actuators::set_limits`] is to put in force.
+/// The limits and controllers that [`Actuators::set_limits`] should put in force.
 pub struct WantedLimits {
     pub limits: Vec<(CgroupId, Limit)>,
     /// The controllers to enable for the children of each cgroup, parents first.
@@ -54,7 +54,7 @@ impl Actuators {
         })
     }
 
-    /// Makes these the only limits in force. The result closes once they have been set.
+    /// Makes `wanted` the only limits in force. The returned channel closes once they have been set.
     pub fn set_limits(&mut self, wanted: WantedLimits, roster: &Roster) -> oneshot::Receiver<()> {
         let WantedLimits { limits, controllers, stacks } = wanted;
         self.limit_results.keep_only(&limits);
@@ -71,7 +71,7 @@ impl Actuators {
         })
     }
 
-    /// Reads the throttler's latest report, and returns the new throttles whose result it gives.
+    /// Reads the throttler's latest report, and returns the new throttles that it has set or failed to set.
     pub fn take_attempted_throttles(&mut self) -> Vec<AttemptedThrottle> {
         let report = self.throttler.report();
         let warnings = BTreeSet::from_iter(report.warnings);
@@ -80,7 +80,7 @@ impl Actuators {
         self.limit_results.take_results(&report.results)
     }
 
-    /// Makes offline work the first choice of the kernel's OOM killer, as far as the journal covers it.
+    /// Makes the offline workloads that the journal covers the first choice of the kernel's OOM killer.
     pub fn set_oom_priority(&mut self, roster: &Roster, settings: &RuleSettings) {
         let is_covered = |member: &&Member| {
             settings.memory.oom_priority

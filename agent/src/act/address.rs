@@ -11,11 +11,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::cgroup::{Cgroup, is_gone};
 
-/// How a later process finds a cgroup again.
+/// A cgroup's id and path, by which a later process can find it again.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Address {
     pub(super) id: CgroupId,
-    /// As bytes, since a cgroup's name need not be text.
+    /// The full path. It is stored as bytes, since a cgroup's name need not be UTF-8.
     path: Vec<u8>,
 }
 
@@ -24,7 +24,8 @@ impl Address {
         Self { id: cgroup.id(), path: cgroup.full_path().as_os_str().as_bytes().into() }
     }
 
-    /// `None` if it has gone, even if its name has passed to another cgroup, which may be online.
+    /// Opens the cgroup. Returns `None` if it has been removed, even if its name has been reused by
+    /// another cgroup, which may be online.
     pub fn find(&self, root: &Cgroup) -> io::Result<Option<Cgroup>> {
         match root.open(OsStr::from_bytes(&self.path)) {
             Err(error) if is_gone(&error) => Ok(None),

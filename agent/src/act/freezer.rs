@@ -1,5 +1,5 @@
-//! The workloads that the reflex has frozen: at a memory line, where the probe asks for it, or
-//! while a job backs off. One stays frozen for as long as it has either reason.
+//! The workloads that the reflex has frozen, either because the probe asked for it at a memory
+//! line, or because their job is backing off. A workload stays frozen while either reason applies.
 
 use std::collections::BTreeMap;
 
@@ -13,14 +13,15 @@ use crate::sys;
 
 #[derive(Default)]
 struct Entry {
-    /// Set while Levee has it frozen, with the number of its processes.
+    /// The workload and its number of processes, while Levee has it frozen.
     frozen: Option<(Member, usize)>,
     request: Option<FreezeRequest>,
     is_backing_off: bool,
 }
 
 impl Entry {
-    /// If it fails, the probe's `SIGSTOP` still holds the line.
+    /// Freezes the workload, and returns whether this call froze it. If freezing fails, the probe's
+    /// `SIGSTOP` still enforces the line.
     fn freeze(&mut self, member: &Member, gate: &Gate) -> bool {
         let is_new = gate.is_open()
             && self.frozen.is_none()
@@ -31,7 +32,7 @@ impl Entry {
         is_new
     }
 
-    /// If it fails, the entry is kept, and tried again.
+    /// Thaws the workload. If that fails, the entry stays marked as frozen, so that it is tried again.
     fn thaw(&mut self) {
         self.frozen.take_if(|(member, _)| member.cgroup.thaw().is_ok());
     }
@@ -52,8 +53,8 @@ impl Freezer {
         Self { gate, requests, requests_seen: 0, entries: BTreeMap::new(), holds_total: 0 }
     }
 
-    /// Freezes what the probe has asked for. `count` is its count of requests, so this costs next
-    /// to nothing while there is no new one, and can be called in the middle of slower work.
+    /// Freezes the workloads that the probe has asked for. `count` is the probe's count of requests. The
+    /// call costs almost nothing while that is unchanged, so it can be made in the middle of slower work.
     pub fn take_requests(
         &mut self,
         count: u64,
@@ -75,7 +76,7 @@ impl Freezer {
         }
     }
 
-    /// The workload and the line of each that is held at a line.
+    /// Returns each workload that is held at a memory line, with the index of that line.
     pub fn held(&self) -> impl Iterator<Item = (CgroupId, u32)> {
         self.entries.iter().filter_map(|(id, it)| Some((*id, it.request?.line as u32)))
     }
@@ -97,7 +98,7 @@ impl Freezer {
         self.entries.get(&id).is_some_and(|entry| entry.is_backing_off)
     }
 
-    /// Returns whether Levee has it frozen now.
+    /// Freezes the workload for a back-off, and returns whether Levee now has it frozen.
     pub fn begin_back_off(&mut self, member: &Member) -> bool {
         let entry = self.entries.entry(member.workload.id).or_default();
         entry.freeze(member, &self.gate);
@@ -120,7 +121,7 @@ impl Freezer {
             let Some(request) = entry.request.take_if(|request| due(*id, request)) else {
                 continue;
             };
-            // Before the thaw, so that its next charge can ask again.
+            // Remove the request before the thaw, so that the workload's next charge can make a new one.
             self.requests.iter_mut().for_each(|requests| drop(requests.remove(&id.0)));
             released.extend(
                 (entry.frozen.is_some() && !entry.is_backing_off).then_some((*id, request)),
@@ -130,8 +131,8 @@ impl Freezer {
         released
     }
 
-    /// Thaws the workloads that have been killed, since their supervisor may start something in
-    /// the same cgroup at once. systemd waits until that has begun to run.
+    /// Thaws the workloads that have been killed, since their supervisor may start a new process in
+    /// the same cgroup at once. systemd blocks until that process has begun to run.
     pub fn thaw_the_killed(&mut self, was_killed: impl Fn(CgroupId) -> bool) {
         for (_, entry) in self.entries.iter_mut().filter(|(id, _)| was_killed(**id)) {
             entry.is_backing_off = false;

@@ -4,7 +4,8 @@ use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
-/// Shared by every actuator. Undoing is never refused, except that a dry run has nothing to undo.
+/// The switch that every actuator checks before it acts. It never blocks undoing an action, though
+/// a dry run has nothing to undo.
 #[derive(Clone)]
 pub struct Gate {
     is_dry_run: bool,

@@ -16,8 +16,8 @@ use procfs::process::Process;
 use crate::model::roster::Roster;
 use crate::sys::{self, PidFd};
 
-/// The kernel may send the probe's signal a moment after the probe asked. Resuming sooner could
-/// come before the stop.
+/// How long the probe's `SIGSTOP` may take to be sent after the probe has asked for it. A `SIGCONT`
+/// that is sent sooner could arrive before the stop.
 const SIGNAL_IN_FLIGHT: Duration = Duration::from_millis(1);
 
 struct Maps {
@@ -35,7 +35,8 @@ pub struct Repair {
 pub struct Holds {
     maps: Option<Maps>,
     current: Vec<(u32, Hold)>,
-    /// Holds that have ended so lately that a parent may yet react, each with when it ended.
+    /// The holds that ended so recently that a parent process may still react to the stop. Each
+    /// entry has the PID, the hold and the time at which it ended.
     ended: Vec<(u32, Hold, Moment)>,
     total: u64,
 }
@@ -53,7 +54,7 @@ impl Holds {
         let mut seen: HashSet<_> =
             self.current.iter().map(|(pid, it)| (*pid, it.held_at)).collect();
         self.current.clear();
-        // Iteration starts again if the probe removes a key under it, hence the bound.
+        // Iteration restarts if the probe removes the current key, so it needs a bound.
         self.current.extend(maps.holds.iter().take(MAX_HOLDS as usize).flatten());
         let new = self.current.iter().filter(|(pid, hold)| seen.insert((*pid, hold.held_at)));
         self.total += new.count() as u64;
@@ -67,12 +68,12 @@ impl Holds {
         self.total
     }
 
-    /// The workload and the line of each stopped process.
+    /// Returns the workload and the memory line of each stopped process.
     pub fn all(&self) -> impl Iterator<Item = (CgroupId, u32)> {
         self.current.iter().map(|(_, hold)| (CgroupId(hold.workload), hold.line))
     }
 
-    /// The workloads with a process that has taken `least` or more although `line` holds it.
+    /// Returns the workloads that have a process which has allocated at least `least` while held at `line`.
     pub fn overrunning(&self, line: u32, least: Bytes) -> impl Iterator<Item = CgroupId> {
         let holds = self.current.iter().map(|(_, hold)| hold);
         holds
@@ -80,7 +81,7 @@ impl Holds {
             .map(|it| CgroupId(it.workload))
     }
 
-    /// The probe's kills whose alarms were lost, each once.
+    /// Returns the kills by the probe whose alarms were lost. Each kill is returned only once.
     pub fn take_unreported(&mut self) -> Vec<Hold> {
         let Some(maps) = &mut self.maps else { return Vec::new() };
         let lost = self.current.extract_if(.., |(_, hold)| hold.killed == Hold::UNREPORTED);
@@ -112,7 +113,8 @@ impl Holds {
                 })
             };
             let Ok(process) = find(*pid, hold.started, is_in_workload) else { return true };
-            // The mark goes first. A stop that crosses this leaves a new mark behind it.
+            // Remove the hold from the map before resuming, so that a stop that races with this
+            // leaves a new entry.
             let _ = maps.holds.remove(pid);
             self.ended.push((*pid, *hold, now));
             let process =
@@ -125,8 +127,9 @@ impl Holds {
         resumed
     }
 
-    /// Resumes the processes that have stopped because of a hold that has ended. `node` is the
-    /// node's line, and `stops_made` its count from before the last [`Self::refresh`].
+    /// Resumes the processes, such as wrappers, that stopped themselves because of a hold that has
+    /// now ended. `node` is the node's line, and `stops_made` is its count of stops from before the
+    /// last [`Self::refresh`].
     pub fn repair(&mut self, node: &Line, stops_made: u64, now: Moment) -> Vec<Repair> {
         let is_watching = node.stops_settled.load(Relaxed) != stops_made;
         let Some(maps) = self.maps.as_mut().filter(|_| is_watching) else { return Vec::new() };
@@ -139,7 +142,7 @@ impl Holds {
             for (pid, StopSignals { started, .. }) in
                 signals.iter().filter(|it| followers.contains(&it.0))
             {
-                // Where /proc hides it, its id was seen too lately to have been reused.
+                // If /proc hides the process, trust the PID: it was seen too recently to have been reused.
                 if repairs.iter().all(|done| done.pid != *pid)
                     && let Ok(Some(process)) = find(*pid, *started, || true)
                     && process.signal(Signal::SIGCONT).is_ok()
@@ -172,11 +175,11 @@ fn stopped(signals: &[(u32, StopSignals)]) -> Vec<Stopped> {
     signals.iter().map(stopped).collect()
 }
 
-/// The very process that `started` then: `None` if it has gone, even if its id is in use again.
-/// With `hidepid`, `/proc` may hide a live process, and `is_same` then decides.
+/// Opens the process with this PID and start time. Returns `None` if it has exited, even if the PID
+/// has been reused. With `hidepid`, `/proc` may hide a live process, and `is_same` then decides.
 fn find(pid: u32, started: u64, is_same: impl FnOnce() -> bool) -> anyhow::Result<Option<PidFd>> {
     let handle = match PidFd::open(pid.try_into()?) {
-        // The last two mean that the id now belongs to a thread.
+        // EINVAL and ENOENT mean that the PID has been reused for a thread.
         Err(Errno::ESRCH | Errno::EINVAL | Errno::ENOENT) => return Ok(None),
         handle => handle?,
     };

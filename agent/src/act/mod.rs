@@ -1,6 +1,6 @@
 //! Everything that signals, freezes or limits a workload, and the journals by which it is undone.
 //!
-//! Each actuator asks the [`gate`] first, so a dry run or a pause holds whatever a rule asks for.
+//! Each actuator asks the [`gate`] first, so a dry run or a pause blocks any action that a rule asks for.
 
 pub(crate) mod actuators;
 pub(crate) mod address;

@@ -16,20 +16,21 @@ use super::gate::Gate;
 use crate::model::roster::Member;
 use crate::sys::worker::Worker;
 
-/// The probe is silent for a while after each alarm, so a workload is checked again after this.
+/// The delay after which a workload's scores are checked again, since the probe is silent for a
+/// while after each alarm.
 const FOLLOW_UP: Duration = Duration::from_nanos(OOM_SCORE_ALARM_GAP_NS * 5 / 4);
 
 enum Job {
-    /// These, and no others, are to have the highest score.
+    /// Give these workloads the highest `oom_score_adj`, and restore the scores of all others.
     Cover(Vec<Member>),
-    /// These may have a process that lacks it.
+    /// Check these workloads, which may have a process without the highest `oom_score_adj`.
     Check(Vec<CgroupId>),
 }
 
 pub struct OomPriority {
     worker: Worker<Job>,
     gate: Gate,
-    /// What the thread has last been told to cover.
+    /// The workloads that the worker thread was last told to give the highest score.
     covered: Vec<CgroupId>,
     warning: watch::Receiver<Option<String>>,
 }
@@ -82,7 +83,7 @@ impl OomPriority {
 #[derive(Default)]
 struct Scores {
     covered: BTreeMap<CgroupId, Member>,
-    /// Each with the time from which it is due.
+    /// The workloads to check again, each with the time at which the check is due.
     to_follow_up: BTreeSet<(Instant, CgroupId)>,
     failures: BTreeMap<CgroupId, String>,
 }
@@ -96,7 +97,7 @@ impl Scores {
         new.into_iter().for_each(|id| self.check(id));
         for (id, member) in earlier {
             self.failures.remove(&id);
-            // What cannot be restored keeps its note, for `levee reset`.
+            // A cgroup that cannot be restored keeps its note of the old scores, for `levee reset`.
             let _ = member.cgroup.restore_oom_scores();
         }
     }

@@ -20,7 +20,7 @@ impl StopCommand {
         Self { gate, running: None }
     }
 
-    /// `words` are a program and its arguments. No shell reads them.
+    /// Starts the command. `words` are the program and its arguments, and are not passed to a shell.
     pub fn start(&mut self, words: &[String]) -> io::Result<()> {
         self.gate.ensure_open()?;
         let Some((program, arguments)) = words.split_first() else { return Ok(()) };
@@ -35,7 +35,7 @@ impl StopCommand {
     pub fn poll(&mut self) -> Option<ExitStatus> {
         let (child, began) = self.running.as_mut()?;
         if began.elapsed() >= DEADLINE {
-            // It may have just ended, which the next line finds.
+            // The command may have just exited, which `try_wait` then reports.
             let _ = child.kill();
         }
         let status = child.try_wait().ok()??;

@@ -11,18 +11,19 @@ use levee_policies::units::{Bytes, Moment};
 use super::gate::Gate;
 use crate::model::roster::Member;
 
-/// Less than this is the odd lock file, and no reason to keep a job waiting.
+/// The least leftover shared memory that counts. A smaller amount is likely a lock file, and is no
+/// reason to keep a job frozen.
 const LEAST_LEFTOVERS: Bytes = Bytes::mib(1);
 
 pub struct Victim {
     pub member: Member,
-    /// Its memory as the rule saw it.
+    /// The victim's memory usage when the rule chose it.
     pub usage: Usage,
-    /// When it was killed: its own shared memory, and the host's.
+    /// The victim's shared memory when it was killed. `host_shared` is the host's at that time.
     shared: Bytes,
     host_shared: Bytes,
     emptied_at: Option<Moment>,
-    /// The memory that has not come back since its last process went.
+    /// The victim's memory that has not been freed since its last process exited.
     pub left: Bytes,
 }
 
@@ -38,25 +39,26 @@ impl Victim {
         }
     }
 
-    /// Returns false if the kill may have missed a fork. `host_shared` is the host's shared memory now.
+    /// Kills the victim. Returns false if the kill may have missed a newly forked process.
+    /// `host_shared` is the host's shared memory now.
     pub fn kill(&mut self, gate: &Gate, host_shared: Bytes) -> io::Result<bool> {
         let outcome = gate.ensure_open().and_then(|()| self.member.kill());
-        // After the kill, which must not wait. What has been freed meanwhile has come back.
+        // Measure after the kill, so as not to delay it. Memory that is freed in between is not left over.
         self.shared = self.member.cgroup.charged_usage().unwrap_or(self.usage).shared_bytes;
         self.host_shared = host_shared;
         outcome
     }
 
-    /// Repeats a kill that was not complete. Processes that came after the cgroup was empty are a
-    /// new run, and are left alone.
+    /// Repeats a kill that may have missed a process. Processes that appear after the cgroup was
+    /// empty belong to a new run of the job, and are left alone.
     pub fn kill_again(&self, gate: &Gate) {
         if self.emptied_at.is_none() && gate.is_open() {
-            // The first failure has been reported, and a lasting one shows as stuck.
+            // The first failure has been reported, and a lasting one shows up as a stuck victim.
             let _ = self.member.kill();
         }
     }
 
-    /// Looks at a victim that has not been killed.
+    /// Checks whether a victim that has not been killed still has processes, and how much memory it uses.
     pub fn look(&self) -> Sighting {
         match self.member.is_populated() {
             true => Sighting::Populated(self.member.cgroup.usage().map(|usage| usage.total())),
@@ -64,12 +66,12 @@ impl Victim {
         }
     }
 
-    /// It counts as still there for a moment after its last process, if more of its memory should
-    /// come back than has.
+    /// Checks whether a killed victim has gone. It counts as present for a moment after its last
+    /// process has exited, if less of its memory has been freed than expected.
     pub fn look_at_killed(&mut self, host_shared: Bytes, noise: Bytes, now: Moment) -> Sighting {
         let charged = || self.member.cgroup.charged_usage().map(|usage| usage.total());
         if self.member.is_populated() {
-            // Processes that come after it was empty are a new run.
+            // Processes that appear after the cgroup was empty belong to a new run of the job.
             if self.emptied_at.is_some() {
                 return Sighting::Empty;
             }

@@ -7,11 +7,12 @@ use serde::Serialize;
 #[derive(Serialize)]
 pub struct Finding {
     pub name: Name,
-    /// Without it the node cannot be protected.
+    /// Whether the node cannot be protected unless this check passes.
     pub required: bool,
     pub ok: bool,
     pub state: Name,
-    /// Of one that is optional and missing. The state of a required one says both.
+    /// What is lost, if this is an optional check that has failed. A required check has the
+    /// consequence and the fix in `state`.
     pub consequence: Option<&'static str>,
     pub fix: Option<&'static str>,
 }

@@ -20,7 +20,7 @@ pub enum Signal {
 }
 
 impl Signal {
-    /// Its column's title, and what it means.
+    /// Returns the title of the signal's column, and an explanation of it.
     pub fn words(self) -> (&'static str, &'static str) {
         match self {
             Self::Memory => ("MEM", "memory that cannot be reclaimed"),
@@ -35,7 +35,7 @@ impl Signal {
         }
     }
 
-    /// In at most five characters, for any likely value.
+    /// Formats a value of this signal. Any likely value takes at most five characters.
     pub fn show(self, value: f64) -> String {
         let short = |it: f64| if it < 9.95 { format!("{it:.1}") } else { format!("{it:.0}") };
         match self {
@@ -56,7 +56,8 @@ impl Signal {
     }
 }
 
-/// A share is thread time in each second. What is unknown is `None`.
+/// One workload's rates over an interval. A share is seconds of thread time per second. A figure
+/// that is unknown is `None`.
 #[derive(Clone, Debug, Serialize)]
 pub struct Rates {
     pub name: Name,
@@ -68,7 +69,7 @@ pub struct Rates {
     pub waited_share: Option<f64>,
     /// The wait behind offline work that an online workload suffered, or an offline one caused.
     pub blame_share: Option<f64>,
-    /// Whom it mostly waited behind, if it did.
+    /// The workload that this one mostly waited behind, if it waited behind any.
     pub blocker: Option<Name>,
     pub disk_bytes_per_second: Option<f64>,
     pub disk_latency_seconds: Option<f64>,
@@ -76,7 +77,7 @@ pub struct Rates {
 }
 
 impl Rates {
-    /// Of those that have processes. One that is new has no rates yet.
+    /// Returns the rates of every workload that has processes. A new workload's rates are still unknown.
     pub fn all(interval: &Interval<'_>) -> Vec<Self> {
         let mut pairs = interval.pairs.iter().peekable();
         let rates = |sample: &Sample| {

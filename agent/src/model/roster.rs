@@ -17,16 +17,16 @@ use crate::cgroup::Cgroup;
 use crate::model::scope::Scope;
 use crate::model::survey::{EvictionContract, HostLimit, OfflineRoot, Survey, Threshold};
 
-/// A workload, with the handle through which it is read and ended.
+/// A workload, with the cgroup handle through which it is measured and killed.
 #[derive(Clone, Debug)]
 pub struct Member {
     pub workload: Workload,
     pub cgroup: Arc<Cgroup>,
-    /// Its place among the node's platforms.
+    /// The index of the workload's platform among the node's running platforms.
     pub platform: usize,
-    /// For offline work of a platform that has a say in what becomes of it.
+    /// The terms for evicting the workload, if it is offline and its platform has a say in evictions.
     pub terms: Option<Arc<EvictionContract>>,
-    /// Cores that its platform keeps for it alone.
+    /// The cores that the platform reserves for this workload alone.
     pub dedicated: Option<Millicores>,
 }
 
@@ -36,21 +36,23 @@ impl Member {
         Self { workload, cgroup, platform: 0, terms: None, dedicated: None }
     }
 
-    /// Whether it has processes that an eviction would end.
+    /// Whether the workload has processes that an eviction would kill.
     pub fn is_populated(&self) -> bool {
         let parts = || self.parts().is_none_or(|parts| parts.iter().any(Cgroup::is_populated));
         self.cgroup.is_populated() && parts()
     }
 
-    /// As [`Cgroup::kill`]. A part may start at any time, so killing by parts must be repeated.
+    /// Kills the workload, and returns false if the kill must be repeated, like [`Cgroup::kill`]. That is
+    /// always so when only some child cgroups are killed, since a new one may start at any time.
     pub fn kill(&self) -> io::Result<bool> {
         let Some(parts) = self.parts() else { return self.cgroup.kill() };
-        // Every one is tried before any failure is reported.
+        // Every part is tried before any failure is reported.
         let outcomes: Vec<_> = parts.iter().map(Cgroup::kill).collect();
         outcomes.into_iter().try_for_each(|it| it.map(drop)).map(|()| false)
     }
 
-    /// One that has no grace has been killed already.
+    /// Sends `SIGTERM` to the workload. It does nothing for an eviction without a grace period,
+    /// whose victim has been killed already.
     pub fn ask_to_leave(&self, eviction: &Eviction) -> io::Result<()> {
         if eviction.grace.is_zero() {
             return Ok(());
@@ -58,7 +60,7 @@ impl Member {
         self.cgroup.signal(Signal::SIGTERM, |_| true).map(drop)
     }
 
-    /// Makes the processes that an eviction would end the first choice of the kernel's OOM killer.
+    /// Makes the processes that an eviction would kill the first choice of the kernel's OOM killer.
     pub fn raise_oom_scores(&self) -> io::Result<()> {
         match self.parts() {
             Some(parts) => self.cgroup.raise_oom_scores(&Vec::from_iter(&parts)),
@@ -71,7 +73,7 @@ impl Member {
     }
 }
 
-/// What people call a workload: the last part of its name, with and without a unit's suffix.
+/// Returns a workload's short names: the last part of its name, with and without a unit's suffix.
 pub fn short_names(name: &Name) -> [&str; 2] {
     let last = name.as_str().rsplit('/').next().unwrap_or_default();
     [last, last.strip_suffix(".service").or(last.strip_suffix(".scope")).unwrap_or(last)]
@@ -81,11 +83,11 @@ pub fn short_names(name: &Name) -> [&str; 2] {
 /// offline work, a platform's threshold, or a limit of the host's.
 #[derive(Clone, Debug)]
 pub struct SharedLimit {
-    /// The root, for a limit of the host's.
+    /// The cgroup that the limit applies to. For a limit of the host's, it is the root cgroup.
     pub cgroup: Arc<Cgroup>,
     pub threshold: Option<Threshold>,
     pub host_limit: Option<HostLimit>,
-    /// Its index among the probe's lines.
+    /// The index of this pool's line among the probe's lines.
     pub line: u32,
 }
 
@@ -114,16 +116,17 @@ pub struct Roster {
     standalone: Vec<Arc<Cgroup>>,
     pub limits: Vec<SharedLimit>,
     pub scope: Option<Scope>,
-    /// The cgroup that stands for the node.
+    /// The node's cgroup: the root cgroup, or the scope.
     pub root: Option<Arc<Cgroup>>,
     /// The branches that have a memory limit and hold no offline work.
     pub online_limits: Vec<Arc<Cgroup>>,
-    /// Those of [`Self::offline_tops`] that the undo journal covers. Nothing else may be held.
+    /// The cgroups among [`Self::offline_tops`] that the undo journal covers. Nothing else may be held.
     pub journalled: HashSet<CgroupId>,
 }
 
 impl Roster {
-    /// Takes the survey's workloads. A limit keeps the line that it had in `previous`.
+    /// Builds a roster, moving the workloads out of `survey`. A limit keeps the line that it had in
+    /// `previous`.
     pub fn new(survey: &mut Survey, scope: Option<Scope>, previous: &Self) -> Self {
         let (members, roots) =
             (std::mem::take(&mut survey.members), std::mem::take(&mut survey.roots));
@@ -173,7 +176,7 @@ impl Roster {
         roster
     }
 
-    /// Whether it is an offline root, or has one or an offline workload below it.
+    /// Whether `branch` is an offline root, or has an offline root or an offline workload below it.
     pub fn has_offline_in(&self, branch: &Cgroup) -> bool {
         let mut offline = self.roots.iter().map(|root| &root.cgroup).chain(&self.standalone);
         offline.any(|it| it.path().starts_with(branch.path()))
@@ -184,21 +187,22 @@ impl Roster {
         online.any(|member| member.cgroup.path().starts_with(branch.path()))
     }
 
-    /// A bit for the node, and for each shared limit that charges below `path` draw on.
+    /// Returns a bit mask of the lines that a charge below `path` counts against: the node's, and
+    /// that of each shared limit above it.
     pub fn lines_of(&self, path: &Path) -> u32 {
         let charged = self.limits.iter().filter(|it| it.host_limit != Some(HostLimit::Commit));
         let within = charged.filter(|limit| path.starts_with(limit.cgroup.path()));
         within.fold(1 << NODE_LINE, |lines, limit| lines | 1 << limit.line)
     }
 
-    /// The one of [`Self::offline_tops`] that an offline cgroup is, or lies below.
+    /// Returns the cgroup among [`Self::offline_tops`] that is, or contains, this offline cgroup.
     pub fn top_of(&self, cgroup: &Cgroup) -> CgroupId {
         // A root comes before those that are nested in it.
         let mut roots = self.roots.iter().map(|root| &*root.cgroup);
         roots.find(|root| cgroup.path().starts_with(root.path())).unwrap_or(cgroup).id()
     }
 
-    /// Cgroup v1 has no freezer that Levee can use.
+    /// Whether workloads can be frozen. Cgroup v1 has no freezer that Levee can use.
     pub fn can_freeze(&self) -> bool {
         self.root.as_ref().is_some_and(|root| !root.is_legacy())
     }
@@ -228,8 +232,8 @@ impl Roster {
         roots.filter(|root| self.top_of(root) == root.id()).chain(&self.standalone)
     }
 
-    /// The outermost cgroups that hold offline work alone. Processes directly in a root are online, so
-    /// the children of such a root stand in for it, and for each root above it.
+    /// Returns the outermost cgroups that contain only offline work. Processes directly in a root are
+    /// online. So a root that has any is replaced by its children, and so is each root above it.
     fn wholly_offline(&self) -> Vec<&Arc<Cgroup>> {
         let has_direct_processes = |cgroup: &Cgroup| {
             self.roots
@@ -280,14 +284,14 @@ impl Roster {
         places
     }
 
-    /// The offline workloads, with those born below a root since the roster was made. The reflex
-    /// must not blame an older workload for a newborn's growth, however late the control loop is.
+    /// Returns the offline workloads, including those created below a root since the roster was made. The
+    /// reflex must not blame an older workload for a new one's growth, however late the control loop is.
     pub fn offline_now(&self) -> Vec<Member> {
         self.offline().cloned().chain(self.newborns(false)).collect()
     }
 
-    /// An offline workload by the id that the probe gave it. For a slice that was born since the
-    /// roster was made, that is the slice's own.
+    /// Finds an offline workload by the id that the probe uses for it. For work in a slice that was
+    /// created since the roster was made, that is the slice's id.
     pub fn find_offline(&self, id: CgroupId) -> Option<Member> {
         match self.member(id) {
             Some(member) => member.workload.offline.is_some().then(|| member.clone()),
@@ -295,7 +299,7 @@ impl Roster {
         }
     }
 
-    /// Whether it lies below an offline root, and was born since the roster was made.
+    /// Whether the cgroup lies below an offline root, and was created since the roster was made.
     pub fn is_newborn(&self, cgroup: &Cgroup) -> bool {
         self.member(cgroup.id()).is_none() && self.top_of(cgroup) != cgroup.id()
     }

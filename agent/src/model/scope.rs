@@ -1,4 +1,4 @@
-//! A cgroup that stands for the node, in place of the host.
+//! A scope: a cgroup that Levee treats as the node, in place of the whole host.
 
 use std::sync::Arc;
 
@@ -30,7 +30,7 @@ pub struct Scope {
 }
 
 impl Scope {
-    /// `None` if `root` is the host's.
+    /// Returns the scope that `root` stands for, or `None` if `root` is the host's root cgroup.
     pub fn of(root: &Arc<Cgroup>, allowance: Allowance) -> Option<Self> {
         root.is_scoped().then(|| Self { cgroup: root.clone(), allowance })
     }

@@ -22,17 +22,18 @@ pub struct Survey {
     /// The subtrees that are this platform's alone.
     pub claimed: Vec<PathBuf>,
     pub thresholds: Vec<(Arc<Cgroup>, Threshold)>,
-    /// They are the kernel's and no platform's, so discovery adds them.
+    /// The host's limits. They belong to the kernel and not to a platform, so discovery adds them.
     pub host_limits: Vec<HostLimit>,
     /// The offline roots below which `levee exec` may start work, whether or not they exist yet.
     pub entrances: Vec<String>,
-    /// What a scheduler has given out of the capacity that it is offered.
+    /// How much of the offered capacity the platform's scheduler has allocated.
     pub allocated: Option<Resources>,
-    /// What it would offer without Levee, if it has a size of its own: `None` until that is known.
+    /// The capacity that the scheduler would offer without Levee. It is `None` if the scheduler has
+    /// no size of its own, and `Some(None)` until that size is known.
     pub configured: Option<Option<Resources>>,
-    /// Where its jobs keep their files.
+    /// The directories in which the platform's jobs keep their files.
     pub scratch_dirs: Vec<PathBuf>,
-    /// Why the platform's offline work cannot be told yet.
+    /// Why the platform cannot yet tell which work is offline.
     pub not_ready: Option<String>,
     /// Cgroups that were declared offline and must not be, with the reason.
     pub refusals: Vec<String>,
@@ -40,7 +41,7 @@ pub struct Survey {
 }
 
 impl Survey {
-    /// Adds another platform's survey. Where only one may say a thing, this one's word holds.
+    /// Adds another platform's survey. For a field that takes only one value, a value in `self` wins.
     pub(crate) fn merge(&mut self, other: Self) {
         // Every field is named, so that a new one cannot be lost.
         let Self {
@@ -82,40 +83,41 @@ impl Survey {
     }
 }
 
-/// How an offline workload is treated if its platform has a say.
+/// How an offline workload is evicted and limited, if its platform has a say in that.
 #[derive(Debug)]
 pub struct EvictionContract {
     /// How long an urgent eviction waits for the platform's answer.
     pub patience: Duration,
-    /// The cgroups below it that a kill ends. `None` for the whole.
+    /// Returns the cgroups below the workload that an eviction kills, or `None` to kill all of it.
     pub parts: fn(&Cgroup) -> Option<Vec<Cgroup>>,
-    /// What stands for idle priority.
+    /// The limit to use when the workload should run at idle priority.
     pub idle: Limit,
-    /// Those that it has asked for, and that its platform does not set.
+    /// The limits that the workload has asked for, and that its platform does not set.
     pub limits: Vec<Limit>,
-    /// Its job's directory, below a scratch directory.
+    /// The directory of the workload's job, relative to a scratch directory.
     pub scratch_dir: Option<Name>,
 }
 
-/// A platform evicts by itself when a cgroup's limit, or the node's memory, less its working set
-/// is small. Levee keeps a reserve of that measure too, so that it acts first.
+/// A platform's own eviction threshold. The platform evicts when a cgroup's limit, or the node's memory,
+/// minus its working set falls too low. Levee keeps a reserve by that measure too, so that it acts first.
 #[derive(Clone, Debug)]
 pub struct Threshold {
     pub name: Name,
     pub reserve: Bytes,
 }
 
-/// A cgroup whose children are offline workloads from birth.
+/// A cgroup whose children are offline workloads from the moment that they are created.
 #[derive(Clone)]
 pub struct OfflineRoot {
     pub cgroup: Arc<Cgroup>,
-    /// The most careful treatment that any child could be due. The probe uses it until the child
-    /// has been seen.
+    /// The most protective policy that any child could have. The probe applies it to a new child
+    /// until a scan has found that child.
     pub newborn: OfflinePolicy,
     pub describe: Describe,
-    /// Whether a cgroup below it holds workloads, as a nested slice does, and so is not one itself.
+    /// Tells whether a cgroup below this root contains workloads, as a nested slice does, and so is
+    /// not a workload itself.
     pub is_nested_root: Arc<dyn Fn(&Path) -> bool + Send + Sync>,
-    /// It has processes of its own, which are online.
+    /// Whether there are processes directly in this root. They count as online.
     pub has_strays: bool,
 }
 

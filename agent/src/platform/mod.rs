@@ -36,13 +36,13 @@ pub use crate::model::survey::Survey;
 pub use set::Platforms;
 pub(crate) use set::withdraw_in_time;
 
-/// The host is the first. It has whatever the others leave.
+/// Every platform. The host comes first, and gets whatever cgroups the others do not claim.
 pub(crate) static PLATFORMS: [Descriptor; 3] =
     [host::DESCRIPTOR, kubernetes::DESCRIPTOR, yarn::DESCRIPTOR];
 
 /// All that the rest of Levee needs of a kind of platform, whether or not an agent runs.
 pub(crate) struct Descriptor {
-    /// Also names its checkpoint, and its workloads in recordings.
+    /// The platform's name. It also names the platform's checkpoint, and its workloads in recordings.
     pub name: &'static str,
     pub is_enabled: fn(&Config) -> bool,
     pub start: for<'a> fn(&'a Config, &'a StateDir, Outbox) -> Starting<'a>,
@@ -50,7 +50,8 @@ pub(crate) struct Descriptor {
     pub describe: fn(&Config) -> Vec<String>,
     /// Looks for what the platform lacks, for `levee doctor`. It changes nothing.
     pub examine: for<'a> fn(&'a Config, &'a Arc<Cgroup>) -> LocalBoxFuture<'a, Vec<Finding>>,
-    /// Undoes what an earlier agent has changed beyond this host, and says so if there was anything.
+    /// Undoes what an earlier agent has changed beyond this host, and returns a message if there
+    /// was anything.
     pub withdraw: fn(&StateDir) -> BoxFuture<'_, Result<Option<String>>>,
     /// Makes the function by which `levee replay` tries the configuration's selectors.
     pub classifier: fn(&Config) -> Classifier,
@@ -58,32 +59,35 @@ pub(crate) struct Descriptor {
 
 type Starting<'a> = LocalBoxFuture<'a, Result<Box<dyn Platform>>>;
 
-/// Gives a recorded workload's policy, or `None` if it is online, from [`Platform::selector_input`].
+/// A function that gives a recorded workload's policy from its [`Platform::selector_input`], or
+/// `None` if the workload is online.
 pub(crate) type Classifier = Box<dyn Fn(&Workload, &Value) -> Option<Arc<OfflinePolicy>>>;
 
 /// A platform while the agent runs. No method may wait for anything remote.
 pub trait Platform {
     fn configure(&mut self, config: &Config);
 
-    /// Lists the workloads as they are now, other than those below `claimed`. One that cannot be
-    /// read affects no other.
+    /// Lists the current workloads, except those below `claimed`. A workload that cannot be read
+    /// does not affect the others.
     fn survey(&mut self, root: &Arc<Cgroup>, claimed: &[PathBuf]) -> Survey;
 
-    /// Puts an eviction to the owner of a member that has [`EvictionContract`]. The answer comes as [`PlatformEvent`].
+    /// Asks the platform to agree to evicting a member that has an [`EvictionContract`]. The answer
+    /// comes as a [`PlatformEvent`].
     fn ask(&mut self, _eviction: &Eviction) {}
 
-    /// The reflex has killed the member, or will at the end of its grace.
+    /// Tells the platform that the reflex has killed the member, or will at the end of its grace period.
     fn evicted(&mut self, member: &Member, eviction: &Eviction) -> io::Result<()>;
 
     /// Passes on capacity and taints, and what has been done since the last call.
     fn publish(&mut self, _status: &Status, _records: &[Record]) {}
 
-    /// What its selectors go by for one of its workloads, beside the name. Recordings keep it.
+    /// Returns the data, besides the name, that the platform's selectors match a workload against.
+    /// Recordings store it.
     fn selector_input(&self, _workload: CgroupId) -> Option<Value> {
         None
     }
 
-    /// An operator has paused the node through the platform.
+    /// Whether an operator has paused the node through the platform.
     fn is_paused(&self) -> bool {
         false
     }
@@ -92,14 +96,14 @@ pub trait Platform {
 /// How a platform reaches the control loop.
 #[derive(Clone)]
 pub struct Outbox {
-    /// It has only a few messages for each eviction.
+    /// The platform's events. The channel can be unbounded, since each eviction adds only a few.
     pub news: mpsc::UnboundedSender<PlatformEvent>,
-    /// A survey would now find something new.
+    /// Notified when a survey would find something new.
     pub changed: Arc<Notify>,
 }
 
 pub enum PlatformEvent {
-    /// To [`Platform::ask`], with the reason if the workload may not go.
+    /// The reply to [`Platform::ask`], with the reason if the eviction is refused.
     Answer { workload: CgroupId, refusal: Option<String> },
     /// Something that the platform has done, for the audit log.
     Record(Box<Record>),

@@ -25,7 +25,7 @@ impl Backoff {
     }
 }
 
-/// What is going wrong at present, by the task that it concerns.
+/// The current error of each background task, by the task's name.
 #[derive(Clone, Default)]
 pub struct Troubles(watch::Sender<BTreeMap<&'static str, String>>);
 
@@ -41,18 +41,18 @@ impl Troubles {
         self.0.borrow().contains_key(task)
     }
 
-    /// They may quote a server, and are made safe to print.
+    /// Returns the errors as warnings. They may quote a server, so they are made safe to print.
     pub fn warnings(&self) -> Vec<String> {
         self.0.borrow().values().map(|it| Name::new(it).to_string()).collect()
     }
 }
 
-/// Wakes the tasks that follow it only if the value is another.
+/// Sets the channel's value, and wakes its receivers only if the value has changed.
 pub fn update<T: Clone + PartialEq>(word: &watch::Sender<T>, value: T) {
     word.send_if_modified(|old| std::mem::replace(old, value.clone()) != value);
 }
 
-/// A checkpoint that cannot be read is kept under another name, and the platform starts afresh.
+/// Loads a checkpoint. If it cannot be read, it is kept under another name, and the platform starts afresh.
 pub fn restore<T: Default>(file: &Path, load: fn(&Path) -> Result<T>) -> T {
     load(file).unwrap_or_else(|error| {
         let kept = crate::sys::state_dir::set_aside(file);
@@ -66,7 +66,8 @@ pub fn restore<T: Default>(file: &Path, load: fn(&Path) -> Result<T>) -> T {
 
 type Store<T> = fn(&T, &Path) -> Result<()>;
 
-/// Stores each change of `known`, off the control loop's thread. `stake` is what would be lost.
+/// Stores each change of `known`, off the control loop's thread. `stake` names what a restart would
+/// lose, for the warning if a write fails.
 pub async fn keep_stored<T: Clone + Send + 'static>(
     mut known: watch::Receiver<T>,
     (file, store): (PathBuf, Store<T>),

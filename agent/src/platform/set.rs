@@ -22,14 +22,14 @@ use crate::sys::state_dir::StateDir;
 const RETRY_WITHDRAWAL: Duration = Duration::from_secs(60);
 
 pub struct Platforms {
-    /// Each with its name, in the order of [`PLATFORMS`].
+    /// The running platforms and their names, in the order of [`PLATFORMS`].
     running: Vec<(&'static str, Box<dyn Platform>)>,
     gate: Gate,
     outbox: Outbox,
 }
 
 impl Platforms {
-    /// Starts those that the configuration enables. They act only while `gate` is open.
+    /// Starts the platforms that the configuration enables. They act only while `gate` is open.
     pub(crate) async fn start_behind(
         gate: Gate,
         config: &Config,
@@ -62,7 +62,7 @@ impl Platforms {
         all
     }
 
-    /// Puts an eviction to the member's platform. The reply comes as a [`PlatformEvent`].
+    /// Asks the member's platform to agree to an eviction. The reply comes as a [`PlatformEvent`].
     pub fn ask(&mut self, member: &Member, eviction: &Eviction) {
         match self.gate.ensure_open() {
             Ok(()) => self.running[member.platform].1.ask(eviction),
@@ -73,7 +73,7 @@ impl Platforms {
         }
     }
 
-    /// Tells the member's platform that it has been killed, or has it asked to leave.
+    /// Tells the member's platform that the member has been killed, or has the platform ask it to exit.
     pub fn evicted(&mut self, member: &Member, eviction: &Eviction) -> io::Result<()> {
         // A kill that has been made already is only reported.
         if !eviction.kills_at_once() {
@@ -88,13 +88,13 @@ impl Platforms {
         }
     }
 
-    /// The name of the member's platform, and what its selectors go by.
+    /// Returns the name of the member's platform, and the data that its selectors match the member against.
     pub(crate) fn selector_input(&self, member: &Member) -> Option<(String, Value)> {
         let (name, platform) = &self.running[member.platform];
         platform.selector_input(member.workload.id).map(|input| (name.to_string(), input))
     }
 
-    /// Whether there is no other platform, whose workloads can change with no event in the cgroups.
+    /// Whether the host is the only platform. Other platforms' workloads can change without a cgroup event.
     pub fn is_host_alone(&self) -> bool {
         self.running.len() == 1
     }

@@ -14,13 +14,13 @@ pub fn vital_cgroups(root: &Cgroup) -> Vec<(PathBuf, &'static str)> {
     homes.into_iter().filter_map(|(path, who)| Some((path?, who))).collect()
 }
 
-/// What a cgroup holds of those, if anything.
+/// Returns the name of a vital process that is in `cgroup` or below it, if there is one.
 pub fn vital_within<'a>(vital: &[(PathBuf, &'a str)], cgroup: &Cgroup) -> Option<&'a str> {
     vital.iter().find(|(home, _)| home.starts_with(cgroup.path())).map(|(_, who)| *who)
 }
 
-/// Takes whatever holds a vital process out of the survey's offline work. Every survey goes through
-/// this, so no platform can forget it. A platform asks [`vital_within`] only to give a better message.
+/// Makes any cgroup in the survey that contains a vital process online. Every survey goes through this, so
+/// no platform can forget it. A platform calls [`vital_within`] only to give a better message.
 pub fn spare_vital(survey: &mut Survey, vital: &[(PathBuf, &str)]) {
     let refusals = &mut survey.refusals;
     let mut is_refused = |cgroup: &Cgroup| {

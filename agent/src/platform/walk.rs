@@ -8,7 +8,8 @@ use levee_policies::units::CgroupId;
 
 use crate::cgroup::{Cgroup, is_gone};
 
-/// Keeps the handles from one walk to the next, so that each opens only what is new.
+/// A walk of the cgroup tree. It keeps its handles from one walk to the next, so that it opens only
+/// new cgroups.
 #[derive(Default)]
 pub struct CgroupWalk {
     last_walk: HashMap<CgroupId, Arc<Cgroup>>,
@@ -19,7 +20,8 @@ pub struct CgroupWalk {
 }
 
 impl CgroupWalk {
-    /// The first `most` children of `parent`. One that cannot be opened affects no other.
+    /// Opens the first `most` children of `parent`. A child that cannot be opened does not affect
+    /// the others.
     pub fn children(&mut self, parent: &Cgroup, most: usize) -> Vec<Arc<Cgroup>> {
         let listed = self.warn_on_failure(parent.children(), parent).unwrap_or_default();
         self.left_out += listed.len().saturating_sub(most);
@@ -41,13 +43,13 @@ impl CgroupWalk {
         self.left_out += 1;
     }
 
-    /// Ends a walk, closes the handles that it did not meet, and returns its warnings.
+    /// Ends a walk, closes the handles of the cgroups that it did not visit, and returns its warnings.
     pub fn finish(&mut self) -> Vec<String> {
         (self.last_walk, self.left_out) = (std::mem::take(&mut self.this_walk), 0);
         std::mem::take(&mut self.warnings)
     }
 
-    /// Cgroups vanish all the time, so only other failures are worth a warning.
+    /// Turns a failure into a warning, unless the cgroup has just vanished, which happens all the time.
     fn warn_on_failure<T>(&mut self, result: io::Result<T>, parent: &Cgroup) -> Option<T> {
         let failure = result.as_ref().err().filter(|error| !is_gone(error));
         self.warnings

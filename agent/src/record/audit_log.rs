@@ -1,4 +1,4 @@
-//! The log's files: JSON lines, rotated by size.
+//! The audit log's files: JSON lines, rotated by size.
 
 use std::fs::{self, File};
 use std::io::{self, BufReader, ErrorKind, Write};
@@ -12,7 +12,7 @@ use crate::model::audit::Record;
 use crate::sys::state_dir::{Versioned, create_private_dir, json_lines, private_file};
 
 const FORMAT: u32 = 1;
-/// Rotated files that are kept beside the current one.
+/// The number of rotated files that are kept besides the current one.
 const OLDER_FILES: usize = 3;
 const MAX_ERRORS: usize = 10;
 
@@ -30,7 +30,7 @@ impl AuditLog {
         Self { rotate_at, ..self }
     }
 
-    /// All that it may have.
+    /// Returns the paths of all files that the log may have, whether or not they exist.
     pub fn files(&self) -> Vec<PathBuf> {
         (0..=OLDER_FILES).map(|age| aged(&self.path, age)).collect()
     }
@@ -50,11 +50,12 @@ impl AuditLog {
         if length > 0 {
             file.read_exact_at(&mut last, length - 1)?;
         }
-        // A line that a power cut tore must not take this one with it.
+        // If a power cut left the last line unfinished, start a new line so that this record stays
+        // readable.
         let mut line = if last == *b"\n" { Vec::new() } else { b"\n".to_vec() };
         serde_json::to_writer(&mut line, &Versioned { format: FORMAT, content: record })?;
         line.push(b'\n');
-        // A full disk may take half of the line.
+        // A full disk may accept only part of the line, which is then removed again.
         file.write_all(&line).inspect_err(|_| drop(file.set_len(length)))
     }
 
@@ -69,8 +70,8 @@ impl AuditLog {
     }
 }
 
-/// Every line, oldest first. One that cannot be understood is an error that spoils no other. Past
-/// the first few of a file, one error stands for all the rest.
+/// Reads every record, oldest first. A line that cannot be parsed gives an error, and does not
+/// affect the others. After the first few errors in a file, one error summarises the rest.
 pub fn read(path: &Path) -> Result<Vec<Result<Record>>> {
     let mut records = Vec::new();
     for path in (0..=OLDER_FILES).rev().map(|age| aged(path, age)) {

@@ -21,10 +21,10 @@ pub struct Checkpoint {
     pub taints: Vec<ActiveTaint>,
     #[serde(default)]
     pub paused: bool,
-    /// What has been earned, before plans and taints.
+    /// The capacity that the node has earned, before plans and taints are applied.
     #[serde(default)]
     pub capacity: Option<Resources>,
-    /// For the present NeedToStop.
+    /// Whether the stop command has run for the current `need-to-stop` taint.
     #[serde(default)]
     pub stop_command_ran: bool,
     #[serde(default)]
@@ -58,7 +58,7 @@ impl Checkpoint {
         Some(Record::of_taint(taint, Action::Untaint, why, false))
     }
 
-    /// The taints, for the engine to go on from.
+    /// Returns the stored taints, in the form from which the engine resumes.
     pub(crate) fn stored_taints(&self) -> StoredTaints {
         let age =
             |active: &ActiveTaint| humantime::parse_rfc3339(&active.since).ok()?.elapsed().ok();

@@ -25,16 +25,17 @@ enum Write {
 }
 
 pub struct Store {
-    /// Changes are written by [`Self::save`].
+    /// The current checkpoint. [`Self::save`] writes any changes to disk.
     pub checkpoint: Checkpoint,
-    /// Why the stored one was set aside.
+    /// Why the stored checkpoint was set aside as unreadable, if it was.
     pub unreadable: Option<String>,
-    /// `None` in a dry run, which neither reads nor writes the file.
+    /// The checkpoint as it was last loaded or saved. It is `None` in a dry run, which neither
+    /// reads nor writes the file.
     saved: Option<Checkpoint>,
-    /// The last attempt failed, so the next `save` tries again.
+    /// Whether the last write of the checkpoint failed, so that the next `save` must try again.
     unsaved: Arc<AtomicBool>,
     worker: Worker<Write>,
-    /// Those that the platforms, the status and the recorder have yet to get.
+    /// The audit records that have yet to be passed to the platforms, the status and the recorder.
     pub unpublished: Vec<Record>,
 }
 
@@ -93,7 +94,8 @@ impl Store {
         }
     }
 
-    /// The result closes once all that was sent before has been written.
+    /// Returns a channel that closes once everything that was queued before has been written, or at
+    /// once if the queue is full.
     pub fn flush(&self) -> oneshot::Receiver<()> {
         let (done, is_done) = oneshot::channel();
         self.worker.offer(Write::Flush(done));
@@ -108,7 +110,7 @@ impl Store {
         self.unsaved.load(Relaxed)
     }
 
-    /// BackOffWatch for the backlog to be written, but not for a hung disk.
+    /// Saves the checkpoint and waits for the queued writes, for at most `patience` in case the disk hangs.
     pub fn finish(mut self, patience: Duration) {
         self.save();
         self.worker.finish(patience);

@@ -1,4 +1,4 @@
-//! `/metrics`, `/healthz`, `/readyz` and `/attributes`.
+//! The HTTP server, which serves `/metrics`, `/healthz`, `/readyz` and `/attributes`.
 
 use std::collections::VecDeque;
 use std::fmt;
@@ -44,7 +44,7 @@ pub async fn serve(listener: TcpListener, control: ControlHandle) {
             sleep(ACCEPT_PAUSE).await;
             continue;
         };
-        // The oldest makes way, so that idle clients cannot keep a liveness probe out.
+        // Drop the oldest connection, so that idle clients cannot keep a liveness probe out.
         clients.retain(|client| !client.is_finished());
         if clients.len() >= MAX_CONNECTIONS {
             clients.pop_front().inspect(|oldest| oldest.abort());
@@ -57,7 +57,7 @@ pub async fn serve(listener: TcpListener, control: ControlHandle) {
             .max_buf_size(MAX_REQUEST_BYTES)
             .serve_connection(TokioIo::new(stream), service);
         clients.push_back(tokio::spawn(timeout(DEADLINE, connection)));
-        // Each gets a turn before the next is let in, and so does the control loop.
+        // Let this connection and the control loop run before the next connection is accepted.
         yield_now().await;
     }
 }

@@ -15,7 +15,7 @@ use crate::model::status::Status;
 
 pub use crate::compat::in_serve::*;
 
-/// After a failed `accept`, as when descriptors have run out.
+/// The pause after a failed `accept`, for example when file descriptors have run out.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 /// A command on its way to the control loop.
@@ -24,7 +24,7 @@ pub struct CommandRequest {
     pub done: oneshot::Sender<()>,
 }
 
-/// The servers' way to the control loop.
+/// The handle through which the servers read the status and send commands to the control loop.
 #[derive(Clone)]
 pub struct ControlHandle {
     pub latest: watch::Receiver<Arc<Status>>,
@@ -32,12 +32,13 @@ pub struct ControlHandle {
 }
 
 impl ControlHandle {
-    /// Its measurements may be some seconds old, if the control loop rests.
+    /// Returns the latest status. Its measurements may be some seconds old, if the control loop is resting.
     fn last(&self) -> Arc<Status> {
         self.latest.borrow().clone()
     }
 
-    /// The status once a command has been obeyed. [`Command::Status`] makes a resting loop measure.
+    /// Sends a command, and returns the status once it has been carried out. [`Command::Status`]
+    /// makes a resting loop measure the node.
     async fn after(&self, command: Command) -> Result<Arc<Status>> {
         let (done, is_done) = oneshot::channel();
         self.orders.send(CommandRequest { command, done }).await?;

@@ -22,13 +22,15 @@ const NAME: &str = "control.sock";
 const MAX_REQUEST_BYTES: u64 = 4096;
 const DEADLINE: Duration = Duration::from_secs(10);
 
-/// A socket's path may have only 107 bytes, so it is reached through its open directory.
+/// Runs `action` on the socket's path. The path goes through the open directory, since a socket's
+/// path may have only 107 bytes.
 fn at_socket<T>(dir: &StateDir, action: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {
     let dir = File::open(&dir.runtime)?;
     action(Path::new(&format!("/proc/self/fd/{}/{NAME}", dir.as_raw_fd())))
 }
 
-/// The caller holds the directory's lock, so any socket that is there is a dead agent's.
+/// Creates the control socket. The caller holds the directory's lock, so any existing socket was
+/// left by a dead agent, and is replaced.
 pub fn bind(dir: &StateDir) -> Result<UnixListener> {
     unbind(dir);
     let bound = at_socket(dir, |path| {
@@ -62,7 +64,7 @@ async fn answer(mut stream: UnixStream, control: ControlHandle) -> Result<()> {
     Ok(stream.write_all(&reply).await?)
 }
 
-/// The client's side.
+/// Sends a command to the running agent, and returns its status. This is the client's side of the socket.
 pub fn ask(dir: &StateDir, command: &Command) -> Result<Status> {
     let place = dir.runtime.display();
     let connected = at_socket(dir, |path| std::os::unix::net::UnixStream::connect(path));

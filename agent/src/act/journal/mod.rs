@@ -1,7 +1,9 @@
-//! The undo journal: the cgroups in which the agent may stop, freeze or rescore processes.
+//! The undo journal: the cgroups in which the agent may stop or freeze processes, or change their
+//! `oom_score_adj`.
 //!
-//! All three outlive the agent, and its own lists of them do not. So each cgroup is written down
-//! before it is armed, and after a crash those cgroups are swept.
+//! These changes outlive the agent, but its in-memory lists of them do not. So each cgroup is
+//! written to the journal before it is armed (that is, before any such change is allowed in it).
+//! After a crash, the changes are undone in every listed cgroup.
 
 mod sweep;
 
@@ -24,14 +26,14 @@ use crate::sys::worker::Worker;
 
 /// How long the control loop waits for a write, which may be to a disk that hangs.
 const PATIENCE: Duration = Duration::from_millis(500);
-/// A cgroup that is no longer armed stays listed until the reflex has surely let go of it. The
-/// agent gives up on a reflex that is silent for less than this.
+/// How long a cgroup stays listed after it is disarmed, so that the reflex has surely released it.
+/// The agent exits before the reflex has been silent for this long.
 const RETENTION: Duration = Duration::from_secs(20);
 const FORMAT: u32 = 1;
 
 #[derive(Default, PartialEq, Serialize, Deserialize)]
 struct Contents {
-    /// Cgroup ids mean nothing after a reboot.
+    /// The boot in which the journal was written. Cgroup ids mean nothing after a reboot.
     boot_id: String,
     armed: BTreeSet<Address>,
 }
@@ -39,10 +41,10 @@ struct Contents {
 pub struct Journal {
     boot_id: String,
     writer: Worker<Contents>,
-    /// For each write, the cgroups that the file now lists.
+    /// The outcome of each write, which on success is the set of cgroups that the file now lists.
     results: Receiver<Result<BTreeSet<CgroupId>>>,
     is_writing: bool,
-    /// What the file should list, each with the time since which it has not been armed.
+    /// The cgroups that the file should list. Each has the time at which it was disarmed, if it has been.
     wanted: BTreeMap<CgroupId, (Address, Option<Instant>)>,
     written: BTreeSet<CgroupId>,
 }
@@ -98,29 +100,30 @@ impl Journal {
         self.written.contains(&id) && self.wanted.contains_key(&id)
     }
 
-    /// BackOffWatch for a write that is under way, which would otherwise bring a removed file back.
+    /// Waits for a write that is under way, which could otherwise recreate the file after its removal.
     pub fn finish(self, patience: Duration) {
         self.writer.finish(patience);
     }
 }
 
-/// Undoes what the journals list. A failure of one does not stop the others.
+/// Undoes everything that the journals list. A failure in one journal does not stop the others.
 pub fn undo(dir: &StateDir) -> Result<Undone> {
     undo_with(dir, &[dir.inherited_journal(), dir.journal()])
 }
 
-/// Sets a dead agent's holds aside for [`undo_inherited`], so that a new one can be armed first.
-/// A runaway that was held then has no time at large.
+/// Sets a dead agent's journal aside for [`undo_inherited`], so that the new agent can be armed
+/// before held work resumes. A runaway job that was held then never runs unguarded.
 pub fn inherit(dir: &StateDir) -> Result<()> {
     if !dir.journal().exists() {
         return Ok(());
     }
-    // Both are there if an agent died between arming and resuming.
+    // Both journals exist if an agent died after it was armed but before it had resumed held work.
     resume(&dir.inherited_journal(), &Cgroup::root()?)?;
     fs::rename(dir.journal(), dir.inherited_journal()).context("setting the journal aside")
 }
 
-/// As [`undo`], for an agent that is armed but has yet to throttle.
+/// Undoes what an earlier agent left, like [`undo`], but leaves this agent's own holds alone. Call
+/// it once the agent is armed, and before it sets any throttle.
 pub fn undo_inherited(dir: &StateDir) -> Result<Undone> {
     undo_with(dir, &[dir.inherited_journal()])
 }
@@ -146,8 +149,8 @@ fn undo_with(dir: &StateDir, holds: &[PathBuf]) -> Result<Undone> {
     })
 }
 
-/// Returns how many processes resumed. Every cgroup is tried, and the journal is removed only if
-/// none has failed.
+/// Resumes the processes in the cgroups that `file` lists, and returns their number. Every cgroup
+/// is tried, and the journal is removed only if none has failed.
 fn resume(file: &Path, root: &Cgroup) -> Result<usize> {
     let Some(contents) = state_dir::load_or_set_aside::<Contents>(file, FORMAT)? else {
         return Ok(0);

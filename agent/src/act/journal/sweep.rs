@@ -10,11 +10,11 @@ use procfs::process::{Process, Stat};
 use crate::cgroup::Cgroup;
 use crate::sys::PidFd;
 
-/// Returns how many processes have been resumed or thawed. Every step is tried before a failure
-/// is reported.
+/// Resumes and thaws everything in the cgroup, and restores its OOM scores. Returns the number of
+/// processes that were resumed or thawed. Every step is tried before a failure is reported.
 pub fn sweep(armed: &Cgroup) -> io::Result<usize> {
     let inside = armed.pids()?;
-    // Before the children go on, which erases the evidence.
+    // Find the wrappers before their children resume, which erases the evidence.
     let outside: BTreeSet<_> = inside.iter().flat_map(|pid| wrappers_of(*pid, &inside)).collect();
     let mut outcomes = vec![armed.signal(Signal::SIGCONT, may_be_stopped)];
     outcomes.push(Ok(outside.into_iter().filter(|(pid, started)| resume(*pid, *started)).count()));
@@ -26,8 +26,8 @@ pub fn sweep(armed: &Cgroup) -> io::Result<usize> {
     outcomes.into_iter().sum()
 }
 
-/// Also true of a process that has yet to finish the call in which the stop found it, and of one
-/// that `/proc` hides.
+/// Whether the process may be stopped. This includes one whose `SIGSTOP` is pending until a system
+/// call finishes, and one that `/proc` hides.
 fn may_be_stopped(pid: i32) -> bool {
     const STOP_PENDING: u64 = 1 << (Signal::SIGSTOP as u64 - 1);
     let Ok(mut threads) = Process::new(pid).and_then(|process| process.tasks()) else {
@@ -43,9 +43,9 @@ fn stat(pid: i32) -> Option<Stat> {
     Process::new(pid).and_then(|process| process.stat()).ok()
 }
 
-/// The ancestors outside the cgroup that have stopped because this process did, each with its start
-/// time. The probe's record of who stopped whom has gone with the agent. What is left is that a
-/// wrapper has collected its child's stop, which clears the child's `exit_code`, and is stopped too.
+/// Returns the ancestors outside the cgroup that have stopped because this process did, each with its start
+/// time. The probe's record of who stopped whom was lost with the agent. So a wrapper is recognised by two
+/// signs: it is stopped too, and it has collected its child's stop, which clears the child's `exit_code`.
 fn wrappers_of(pid: i32, inside: &BTreeSet<i32>) -> Vec<(i32, u64)> {
     let (mut wrappers, mut child) = (Vec::new(), stat(pid));
     while let Some(stopped) =

@@ -1,8 +1,9 @@
 //! The throttles in force, and their journal.
 //!
-//! A change is written down before it is made, with the value that it replaces. Others write these
-//! files too, systemd above all, so each is read again every time. The original coming back means
-//! that the throttle was wiped out. Any other value is somebody's decision, and the new original.
+//! Each change is written to the journal before it is made, with the value that it replaces. Other
+//! programs write these cgroup files too, systemd above all, so each file is read again every time.
+//! If the original value is back, the throttle was wiped out. Any other value is taken to be
+//! deliberate, and becomes the new original.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -24,7 +25,7 @@ use crate::model::status::InForce;
 use crate::sys::state_dir;
 
 const FORMAT: u32 = 1;
-/// How the warning about a limit that could not be lifted begins.
+/// The first words of the warning about a limit that could not be lifted.
 pub const CANNOT_RESTORE: &str = "cannot restore";
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -32,12 +33,13 @@ struct Entry {
     cgroup: Address,
     knob: Knob,
     original: String,
-    /// The value that is wanted, and the one before it: a crash may leave either.
+    /// The value that Levee wants, and the one that it had set before. A crash may leave either in
+    /// the file.
     ours: Vec<String>,
 }
 
 impl Entry {
-    /// Returns whether there was anything to undo.
+    /// Restores the original value if the file still has one of Levee's, and returns whether it did.
     fn undo(&self, cgroup: &Cgroup) -> io::Result<bool> {
         let undone = self.knob.read(cgroup).and_then(|value| match self.ours.contains(&value) {
             true => self.knob.write(cgroup, &self.original).map(|()| true),
@@ -57,9 +59,9 @@ struct ThrottleJournal {
 pub struct Report {
     pub in_force: Vec<InForce>,
     pub warnings: Vec<String>,
-    /// One for each limit that was ordered.
+    /// The result of each limit that was requested.
     pub results: Vec<LimitResult>,
-    /// A cache is being cut in steps, and the next is due.
+    /// Whether a page cache limit is being lowered in steps, and the next step is due.
     pub is_unfinished: bool,
 }
 
@@ -69,7 +71,7 @@ impl Report {
             Some(libc::ENOENT) => "it has no such file, since its controller is not enabled".into(),
             _ => error.to_string(),
         });
-        // Cgroups vanish all the time.
+        // Cgroups vanish all the time, so warn only if this one still exists.
         if let Some(why) = failure.as_ref().filter(|_| cgroup.read("cgroup.events").is_ok()) {
             self.warnings.push(format!(
                 "cannot set {} of {}: {why}",
@@ -89,7 +91,7 @@ pub struct AppliedLimits {
 }
 
 impl AppliedLimits {
-    /// Takes over what is left in the journal: the limits that an earlier agent's undo has failed on.
+    /// Opens the journal, and takes over any limits left in it because an earlier undo failed.
     pub fn new(file: PathBuf) -> Result<Self> {
         let (boot_id, mut entries) = (boot_id()?, BTreeMap::new());
         let left = state_dir::load::<ThrottleJournal>(&file, FORMAT).ok().flatten();
@@ -104,7 +106,7 @@ impl AppliedLimits {
         Ok(Self { file, boot_id, entries, journalled })
     }
 
-    /// Makes these the only limits in force. One that fails affects no other.
+    /// Makes `limits` the only limits in force. A limit that cannot be set does not affect the others.
     pub fn reconcile(&mut self, limits: &[(Arc<Cgroup>, Limit)]) -> Report {
         let mut report = Report::default();
         let mut unwanted = std::mem::take(&mut self.entries);
@@ -176,7 +178,8 @@ impl AppliedLimits {
     }
 }
 
-/// The entry for `limit`, and the value to write if that is not there already.
+/// Returns the journal entry for `limit`, and the value to write unless the file already has it.
+/// Returns `None` if the original value is at least as tight.
 fn plan(
     cgroup: &Cgroup,
     limit: &Limit,
@@ -195,8 +198,8 @@ fn plan(
     }))
 }
 
-/// Undoes what a dead agent's journal lists, and returns how many throttles that was. What cannot
-/// be undone stays in the journal, for the next agent to take over.
+/// Lifts the throttles that a dead agent's journal lists, and returns their number. Any that cannot
+/// be lifted stay in the journal, for the next agent to take over.
 pub fn undo(file: &Path, root: &Cgroup) -> Result<usize> {
     let Some(mut journal) = state_dir::load_or_set_aside::<ThrottleJournal>(file, FORMAT)? else {
         return Ok(0);
@@ -218,7 +221,7 @@ pub fn undo(file: &Path, root: &Cgroup) -> Result<usize> {
     }
 }
 
-/// The same for a journal that has been set aside, if it can be read now.
+/// Runs [`undo`] on a journal that was set aside as unreadable, if it can be read now.
 pub fn undo_set_aside(file: &Path, root: &Cgroup) -> Result<usize> {
     match state_dir::load::<ThrottleJournal>(file, FORMAT) {
         Ok(Some(_)) => undo(file, root),

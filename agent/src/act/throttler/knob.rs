@@ -12,13 +12,14 @@ use crate::sys;
 const IDLE: &str = "idle";
 const IDLE_FILE: &str = "cpu.idle";
 const UNLIMITED: &str = "max";
-/// The kernel's least quota, in microseconds.
+/// The smallest CPU quota that the kernel accepts, in microseconds.
 const LEAST_QUOTA: u64 = 1000;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Knob {
-    /// `cpu.weight`, or [`IDLE`]. They are one setting: leaving idle priority resets the weight.
+    /// The value of `cpu.weight`, or [`IDLE`]. The two are one setting, because leaving idle
+    /// priority resets the weight.
     CpuWeight,
     CpuMax,
     MemoryHigh,
@@ -90,13 +91,14 @@ fn is_idle(cgroup: &Cgroup) -> bool {
     cgroup.read(IDLE_FILE).is_ok_and(|it| it.trim() == "1")
 }
 
-/// The nearest to `limit` that this kernel has. Idle priority came with Linux 5.15.
+/// Returns the closest limit to `limit` that this kernel supports. Idle priority came with Linux 5.15.
 pub fn nearest<'a>(cgroup: &Cgroup, limit: &'a Limit) -> &'a Limit {
     let lacks_idle = || cgroup.read(IDLE_FILE).is_err_and(|error| is_gone(&error));
     if *limit == Limit::Idle && lacks_idle() { &Limit::LeastWeight } else { limit }
 }
 
-/// The value that imposes `limit`. `None` if `original` is as tight, since nothing is ever loosened.
+/// Returns the value that imposes `limit`, or `None` if `original` is at least as tight. Levee
+/// never loosens a limit.
 pub fn value(limit: &Limit, original: &str) -> Option<String> {
     let (own, period) = original.split_once(' ').unwrap_or((original, ""));
     let wanted = match limit {

@@ -1,7 +1,7 @@
 //! Putting limits on cgroups, and taking them off again.
 //!
-//! It has a thread of its own, because a write can block for a moment. The control loop sends all
-//! that it wants at every tick. If it falls silent, everything is undone.
+//! The throttler has a thread of its own, because a write can block for a moment. At every tick the control
+//! loop sends all the limits that it wants. If the loop falls silent, every limit is lifted.
 
 mod applied;
 mod knob;
@@ -28,16 +28,17 @@ use crate::sys::worker::Worker;
 pub use applied::{AppliedLimits, CANNOT_RESTORE, Report, undo, undo_set_aside};
 
 const EXPIRY: Duration = Duration::from_secs(30);
-/// Between the steps in which a cache is cut. Whatever waits to remove the cgroup gets its turn then.
+/// The pause between the steps that lower a page cache limit. It lets a process that is waiting to
+/// remove the cgroup go ahead.
 const BETWEEN_STEPS: Duration = Duration::from_millis(10);
 
 #[derive(Default)]
 pub struct DesiredLimits {
-    /// For the children of each cgroup. Parents come first.
+    /// The controllers to enable for the children of each cgroup, parents first.
     pub controllers: Vec<(Arc<Cgroup>, &'static str)>,
     pub limits: Vec<(Arc<Cgroup>, Limit)>,
     pub stacks: Arc<Stacks>,
-    /// The agent's own real-time thread.
+    /// The id of the reflex thread, which runs at real-time priority.
     pub reflex: Option<Pid>,
 }
 
@@ -83,7 +84,8 @@ impl Throttler {
         Ok(Self { worker, report })
     }
 
-    /// The result closes once the limits have been set, or dropped for a full backlog.
+    /// Sends the desired limits to the throttler's thread. The returned channel closes once they
+    /// have been set, or have been dropped because the queue is full.
     pub fn order(&self, desired: DesiredLimits) -> oneshot::Receiver<()> {
         let (done, is_done) = oneshot::channel();
         self.worker.offer((desired, done));
@@ -94,15 +96,15 @@ impl Throttler {
         self.report.borrow().clone()
     }
 
-    /// BackOffWatch until there is a report that this has not waited for before.
+    /// Waits for a report that is newer than the last one that this method waited for.
     pub async fn next_report(&mut self) {
-        // It fails only once the thread has ended, and no report will come then.
+        // `changed` fails only once the thread has ended, and no report will come then.
         if self.report.changed().await.is_err() {
             std::future::pending().await
         }
     }
 
-    /// Undoes everything. What cannot be undone in time stays in the journal.
+    /// Lifts every limit. Any that cannot be lifted within `patience` stay in the journal.
     pub fn finish(self, patience: Duration) {
         self.worker.finish(patience);
     }
@@ -121,7 +123,7 @@ fn carry_out(applied: &mut AppliedLimits, desired: &DesiredLimits) -> Report {
     };
     let mut report = applied.reconcile(&Vec::from_iter(desired.limits.iter().flat_map(parts)));
     report.warnings.extend(refused);
-    // The rules know a stack by one number.
+    // The rules know a stack of block devices by one device number, so merge the results of its parts.
     let failed: Vec<_> = report.results.drain(..).filter(|it| it.failure.is_some()).collect();
     for (cgroup, limit) in &desired.limits {
         let is_part = |it: &&LimitResult| {
@@ -147,8 +149,9 @@ fn on_each_top_device(limit: &Limit, stacks: &Stacks) -> Vec<Limit> {
         .collect()
 }
 
-/// A kernel with `CONFIG_RT_GROUP_SCHED` refuses the `cpu` controller while a real-time thread lies
-/// below the cgroup. Quotas matter more than the reflex's priority, which then is nice -20.
+/// Enables a controller for the cgroup's children. A kernel with `CONFIG_RT_GROUP_SCHED` refuses
+/// the `cpu` controller while a real-time thread is below the cgroup. Quotas matter more than the
+/// reflex's priority, so the reflex then drops to nice -20.
 fn enable(cgroup: &Cgroup, controller: &str, reflex: Option<Pid>) -> std::io::Result<()> {
     match (cgroup.enable(controller), reflex.filter(|it| sys::is_real_time(*it))) {
         (Err(error), Some(reflex))
@@ -156,7 +159,7 @@ fn enable(cgroup: &Cgroup, controller: &str, reflex: Option<Pid>) -> std::io::Re
         {
             sys::set_real_time(reflex, false)?;
             let enabled = cgroup.enable(controller);
-            // The status says so if this is refused.
+            // If real-time priority is now refused, the status has a warning.
             let _ = sys::set_real_time(reflex, true);
             enabled
         }

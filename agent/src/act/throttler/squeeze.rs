@@ -1,8 +1,8 @@
 //! Lowering `memory.high` without stalling the host.
 //!
-//! The writer of that file reclaims until the cgroup is under the new limit. Meanwhile whoever
-//! removes the cgroup waits with the kernel's cgroup lock held, and so does every other cgroup
-//! operation on the host. So the limit comes down in steps, over clean cache alone.
+//! A write to that file reclaims memory until the cgroup is under the new limit. Meanwhile a process that
+//! removes the cgroup waits with the kernel's cgroup lock held, which blocks every other cgroup operation
+//! on the host. So the limit is lowered in steps, each of which reclaims only clean page cache.
 
 use std::time::Duration;
 
@@ -10,14 +10,15 @@ use levee_policies::units::Bytes;
 
 use crate::cgroup::{Cgroup, keyed};
 
-/// The kernel reclaims this much clean cache in a few tens of milliseconds.
+/// The most that one step reclaims. The kernel frees this much clean cache in a few tens of milliseconds.
 const STEP: Bytes = Bytes::mib(32);
-/// A step that has reclaimed less than this is not worth hurrying after.
+/// If a step reclaims less than this, the next step waits for a tick instead of following at once.
 const LEAST_STEP: Bytes = Bytes::mib(4);
-/// After this a write is interrupted. The limit stays, and the workload does the rest of the reclaim.
+/// The time after which a write of a memory limit is interrupted. The limit stays in force, and the
+/// workload does the rest of the reclaim.
 pub const LONGEST_WRITE: Duration = Duration::from_millis(50);
 
-/// The next value on the way to `target`, and whether another step can follow at once.
+/// Returns the next limit on the way to `target`, and whether another step can follow at once.
 pub fn next_step(cgroup: &Cgroup, target: Bytes) -> (Bytes, bool) {
     let (Some(charged), Ok(stat)) = (cgroup.charged(), cgroup.read("memory.stat")) else {
         return (target, false);

@@ -17,7 +17,7 @@ use crate::serve::CommandRequest;
 const PATIENCE: Duration = Duration::from_secs(5);
 
 impl Control {
-    /// Sends the request's `done` to `finished` once the command has taken effect.
+    /// Carries out a command, and sends the request's `done` to `finished` once it has taken effect.
     pub(super) fn handle_command(
         &mut self,
         CommandRequest { command, done }: CommandRequest,
@@ -49,7 +49,7 @@ impl Control {
             }
             Command::Status | Command::Taint { .. } => self.set_limits(),
         };
-        // The reply is the status, which must be made again once the change has been carried out.
+        // The reply is the status, which must be rebuilt once the change has been carried out.
         let (stored, finished) = (self.records.store.flush(), finished.clone());
         tokio::spawn(async move {
             let _ = timeout(PATIENCE, async { (limits_set.await, stored.await) }).await;
@@ -57,7 +57,7 @@ impl Control {
         });
     }
 
-    /// Reads the configuration again. A bad one changes nothing.
+    /// Reloads the configuration. An invalid configuration changes nothing.
     pub(super) fn reload(&mut self) {
         self.configuration.reload_error = None;
         let summary = match self.configuration.reread(&self.discovery.root) {
@@ -79,7 +79,7 @@ impl Control {
         self.records.store.audit(Record::new(Action::Reload, summary));
     }
 
-    /// Follows a pause that was begun or ended through a platform.
+    /// Pauses or resumes the agent if an operator has done so through a platform.
     pub(super) fn sync_platform_pause(&mut self) {
         if self.should_be_paused() != self.configuration.is_paused {
             self.apply_configuration();
@@ -91,8 +91,9 @@ impl Control {
         self.records.store.checkpoint.paused || self.discovery.platforms.is_paused()
     }
 
-    /// The scan updates the probes' marks before the reflex is told, so that nothing is held after
-    /// the reflex has let go. The result closes once the limits have been set.
+    /// Puts the configuration and the pause state into effect. The returned channel closes once the
+    /// limits have been set. The scan updates the probes' marks before the reflex is told, so that
+    /// the probe holds nothing after the reflex has released its holds.
     fn apply_configuration(&mut self) -> oneshot::Receiver<()> {
         let is_paused = self.should_be_paused();
         self.actuators.gate.set_paused(is_paused);
@@ -113,7 +114,7 @@ impl Control {
             .request(Request::Permit(Box::new(self.engine.permits(&self.configuration.rules))));
     }
 
-    /// Call after a change that a replay could not follow.
+    /// Makes the flight recorder start afresh. Call it after any change that a replay could not reproduce.
     pub(super) fn restart_recorder(&mut self) {
         self.pace.mark_active();
         self.record_passes();

@@ -13,7 +13,7 @@ use crate::model::status::Attributes;
 
 /// Where the configuration comes from.
 pub struct Source {
-    /// Called at each reload.
+    /// Reads the configuration. It is called at each reload.
     pub read: Box<dyn Fn() -> Result<(Config, Origin)>>,
     /// Notified when the file has changed.
     pub changed: Arc<Notify>,
@@ -23,7 +23,7 @@ pub struct Configuration {
     pub source: Source,
     pub origin: Origin,
     as_read: Config,
-    /// What a dry run or a pause leaves of it.
+    /// The configuration as it applies now. In a dry run or a pause, rules that may not act only observe.
     pub in_effect: Config,
     /// The part of `in_effect` that the engine takes.
     pub rules: RuleSettings,
@@ -50,7 +50,7 @@ impl Configuration {
         }
     }
 
-    /// Works out again what is in effect.
+    /// Recomputes the configuration that is in effect, and its rule settings.
     pub fn update(&mut self, is_paused: bool) {
         (self.in_effect, self.is_paused) = (self.as_read.in_effect(is_paused), is_paused);
         self.rules = self.in_effect.rules();

@@ -1,4 +1,5 @@
-//! Finding workloads, and arming them: journal first, then the probes' marks.
+//! Finding workloads, and arming them so that they can be held. The journal is written first, and
+//! then the probes' marks are set.
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
@@ -22,7 +23,8 @@ use crate::observe::probes::{Marks, Permits};
 use crate::platform::Platforms;
 use crate::sys;
 
-/// A plain host's cgroups change without an event only as processes come and go.
+/// The longest time between scans. On a host without another platform, the only changes that raise
+/// no inotify event are processes starting and exiting.
 const RESCAN: Duration = Duration::from_secs(10);
 const CHANGES: AddWatchFlags =
     AddWatchFlags::IN_CREATE.union(AddWatchFlags::IN_DELETE).union(AddWatchFlags::IN_MODIFY);
@@ -38,14 +40,14 @@ pub struct Arming {
 pub struct Discovery {
     pub root: Arc<Cgroup>,
     pub roster: Arc<Roster>,
-    /// Those that still hold. Each is logged when it first appears.
+    /// The warnings that still apply. Each is logged when it first appears.
     pub warnings: BTreeSet<String>,
-    /// Readable when something has changed where workloads are.
+    /// Becomes readable when a cgroup that may contain workloads has changed.
     pub changes: Arc<Inotify>,
-    /// `None` while the next tick must scan.
+    /// The time of the last scan, or `None` if the next tick must scan.
     scanned_at: Option<Moment>,
     watches: HashMap<CgroupId, WatchDescriptor>,
-    /// The latest, without its workloads and warnings.
+    /// The latest survey, without its workloads and warnings.
     pub survey: Survey,
     pub platforms: Platforms,
     pub arming: Arming,
@@ -73,8 +75,8 @@ impl Discovery {
         })
     }
 
-    /// Takes the news of changes, and returns whether a cgroup may have been born. Any other change
-    /// can wait for the next tick.
+    /// Drains the inotify events, and returns whether a cgroup may have been created. Any other
+    /// change can wait for the next tick.
     pub fn has_births(&mut self) -> bool {
         let birth = AddWatchFlags::IN_CREATE | AddWatchFlags::IN_Q_OVERFLOW;
         let events = std::iter::from_fn(|| self.changes.read_events().ok()).flatten();
@@ -83,7 +85,7 @@ impl Discovery {
         births > 0
     }
 
-    /// Nothing is known to have changed, and whatever does will raise an event.
+    /// Whether nothing is known to have changed since the last scan, and any change will raise an event.
     pub fn is_settled(&self) -> bool {
         self.scanned_at.is_some()
     }
@@ -95,7 +97,7 @@ impl Discovery {
     pub fn scan(&mut self, allowance: Allowance, marks: Option<&mut Marks>) {
         self.scanned_at = self.platforms.is_host_alone().then(sys::now);
         let mut survey = self.platforms.survey(&self.root);
-        // What was born below a branch before it was watched raised no event.
+        // A cgroup that was created before its parent was watched raised no event, so survey again.
         if self.watch(survey.branches.iter().chain(survey.roots.iter().map(|root| &root.cgroup))) {
             survey = self.platforms.survey(&self.root);
         }
@@ -112,7 +114,7 @@ impl Discovery {
         let mut warnings: BTreeSet<_> =
             survey.warnings.drain(..).chain(survey.refusals.drain(..)).collect();
         warnings.extend(self.arm(&mut roster, marks).into_iter().map(|error| format!("{error:#}")));
-        // Whatever is wrong may mend without an event.
+        // The cause of a warning may go away without an event, so scan again at the next tick.
         self.scanned_at.take_if(|_| !warnings.is_empty());
         for warning in warnings.difference(&self.warnings) {
             warn!("{warning}");
@@ -142,8 +144,8 @@ impl Discovery {
         [recorded, marked].into_iter().filter_map(Result::err).collect()
     }
 
-    /// Watches exactly these cgroups, and returns whether any is new. One that cannot be watched
-    /// is still scanned each second.
+    /// Watches exactly these cgroups, and returns whether any watch is new. A cgroup that cannot be
+    /// watched is still scanned each second.
     fn watch<'a>(&mut self, cgroups: impl Iterator<Item = &'a Arc<Cgroup>>) -> bool {
         let mut stale = std::mem::take(&mut self.watches);
         let mut any_new = false;

@@ -46,7 +46,7 @@ pub use start::{run, vet};
 const TICK: Duration = Duration::from_secs(1);
 /// When the page cache begins to fill quickly, the next tick comes this soon.
 const SURGE_TICK: Duration = Duration::from_millis(150);
-/// A storm of new cgroups gets at most one part in this many of the loop's time.
+/// Limits scanning to one part in this many of the loop's time, however fast cgroups are created.
 const SCAN_DUTY: u32 = 5;
 
 struct Control {
@@ -62,11 +62,11 @@ struct Control {
     pace: Pace,
 }
 
-/// What the loop waits on, beside its timer, the reflex and the cgroups.
+/// The channels and signals that the loop waits on, besides its timer, the reflex and the cgroups.
 struct Inbox {
     commands: mpsc::Receiver<CommandRequest>,
     platform_events: mpsc::UnboundedReceiver<PlatformEvent>,
-    /// A platform or the inspector has learned something that a new survey would show.
+    /// Notified when a platform or the inspector has learned something that a new survey would show.
     survey_is_stale: Arc<Notify>,
     hangup: Signal,
 }
@@ -96,7 +96,7 @@ impl Control {
                     if !self.tick(false)? {
                         continue;
                     }
-                    // Ticks that ran end to end would leave the servers and platforms no time.
+                    // Back-to-back ticks would leave no time for the servers and the platforms.
                     if began.elapsed() > TICK / 2 {
                         ticks.reset_after(began.elapsed());
                     }

@@ -1,4 +1,4 @@
-//! All that the control loop writes down or counts.
+//! Everything that the control loop records or counts.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -32,7 +32,7 @@ impl Records {
         }
     }
 
-    /// Passes the audit records that are new to the status and the recorder, and returns them.
+    /// Passes the new audit records to the status and the recorder, and returns them.
     pub fn take_new(&mut self) -> Vec<Record> {
         let records = std::mem::take(&mut self.store.unpublished);
         let brief = |record: &Record| Arc::new(Record { candidates: Vec::new(), ..record.clone() });

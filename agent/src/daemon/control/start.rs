@@ -1,4 +1,4 @@
-//! Starting and stopping the agent. Whatever can refuse does so before anything is changed.
+//! Starting and stopping the agent. Every check that can refuse a start runs before anything is changed.
 
 use std::fs::File;
 use std::sync::Arc;
@@ -40,7 +40,7 @@ use crate::sys::state_dir::{self, Lock, StateDir};
 const PATIENCE: Duration = Duration::from_secs(5);
 
 pub async fn run((config, origin): (Config, Origin), source: Source) -> Result<()> {
-    // At once, since its default action would end the agent.
+    // Handle SIGHUP first of all, since its default action would terminate the agent.
     let hangup = signal(SignalKind::hangup())?;
     if !config.dry_run {
         privileges::require_for_enforcing()?;
@@ -136,7 +136,7 @@ fn lock(config: &Config, dir: &StateDir, root: &Cgroup) -> Result<Vec<File>> {
     };
     let mut locks = vec![ours(dir.try_lock()?, &format!("with {}", dir.runtime.display()))?];
     if !config.dry_run && root.is_scoped() {
-        // The directory is all that agents in different containers are sure to share.
+        // The scope's cgroup directory is the only thing that agents in different containers surely share.
         let scope = File::open(root.handle_path())?;
         scope.try_lock().context("another Levee agent is already guarding this scope")?;
         locks.push(scope);
@@ -146,7 +146,7 @@ fn lock(config: &Config, dir: &StateDir, root: &Cgroup) -> Result<Vec<File>> {
     Ok(locks)
 }
 
-/// Returns a warning if anything is left.
+/// Audits the outcome of an undo. Returns a warning if work may still be stopped or throttled.
 fn audit_undo(undone: Result<Undone>, store: &mut Store) -> Option<String> {
     let records =
         undone.map(|undone| Record::of_undo(undone).into_iter().for_each(|it| store.audit(it)));
@@ -155,7 +155,7 @@ fn audit_undo(undone: Result<Undone>, store: &mut Store) -> Option<String> {
     Some(warning)
 }
 
-/// What has been started before the agent changes anything on the host.
+/// The parts of the agent that are started before it changes anything on the host.
 struct Parts {
     configuration: Configuration,
     gate: Gate,
@@ -170,7 +170,7 @@ fn arm(parts: Parts, dir: &StateDir) -> Result<Control> {
     let Parts { configuration, gate, root, mut platforms, store, survey_is_stale } = parts;
     let (config, checkpoint) = (&configuration.in_effect, &store.checkpoint);
     platforms.configure(config);
-    // The probe reports process ids of the host's namespace, which mean nothing in another.
+    // The probe reports PIDs of the host's PID namespace, which mean nothing in another.
     let can_resume = privileges::in_host_pid_namespace();
     let armed = !gate.is_dry_run() && can_resume;
     let mut probes = Probes::load(&config.probes, &root, armed);
@@ -219,12 +219,13 @@ fn disarm(mut control: Control, dir: &StateDir) -> Result<()> {
     let Control { observer, reflex, actuators, discovery, mut records, .. } = control;
     let released = reflex.stop(PATIENCE) & actuators.oom_priority.finish(PATIENCE);
     discovery.arming.journal.into_iter().for_each(|journal| journal.finish(PATIENCE));
-    // Throttles first: detaching a probe waits until every runnable task has had a time slice.
+    // Lift the throttles first, since detaching a probe waits until every runnable task has had a
+    // time slice.
     actuators.throttler.finish(PATIENCE);
     drop(observer.probes);
     let mut outcome = Ok(());
     if !actuators.gate.is_dry_run() {
-        // With nothing held, resuming could only wake what somebody else has stopped.
+        // If every hold was released, an undo could only resume processes that someone else has stopped.
         outcome = if released { state_dir::remove(&dir.journal()) } else { Ok(()) };
         audit_undo(journal::undo(dir), &mut records.store);
     }

@@ -60,7 +60,8 @@ impl Control {
             config_ok: configuration.reload_error.is_none(),
             taints: records.store.checkpoint.taints.clone(),
             memory: self.report.clone(),
-            // No scheduler tells a plain host what it has allocated, so the offer stands for that.
+            // A plain host has no scheduler to say what is allocated, so the offered capacity is
+            // used instead.
             gain: capacity.as_ref().map(|capacity| {
                 capacity.gain(self.discovery.survey.allocated.unwrap_or(capacity.offered))
             }),
@@ -92,7 +93,7 @@ impl Control {
         })
     }
 
-    /// What has turned out, since the start, to work less well than it should.
+    /// Returns warnings about protection that has turned out to be weaker than it was at the start.
     fn weaknesses(&self) -> impl Iterator<Item = String> {
         let is_demoted = self.reflex.had_real_time && !sys::is_real_time(self.reflex.thread_id);
         let demoted = "the reflex has lost its real-time priority, which this kernel allows only without the cpu controller";
@@ -104,7 +105,7 @@ impl Control {
     }
 }
 
-/// Those that an operator can do something about.
+/// Returns a warning for each kind of lost data that an operator can do something about.
 fn losses(totals: &Totals) -> impl Iterator<Item = String> {
     let warning = |(kind, _): (&String, _)| match kind.as_str() {
         "counter" => Some(format!(

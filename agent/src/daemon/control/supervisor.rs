@@ -3,6 +3,6 @@
 use sd_notify::NotifyState;
 
 pub fn tell(state: NotifyState<'_>) {
-    // If it cannot be told, it restarts the agent, and says why itself.
+    // If systemd cannot be notified, it restarts the agent and logs the reason itself.
     let _ = sd_notify::notify(&[state]);
 }

@@ -20,12 +20,12 @@ use crate::model::status::Totals;
 use crate::observe::oom::Kills;
 use crate::sys;
 
-/// Holds can come many times a second, so each workload's are recorded at most this often.
+/// The least time between two records of holds on one workload. Holds can occur many times a second.
 const HOLD_RECORD_GAP: Duration = Duration::from_secs(10);
 /// A refusal to evict one workload is recorded at most this often.
 const REFUSAL_RECORD_GAP: Duration = Duration::from_secs(60);
 const MAX_DISK_HEAVY: usize = 32;
-/// Long enough for a daily job to be known when it comes again.
+/// How long a job stays listed as disk-heavy. It is long enough to cover a daily job's next run.
 const DISK_HEAVY_FOR: Duration = Duration::from_secs(48 * 3600);
 
 #[derive(Default)]
@@ -53,12 +53,13 @@ impl RecordLimiter {
 
 pub struct Noted {
     pub record: Record,
-    /// Set if what happened calls for the OOM taint.
+    /// The cause for the OOM taint, if the event calls for that taint.
     pub oom_cause: Option<Cause>,
 }
 
 impl Tally {
-    /// Counts the tick, and the offline workloads that have begun, which the eviction rate is a share of.
+    /// Counts the tick, and any offline workloads that have started. Their total is the denominator
+    /// of the eviction rate.
     pub fn note_tick(&mut self, snapshot: &Snapshot) {
         let running: FxHashSet<_> = snapshot.running_offline().map(|it| it.workload.id).collect();
         self.totals.ticks += 1;
@@ -82,7 +83,7 @@ impl Tally {
         }
     }
 
-    /// Returns `None` for an event that gets no record.
+    /// Counts a reflex event and makes its audit record. Returns `None` for an event that gets no record.
     pub fn note(
         &mut self,
         event: Event,
@@ -208,7 +209,7 @@ impl Tally {
         Record::of_notice(notice, mode)
     }
 
-    /// For kills that were seen without the probe.
+    /// Counts and records kernel OOM kills that were detected without the `oom` probe.
     pub fn note_kills(&mut self, Kills { count, shared }: Kills) -> Noted {
         self.totals.kernel_oom_kills += count;
         self.totals.node_oom_kills += if shared { count } else { 0 };

@@ -25,24 +25,24 @@ use crate::observe::probes::Totals;
 use crate::record::flight::{Decision, TickRecord};
 use crate::sys;
 
-/// The agent gives up after this many ticks without a pass of the reflex. They are counted rather
-/// than timed, so that a stop of the whole process is not mistaken for that.
+/// The agent exits after this many ticks without a pass of the reflex. It counts ticks rather than
+/// time, so that a stop of the whole process is not mistaken for a hung reflex.
 const MAX_SILENT_TICKS: u32 = 15;
 
-/// When the next tick is needed.
+/// The state that decides when the next tick is needed.
 #[derive(Default)]
 pub struct Pace {
     idle: idle::State,
-    /// The ticks that have been skipped since the last one, because the node was idle.
+    /// The number of ticks that have been skipped since the last full one, because the node was idle.
     skipped_ticks: u32,
-    /// The ticks since the reflex last reported.
+    /// The number of ticks since the reflex last reported.
     pub silent_ticks: u32,
     /// The page cache has begun to fill quickly, so the next tick should come early.
     pub is_cache_surging: bool,
 }
 
 impl Pace {
-    /// Ends an idle spell, for something that the probes' totals do not show.
+    /// Ends the loop's rest. Call it for activity that the probes' totals do not show.
     pub fn mark_active(&mut self) {
         self.idle.mark_active(sys::now());
     }
@@ -100,7 +100,7 @@ impl Control {
             && !self.records.recorder.is_recording()
     }
 
-    /// Takes a new snapshot, tells whatever else needs it, and returns the snapshot before.
+    /// Takes a new snapshot, passes it to the parts that need it, and returns the previous snapshot.
     fn observe(
         &mut self,
         totals: Totals,
@@ -257,7 +257,8 @@ impl Control {
         records.into_iter().for_each(|record| store.audit(record));
     }
 
-    /// Gives the throttler all the limits that should be in force. The result closes once they are.
+    /// Gives the throttler all the limits that should be in force. The returned channel closes once
+    /// they have been set.
     pub(super) fn set_limits(&mut self) -> oneshot::Receiver<()> {
         self.audit_attempted_throttles();
         let (roster, settings) = (&self.discovery.roster, &self.configuration.rules);
@@ -276,7 +277,7 @@ impl Control {
         self.actuators.set_limits(wanted, roster)
     }
 
-    /// A throttle is audited only once the throttler has said whether it was set.
+    /// Audits new throttles. Each is audited only once the throttler has reported whether it was set.
     pub(super) fn audit_attempted_throttles(&mut self) {
         for AttemptedThrottle { throttle, case, failure } in
             self.actuators.take_attempted_throttles()

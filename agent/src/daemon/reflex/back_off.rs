@@ -1,6 +1,7 @@
 //! Keeping a job frozen while it backs off, without getting in its supervisor's way.
 //!
-//! Kubernetes and YARN move or delay an evicted job themselves, so this is for the host's alone.
+//! Kubernetes and YARN move or delay an evicted job themselves, so this applies only to workloads
+//! of the host platform.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -15,7 +16,8 @@ use crate::act::freezer::Freezer;
 use crate::model::roster::{Member, Roster};
 use crate::model::status::BackingOff;
 
-/// How soon a job that may have to wait is noticed, and how often one that waits is looked at.
+/// How often to check whether a job that may have to back off has restarted. `LOOK_AT_FROZEN` is
+/// the interval while every watched run is frozen or exempt.
 const LOOK_FOR_RETURN: Duration = Duration::from_millis(20);
 const LOOK_AT_FROZEN: Duration = Duration::from_millis(200);
 const MAX_PROCESSES: usize = 64;
@@ -24,11 +26,13 @@ const END_SIGNALS: [Signal; 4] = [Signal::SIGTERM, Signal::SIGINT, Signal::SIGHU
 /// One run of a job that is being watched.
 #[derive(Default)]
 struct Run {
-    /// The least shared memory that it has been seen with.
+    /// The least shared memory that this run has been seen to use.
     least_shared: Option<Bytes>,
-    /// It began before the eviction, or has been asked to end, and so is left alone.
+    /// Whether the run is exempt from the back-off, because it began before the eviction or has
+    /// been asked to exit.
     is_excused: bool,
-    /// While it back_off: why, and the processes that its supervisor had started by then.
+    /// While the run is backing off: the reason, and the PIDs that its supervisor had started when
+    /// it was frozen.
     waiting: Option<(BackingOff, BTreeSet<i32>)>,
 }
 
@@ -36,14 +40,15 @@ struct Run {
 pub struct BackOffWatch {
     pub rule: Backoff,
     runs: BTreeMap<CgroupId, Run>,
-    /// `None` while there is nothing to watch.
+    /// The time of the next check, or `None` while there is nothing to watch.
     next_look: Option<Moment>,
-    /// A run has been stopped from adding to its leftovers since this was last cleared.
+    /// Set when a run has been frozen to stop it adding to its job's leftover shared memory. The
+    /// next pass clears it.
     pub has_left_memory: bool,
 }
 
 impl BackOffWatch {
-    /// Call when `victim` has been killed for its own growth.
+    /// Starts watching the job of `victim`. Call it when the victim has been killed for its own growth.
     pub fn note_eviction(&mut self, victim: &Member, roster: &Roster, now: Moment) {
         let (job, id) = (victim.workload.job(), victim.workload.id);
         self.rule.note_eviction(job, now);
@@ -65,8 +70,8 @@ impl BackOffWatch {
         self.runs.values().filter_map(|run| Some(run.waiting.as_ref()?.0.clone())).collect()
     }
 
-    /// Freezes and thaws as the rule says, but only what `is_open` accepts. Returns whether a wait
-    /// has begun or ended.
+    /// Freezes and thaws workloads as the back-off rule says, but freezes only those that `is_open`
+    /// accepts. Returns whether a back-off has begun or ended.
     pub fn step(
         &mut self,
         roster: &Roster,
@@ -119,7 +124,7 @@ impl BackOffWatch {
         let earlier = run.waiting.take();
         let Some(wait) = wait else { return freezer.end_back_off(id) };
 
-        // It is frozen first, since looking at it takes longer than it needs to do harm.
+        // Freeze the run first, since it could do harm in less time than it takes to inspect its processes.
         if earlier.is_none() && !freezer.begin_back_off(member) {
             return freezer.end_back_off(id);
         }
@@ -142,13 +147,14 @@ impl BackOffWatch {
     }
 }
 
-/// What a frozen workload's processes show of its supervisor's wishes.
+/// What the processes of a frozen workload reveal about what its supervisor is trying to do.
 #[derive(Default)]
 struct Processes {
-    /// Those whose parent is outside the workload. A new one is a command such as `ExecStop=`,
-    /// which must be let run.
+    /// The processes whose parent is outside the workload. A new one is a command such as
+    /// `ExecStop=`, which must be allowed to run.
     spawned: BTreeSet<i32>,
-    /// One of those has yet to exec, and its parent sleeps until it has. systemd would hang so.
+    /// Whether a process in `spawned` has yet to exec, while its parent sleeps until it does.
+    /// Keeping it frozen would hang systemd.
     blocks_its_parent: bool,
     is_asked_to_end: bool,
 }
@@ -157,7 +163,7 @@ impl Processes {
     fn of(member: &Member) -> Self {
         let end_signals: u64 = END_SIGNALS.into_iter().map(|it| 1 << (it as u64 - 1)).sum();
         let (pids, mut seen) = (member.cgroup.pids().unwrap_or_default(), Self::default());
-        // The newest have the highest ids, unless those have just wrapped around.
+        // The newest processes have the highest PIDs, unless PIDs have just wrapped around.
         for process in pids.iter().rev().take(MAX_PROCESSES).flat_map(|pid| Process::new(*pid)) {
             let (Ok(stat), Ok(status)) = (process.stat(), process.status()) else { continue };
             seen.is_asked_to_end |= (status.shdpnd | status.sigpnd) & end_signals != 0;

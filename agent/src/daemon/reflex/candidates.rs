@@ -13,25 +13,25 @@ use crate::model::roster::Member;
 use crate::observe::swap;
 use crate::record::flight::PoolKind;
 
-/// A workload that has charged within this time may still be growing.
+/// A workload that has allocated memory within this time may still be growing.
 const ACTIVE: Duration = Duration::from_secs(1);
-/// A victim that is this much smaller than was recalled sends the choice back.
+/// If a victim turns out to be this much smaller than its cached size, the victims are chosen again.
 const SHRINKAGE: Bytes = Bytes::mib(1);
 
 /// One offline workload that has processes.
 pub struct Measured {
     pub member: Member,
-    /// As its cgroup counts it.
+    /// The workload's memory usage, as its cgroup counts it.
     usage: Option<Usage>,
     swapped: Bytes,
-    /// Its figures are those of the last tick.
+    /// Whether the figures come from the usage cache, and so date from the last tick.
     is_recalled: bool,
     is_held: bool,
     is_active: bool,
 }
 
 impl Measured {
-    /// Whether it is no longer what it was taken for.
+    /// Whether the workload has exited or shrunk since its cached figures were measured.
     pub fn has_shrunk(&self) -> bool {
         let size = |usage: Option<Usage>| usage.map(|it| it.total());
         self.is_recalled
@@ -47,7 +47,7 @@ impl Measured {
     }
 }
 
-/// The pool that is short.
+/// A pool that is short of memory, with what the current pass knows about it.
 pub struct Shortage<'a> {
     pub pool_state: &'a PoolState,
     pub measurement: &'a Measurement,
@@ -57,7 +57,7 @@ pub struct Shortage<'a> {
 }
 
 impl MemoryGuard {
-    /// The workloads that draw on the pool and are not victims already.
+    /// Measures the offline workloads that draw on the pool and are not victims already.
     pub(super) fn measure_offline(
         &mut self,
         pool_state: &PoolState,
@@ -65,7 +65,8 @@ impl MemoryGuard {
     ) -> (Vec<Measured>, Swap) {
         let (mut measured, swap) = (Vec::new(), swap::read());
         for member in self.roster.offline_now() {
-            // With thousands of workloads this takes far longer than a grower may be left running.
+            // With thousands of workloads, this loop takes far longer than a growing one may be
+            // left running.
             self.freeze_what_is_asked();
             if member.cgroup.path().starts_with(pool_state.path())
                 && !self.evictor.ledger.excludes(member.workload.id, self.settings.mode)
@@ -102,7 +103,7 @@ impl MemoryGuard {
         })
     }
 
-    /// Whether work that would go on growing waits at this line.
+    /// Whether a workload that would go on growing is held at this line.
     pub(super) fn is_holding_a_grower_at(&self, line: u32) -> bool {
         let mut held: Vec<_> =
             self.held().filter(|(_, at)| *at == line).map(|(id, _)| id).collect();
@@ -134,7 +135,7 @@ impl MemoryGuard {
         let Shortage { pool_state, round, overrunning, .. } = shortage;
         let (history, least) = (&self.usage_cache.history, self.machine.least_growth());
         let readings: Vec<_> = measured.iter().map(Measured::reading).collect();
-        // A mapping is committed with no growth at all.
+        // A new mapping adds to the committed total without any growth in memory use.
         let pinned = round
             .reading
             .filter(|_| pool_state.kind() != PoolKind::Commit)
@@ -169,7 +170,7 @@ impl MemoryGuard {
         (candidates, evidence)
     }
 
-    /// What its end would give back to this pool.
+    /// Returns the memory that killing the workload would give back to this pool.
     fn usage_in_pool(&self, one: &Measured, swap: Swap, shortage: &Shortage<'_>) -> Option<Usage> {
         let (cgroup, kind) = (&one.member.cgroup, shortage.pool_state.kind());
         let protected = shortage.measurement.protected;
@@ -198,7 +199,8 @@ impl MemoryGuard {
         matches!(kind, PoolKind::Node | PoolKind::Numa) && self.roster.scope.is_none()
     }
 
-    /// Known for the whole host alone: all that counts against a cgroup's limit is charged.
+    /// Returns the memory in use that no process, cgroup kernel charge or zram accounts for. It is known
+    /// only for the host's RAM, since everything that counts against a cgroup's limit is charged.
     fn unaccounted(
         &self,
         swap: Swap,

@@ -7,13 +7,14 @@ use levee_common::{Line, MAX_NUMA_NODES, WAKE_GAP};
 use levee_policies::memory::Alerts;
 use levee_policies::units::{Bytes, Headroom, Moment, Percent};
 
-/// How long the share of charges that cannot be held is averaged over, at the least.
+/// The shortest time over which the share of charges that cannot be held is averaged.
 const SHARE_WINDOW: Duration = Duration::from_millis(100);
 
-/// Work that only churns wakes the reflex no sooner than this after a grant.
+/// Work that allocates and frees without growing wakes the reflex no sooner than this after a grant.
 const QUIET: Duration = Duration::from_millis(125);
 
-/// A line's totals. Taken before measuring, so that charges made meanwhile count against the grant.
+/// The bytes that have been charged on a line so far. They are read before the pool is measured, so
+/// that charges made during the measurement count against the grant.
 #[derive(Clone, Copy, Default)]
 pub struct Spent {
     pub all: u64,
@@ -27,12 +28,13 @@ impl Spent {
     }
 }
 
-/// Remembers two earlier readings, the older of which spans at least the window.
+/// Two earlier readings of a line's totals. The older one is at least `SHARE_WINDOW` old.
 #[derive(Default)]
 pub struct SpendingHistory([Spent; 2]);
 
 impl SpendingHistory {
-    /// With no charges at all, whatever growth there is cannot be held.
+    /// Returns the share of recent charges that came from work that cannot be held. With no charges
+    /// at all it is 100%, since any growth is then out of the probe's reach.
     pub fn unholdable(&mut self, spent: Spent) -> Percent {
         if spent.at.since(self.0[1].at) >= SHARE_WINDOW {
             self.0 = [self.0[1], spent];
@@ -48,7 +50,7 @@ pub struct Grant {
     /// The pool's pinned memory when `credit` was measured.
     pub pinned: Bytes,
     pub alerts: Alerts,
-    /// How far past the line the probe's last resort lies.
+    /// How far past the line the pool may go before the probe kills a process as a last resort.
     pub overrun: Bytes,
 }
 
@@ -69,7 +71,7 @@ pub fn grant(line: &Line, spent: Spent, Grant { credit, pinned, alerts, overrun 
     line.active.store(1, Release);
 }
 
-/// Tells the probe whose counters to check. Of more NUMA nodes than fit, it checks none.
+/// Tells the probe which NUMA nodes' counters to check. If the nodes do not all fit, it checks none.
 pub fn set_numa_nodes(line: &Line, nodes: &[u32]) {
     let pack =
         |packed: u64, node: &u32| Some(packed << 8 | u64::from(u8::try_from(node + 1).ok()?));

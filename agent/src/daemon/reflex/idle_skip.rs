@@ -1,4 +1,4 @@
-//! Leaving out a pass of the timer where nothing has moved, since each has to read `/proc/zoneinfo`.
+//! Skipping a timer pass when nothing has changed, since each pass has to read `/proc/zoneinfo`.
 
 use std::time::Duration;
 
@@ -9,10 +9,10 @@ use super::FASTEST_GROWTH;
 use crate::observe::node;
 
 const LONGEST: Duration = Duration::from_secs(2);
-/// Nearer the line than this, the slope needs every reading.
+/// No pass is skipped with less credit than this, since the growth rate near the line needs every reading.
 const FAR: Bytes = Bytes::mib(512);
 
-/// The node as a pass found it.
+/// The node's state at the last pass, for deciding whether the next passes can be skipped.
 pub struct IdlePassSkip {
     at: Moment,
     spent: u64,
@@ -20,9 +20,9 @@ pub struct IdlePassSkip {
 }
 
 impl IdlePassSkip {
-    /// `None` unless a shortage would show in the node's `spent` credit or its free memory. Locking
-    /// cached files shows in neither, so it must be too slow to matter, or the reserve must be
-    /// covered by free memory alone.
+    /// Returns `None` unless any shortage would show in the node's `spent` credit or its free
+    /// memory. Locking cached files shows in neither. So either the credit must outlast the fastest
+    /// growth, or free memory alone must cover the reserve (`is_covered`).
     pub fn of(at: Moment, spent: u64, credit: Bytes, is_covered: bool) -> Option<Self> {
         let is_safe =
             credit >= if is_covered { FAR } else { FASTEST_GROWTH.times(LONGEST.as_secs_f64()) };

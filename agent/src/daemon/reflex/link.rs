@@ -21,7 +21,7 @@ use crate::model::status::{BackingOff, PoolStatus, Report};
 use crate::observe::inspector::SharedMemories;
 use crate::record::flight::Pass;
 
-/// About a third of a megabyte.
+/// The most candidates that may be queued for the flight recorder. They take about a third of a megabyte.
 const MAX_QUEUED_CANDIDATES: usize = 4096;
 
 pub enum Request {
@@ -47,34 +47,35 @@ pub enum Request {
 pub enum Event {
     /// The victim's platform is to be asked. An urgent eviction waits only briefly for the answer.
     Asking(Box<Eviction>),
-    /// A graceful one is only entered: the control loop asks the victim to leave.
+    /// An eviction has begun. The reflex only registers a graceful one, and the control loop then
+    /// asks the victim to exit.
     Evicted {
         eviction: Box<Eviction>,
-        /// From the probe's alarm to the kill, where an alarm began it.
+        /// The time from the probe's alarm to the kill, if an alarm led to the eviction.
         reaction: Option<Duration>,
-        /// The victim's platform has a say, and so has been asked.
+        /// Whether the victim's platform has a say in evictions, and so has been asked.
         asked: bool,
         failure: Option<std::io::Error>,
     },
-    /// The platform has evicted a victim that Levee has no more grounds to signal.
+    /// The platform has evicted a victim that Levee no longer has grounds to signal.
     LeftToPlatform(Box<Eviction>),
-    /// The platform did not let a victim go.
+    /// The platform has refused an eviction.
     Refused {
         eviction: Box<Eviction>,
         reason: String,
     },
     OverBudget(Box<Eviction>),
-    /// A victim that was leaving has been killed by a memory rule.
+    /// A memory rule has killed a victim that was still in its grace period.
     Hastened {
         eviction: Box<Eviction>,
         failure: Option<std::io::Error>,
     },
-    /// One has been killed at the end of its grace.
+    /// A victim has been killed at the end of its grace period.
     Overdue {
         workload: Name,
         failure: Option<std::io::Error>,
     },
-    /// A victim has outlived its deadline.
+    /// A killed victim still has processes after its deadline.
     Stuck(Name),
     NoRelief(Box<Case>),
     /// A DropOff has begun or ended.
@@ -88,13 +89,13 @@ pub enum Event {
         workload: CgroupId,
         pid: u32,
     },
-    /// A run of a job has begun to wait.
+    /// A run of a job has been frozen for a back-off.
     BackingOff(Box<BackingOff>),
-    /// A victim has gone, and this much of its memory has not come back.
+    /// A victim has exited, and `left` bytes of its memory have not been freed.
     LeftBehind {
         workload: Workload,
         left: Bytes,
-        /// More was counted on than has come back.
+        /// Whether less memory was freed than the rule had expected.
         is_surprise: bool,
     },
     /// A process of this workload lacks the highest `oom_score_adj`.
@@ -105,21 +106,22 @@ pub enum Event {
 }
 
 pub struct Link {
-    /// Only the newest of each of these matters.
+    /// The newest roster. This queue and the three after it each keep only their newest value.
     pub(super) roster: ArrayQueue<Arc<Roster>>,
     pub(super) usage_cache: ArrayQueue<UsageCache>,
     pub(super) report: ArrayQueue<Report>,
     pub(super) shared_memories: ArrayQueue<SharedMemories>,
-    /// None may be lost. The agent gives up on a reflex that has stopped taking them.
+    /// The control loop's requests. The queue is unbounded, because none may be lost. The agent
+    /// exits if the reflex stops taking them.
     pub(super) requests: SegQueue<Request>,
     pub(super) stop: AtomicBool,
     pub(super) to_reflex: EventFd,
     events: ArrayQueue<Event>,
-    /// For the flight recorder, with the candidates that they have between them.
+    /// The total number of candidates in `passes`, which are queued for the flight recorder.
     queued_candidates: AtomicUsize,
     passes: ArrayQueue<Box<(Pass, Outcome)>>,
     dropped_events: AtomicU64,
-    /// Readable while there may be events.
+    /// Wakes the control loop. It is readable while there may be events.
     pub to_control: EventFd,
 }
 
@@ -170,7 +172,8 @@ impl Link {
         Some((pass, outcome))
     }
 
-    /// A replay can do without a pass that decided nothing, so those are the first to be left out.
+    /// Queues a pass for the flight recorder. Passes that decided nothing are dropped first, since
+    /// a replay can do without them.
     pub(super) fn record(&self, pass: Pass, outcome: &Outcome) {
         let (count, queued) = (pass.candidate_count(), &self.queued_candidates);
         let is_idle = outcome.evictions.is_empty() && outcome.report.is_none();
@@ -183,7 +186,7 @@ impl Link {
         }
     }
 
-    /// `None` if the reflex has made no pass since the last call.
+    /// Returns the latest report, or `None` if the reflex has made no pass since the last call.
     pub fn new_report(&self) -> Option<Report> {
         self.report.pop()
     }
@@ -204,6 +207,6 @@ impl Link {
 }
 
 pub(super) fn ring(bell: &EventFd) {
-    // It fails only if it is ringing already.
+    // The write fails only if the eventfd is readable already.
     let _ = bell.write(1);
 }

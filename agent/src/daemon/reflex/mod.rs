@@ -46,20 +46,21 @@ use crate::sys;
 pub use link::{Event, Link, Request};
 pub use usage_cache::UsageCache;
 
-/// The timer assumes that memory can go this fast each second without the probe seeing it.
+/// The most memory that the timer assumes can be taken in one second without the probe seeing it.
 const FASTEST_GROWTH: Bytes = Bytes::mib(4096);
 const LONGEST_SLEEP: Duration = Duration::from_millis(500);
-/// Near the line, the timer catches only what is not charged; without the probe, everything.
+/// The shortest timer interval while the probe runs. The timer then only has to catch memory that
+/// is not charged. Without the probe it has to catch everything, and `SHORTEST_POLL` applies.
 const SHORTEST_SLEEP: Duration = Duration::from_millis(125);
 const SHORTEST_POLL: Duration = Duration::from_millis(10);
-/// While work is held or a victim is dying.
+/// The timer interval while work is held or a killed victim has yet to exit.
 const BUSY_SLEEP: Duration = Duration::from_millis(5);
 
 pub struct Reflex {
     pub link: Arc<Link>,
     /// The kernel's id of the thread.
     pub thread_id: Pid,
-    /// It began at real-time priority.
+    /// Whether the thread had real-time priority when it started.
     pub had_real_time: bool,
     thread: JoinHandle<bool>,
 }
@@ -143,7 +144,8 @@ impl Reflex {
         self.thread.is_finished()
     }
 
-    /// Disarms the lines and resumes what is held. Returns false unless all of that is known done.
+    /// Stops the thread, which disarms the lines and resumes held work. Returns true only if all of
+    /// that is known to have been done.
     pub fn stop(self, patience: Duration) -> bool {
         self.link.stop.store(true, Relaxed);
         link::ring(&self.link.to_reflex);
@@ -160,7 +162,7 @@ struct Thread {
     alarms: Option<RingBuf<MapData>>,
     wakeups: u64,
     passes: u64,
-    /// In seconds, added up.
+    /// The sum of the latencies of all passes, in seconds.
     latency: f64,
     worst: Worst,
 }
@@ -178,13 +180,14 @@ impl Thread {
         self.disarm()
     }
 
-    /// `due` is when the timer would have called for it.
+    /// Handles the pending alarms and requests, runs a pass, and reports it. `due` is when the
+    /// timer would have started the pass.
     fn turn(&mut self, due: Moment) {
         let (link, began) = (self.guard.link.clone(), sys::now());
         if let Some(roster) = link.roster.pop() {
             self.guard.set_roster(roster);
         }
-        // Before anything slow, since a grower runs on until then.
+        // Freeze before doing anything slow, since a growing workload keeps running until then.
         self.guard.freeze_what_is_asked();
         if let Some(found) = link.shared_memories.pop() {
             self.guard.shared_memories = found;
@@ -215,7 +218,7 @@ impl Thread {
         }
     }
 
-    /// Returns the time of the earliest wake-up.
+    /// Handles the probes' pending alarms, and returns the time of the earliest wake-up among them.
     fn take_alarms(&mut self) -> Option<Moment> {
         let mut earliest = None;
         while let Some(alarm) = self.alarms.as_mut()?.next().and_then(|it| sys::alarm_from(&it)) {
@@ -262,8 +265,8 @@ impl Thread {
         }
     }
 
-    /// Returns when its timer was to end, and whether anything else ended the wait. Meanwhile it
-    /// watches the jobs that back off, which costs far less than a pass.
+    /// Waits until the next pass is needed. Returns when the timer was due, and whether something else
+    /// ended the wait. Meanwhile it checks the jobs that are backing off, which costs far less than a pass.
     fn wait(&mut self) -> (Moment, bool) {
         let due = Moment(sys::now().0 + self.sleep().as_nanos() as u64);
         while let Some(look) = self.guard.back_off.next_look().filter(|look| *look < due) {
@@ -274,7 +277,7 @@ impl Thread {
         (due, self.is_called_by(due))
     }
 
-    /// BackOffWatch for an alarm or a message, but no longer than until `deadline`.
+    /// Waits until `deadline` for an alarm or a message, and returns whether the wait ended early.
     fn is_called_by(&self, deadline: Moment) -> bool {
         let bell = &self.guard.link.to_reflex;
         let sources = [Some(bell.as_fd()), self.alarms.as_ref().map(AsFd::as_fd)];
@@ -290,7 +293,8 @@ impl Thread {
         was_called
     }
 
-    /// Shorter as headroom shrinks, since some memory is taken without a charge.
+    /// Returns the time until the next timer pass. It shrinks with the headroom, since some memory
+    /// is taken without a charge.
     fn sleep(&self) -> Duration {
         let guard = &self.guard;
         if guard.held().next().is_some() || guard.evictor.ledger.pending(|_| true).dying > 0 {
@@ -304,12 +308,12 @@ impl Thread {
             .clamp(shortest, longest)
     }
 
-    /// Returns whether nothing is held any more.
+    /// Disarms the lines and releases every hold. Returns whether nothing is held any more.
     fn disarm(mut self) -> bool {
         self.guard.kernel.iter().flat_map(|kernel| kernel.lines.all()).for_each(credit::withdraw);
         (0..50).any(|_| {
-            // A probe that was past its check when the lines went still leaves a mark, and a
-            // wrapper takes a moment to stop itself.
+            // A probe that had passed its check when the lines were withdrawn can still add a hold,
+            // and a wrapper process takes a moment to stop itself.
             thread::sleep(4 * BUSY_SLEEP);
             self.guard.release_everything()
         })

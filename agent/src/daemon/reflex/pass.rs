@@ -34,11 +34,11 @@ use crate::observe::node::NodeMemory;
 use crate::record::flight::{Pass, PoolKind};
 use crate::sys::{self, MappedLines};
 
-/// The memory probe's side of the line.
+/// The memory probe's BPF maps, through which the reflex sets the lines and reads the counters.
 pub struct Kernel {
     pub lines: MappedLines,
     pub counters: HashMap<MapData, u64, Counters>,
-    /// False where processes could be stopped but not resumed.
+    /// Whether the probe may hold work. It is false if the agent could not resume a stopped process.
     pub can_hold: bool,
 }
 
@@ -71,7 +71,7 @@ pub struct Round {
     alarm: Option<Moment>,
     pub reading: Option<Reading>,
     departures: Vec<Departure>,
-    /// A job that backs off has just been stopped from adding to what it left behind.
+    /// Whether a job has just been frozen to stop it adding to the shared memory that it left behind.
     has_left_memory: bool,
     reclaim_fails: bool,
 }
@@ -98,7 +98,8 @@ impl MemoryGuard {
         self.roster = roster;
     }
 
-    /// `alarm` is when the probe asked for this pass, if it did.
+    /// Guards every pool once, and returns the report. `alarm` is when the probe asked for this
+    /// pass, if it did.
     pub fn pass(&mut self, alarm: Option<Moment>) -> Report {
         let (now, stops_made) = (sys::now(), self.stops_made());
         self.holds.refresh();
@@ -109,15 +110,15 @@ impl MemoryGuard {
         let uncounted = self.line(NODE_LINE).map_or(0, |line| line.uncounted.load(Relaxed));
         self.uncounted_charges.note(uncounted, now);
         self.evictor.end_waits(None);
-        // Victims are read before the node. What they return in between then counts twice, which
-        // delays an eviction by one pass; the other order would cause a needless one.
+        // Victims are read before the node. Memory that they free in between then counts twice,
+        // which delays an eviction by one pass. The other order would cause a needless eviction.
         let departures = self.evictor.follow(self.settings.return_deadline.0, now);
         self.keep_jobs_waiting(&departures, now);
         let spent: [_; MAX_LINES as usize] =
             std::array::from_fn(|index| self.line(index as u32).map(|line| Spent::of(line, now)));
         let reading = self.read_node(false);
         let failed_at = self.line(NODE_LINE).map_or(0, |it| it.reclaim_failed_at.load(Relaxed));
-        // NUMA nodes that are at their reserve explain a failure, and their own pool answers it.
+        // NUMA nodes that are at their reserve explain a reclaim failure, and their own pool deals with it.
         let is_confined =
             self.pools.iter().any(|it| it.kind() == PoolKind::Numa && it.dropping_off);
         let is_failing = |it: Reading| self.reclaim.is_failing(&it.host, Moment(failed_at), now);
@@ -179,17 +180,18 @@ impl MemoryGuard {
         Some(Reading { host, node, protected: protected.unwrap_or_default() })
     }
 
-    /// The least of any pool.
+    /// Returns the smallest credit of any pool.
     pub fn credit(&self) -> Bytes {
         self.pools.iter().filter_map(|pool| pool.credit).min().unwrap_or_default().surplus()
     }
 
-    /// One call can commit any amount, with no charge.
+    /// Whether the commit limit is among the guarded pools. The probe cannot watch that pool, since
+    /// one system call can commit any amount without a charge.
     pub fn guards_commit(&self) -> bool {
         self.pools.iter().any(|pool| pool.kind() == PoolKind::Commit)
     }
 
-    /// Whether a pass would find all as the last one did.
+    /// Whether a pass can be skipped, because it would find nothing changed since the last one.
     pub fn may_skip_pass(&self) -> bool {
         let known = self.idle_skip.as_ref().zip(self.line(NODE_LINE));
         known.is_some_and(|(still, line)| still.lasts(line.spent.load(Relaxed), sys::now()))
@@ -198,7 +200,7 @@ impl MemoryGuard {
             && self.evictor.ledger.victims().is_empty()
     }
 
-    /// Runs the rules for one pool, acts, and grants its credit. `None` if it cannot be read.
+    /// Runs the rules for one pool, acts, and grants its credit. Returns `None` if the pool cannot be read.
     fn guard_pool(
         &mut self,
         pool_state: &mut PoolState,
@@ -230,8 +232,8 @@ impl MemoryGuard {
         let crowded = self.discount_offline_cache(pool_state, &mut measurement, alerts);
         let pool = measurement.pool.clone();
 
-        // A platform's measure jumps as cache becomes active, and the committed total with each
-        // mapping, so their slopes foretell nothing.
+        // A platform's working set jumps as cache becomes active, and the committed total jumps
+        // with each mapping, so their growth rates predict nothing.
         let unholdable = match kind {
             PoolKind::Threshold | PoolKind::Commit => Some(Percent(0.0)),
             _ => spent.filter(|_| can_hold).map(|spent| pool_state.spending.unholdable(spent)),
@@ -271,7 +273,7 @@ impl MemoryGuard {
             }
         }
         let is_asking = self.evictor.is_awaiting_platform_within(&path);
-        // Ahead of the probe's last resort.
+        // Stop waiting for the platform before the probe would kill as a last resort.
         let is_out_of_hand =
             !overrunning.is_empty() && pool.headroom().deficit() >= overrun.times(0.5);
         if pool_state.memory.has_waited_enough(&self.settings, &pool, is_asking) || is_out_of_hand {
@@ -304,8 +306,9 @@ impl MemoryGuard {
         kind == PoolKind::Node && self.roster.scope.is_none()
     }
 
-    /// An eviction would not give offline work's cache back to a platform's threshold, so the cache
-    /// rule sees to that. Returns the pool as it was, if that cache has brought it to its reserve.
+    /// Counts offline work's active page cache as available in a platform's threshold pool. An
+    /// eviction would not give that cache back, so the cache rule deals with it instead. Returns
+    /// the pool as it was measured, if it had reached its reserve with that cache counted as used.
     fn discount_offline_cache(
         &self,
         pool_state: &mut PoolState,
@@ -323,8 +326,8 @@ impl MemoryGuard {
         Some(crowded)
     }
 
-    /// How full any pool but the node's or a cgroup's is says nothing of the room for more work,
-    /// so only its reserve is a DropOff.
+    /// Runs the DropOff rule for a pool. Only the node and cgroup limits show how much room there
+    /// is for more work, so any other pool is in a DropOff only when it reaches its reserve.
     fn look_ahead(
         &self,
         pool_state: &mut PoolState,
@@ -343,7 +346,8 @@ impl MemoryGuard {
         drop_off::Outlook { drop_off, ..outlook }
     }
 
-    /// Runs the memory rule. Returns its new state, and the workloads that it looked at too.
+    /// Runs the memory rule. Returns its new state, its outcome, and the workloads that were
+    /// measured for it.
     fn run_memory_rule(
         &mut self,
         shortage: &Shortage<'_>,
@@ -377,7 +381,8 @@ impl MemoryGuard {
         }
     }
 
-    /// The probe has killed one process. A workload ends as a unit, so the rest follows.
+    /// Evicts the rest of a workload in which the probe has killed one process, since a workload is
+    /// killed as a unit.
     pub fn finish_last_resort(&mut self, id: CgroupId, deficit: Bytes) {
         let member = self.roster.offline_now().into_iter().find(|member| member.workload.id == id);
         let victim = match &member {

@@ -18,7 +18,7 @@ use crate::observe::node::NodeMemory;
 use crate::record::flight::PoolKind;
 
 pub struct PoolState {
-    /// `None` for the node.
+    /// The limit that defines the pool, or `None` for the node's own pool.
     pub limit: Option<SharedLimit>,
     pub name: Name,
     pub memory: memory::State,
@@ -26,30 +26,30 @@ pub struct PoolState {
     pub dropping_off: bool,
     pub crowded: bool,
     pub spending: SpendingHistory,
-    /// Below a limited cgroup. The node's is part of each [`Reading`].
+    /// The protected page cache below the limited cgroup. The node's is part of each [`Reading`].
     protected: ProtectedCache,
-    /// The latest grant. `None` while the pool cannot be read.
+    /// The credit that was last granted, or `None` while the pool cannot be read.
     pub credit: Option<Headroom>,
-    /// How far ahead of the reserve the line lay at that grant.
+    /// How far ahead of the reserve the line lay when credit was last granted.
     pub advance: Bytes,
 }
 
-/// The node at one pass.
+/// The node's memory, as one pass has read it.
 #[derive(Clone, Copy)]
 pub struct Reading {
     pub host: HostMemory,
     /// The host's memory, or the scope's.
     pub node: NodeMemory,
-    /// The part of its page cache that `memory.min` protects.
+    /// The part of the node's page cache that `memory.min` protects.
     pub protected: Bytes,
 }
 
-/// A pool at one pass.
+/// A pool's memory, as one pass has measured it.
 pub struct Measurement {
     pub pool: Pool,
-    /// What the probe follows, for the node and for NUMA nodes.
+    /// The pinned memory, which the probe tracks. It is set only for the node and for NUMA nodes.
     pub pinned: Bytes,
-    /// The page cache that has not been counted as available.
+    /// The protected page cache, which has not been counted as available.
     pub protected: Bytes,
 }
 
@@ -84,7 +84,7 @@ impl PoolState {
         }
     }
 
-    /// Empty unless it is the pool of some NUMA nodes.
+    /// Returns the pool's NUMA nodes, which are none unless it is a NUMA pool.
     pub fn numa_nodes(&self) -> &[u32] {
         match self.limit.as_ref().and_then(|limit| limit.host_limit.as_ref()) {
             Some(HostLimit::Numa(nodes)) => &nodes.0,
@@ -92,12 +92,12 @@ impl PoolState {
         }
     }
 
-    /// Every cgroup that draws on the pool lies below this path.
+    /// Returns the path below which lies every cgroup that draws on the pool.
     pub fn path(&self) -> &Path {
         self.limit.as_ref().map_or(Path::new(""), |limit| limit.cgroup.path())
     }
 
-    /// Whether held work must stay held.
+    /// Whether the pool is still at its line, so that held work must stay held.
     pub fn is_short(&self) -> bool {
         self.credit.is_some_and(|credit| credit.surplus() <= self.advance)
     }

@@ -1,5 +1,5 @@
-//! Watching for reclaim that fails. The probe reports a round of it that has freed nothing at all,
-//! and the node's counters show the slow kind of failure, in which each round frees a little.
+//! Detecting failing reclaim. The probe reports a round of reclaim that has freed nothing at all.
+//! The node's counters show the slow kind of failure, in which each round frees a little.
 
 use std::time::Duration;
 
@@ -12,9 +12,10 @@ use crate::observe::host::HostMemory;
 use crate::observe::node::KeptFile;
 use crate::observe::snapshot::allocation_stalls;
 
-/// A report from the probe that is older than this says nothing of the present.
+/// A report from the probe that is older than this is ignored as stale.
 const OLDEST_REPORT: Duration = Duration::from_secs(1);
-/// The kernel adds up every CPU's counters for each reading of `/proc/vmstat`.
+/// The least time between readings of `/proc/vmstat`, for each of which the kernel sums every CPU's
+/// counters.
 const READING_GAP: Duration = Duration::from_millis(200);
 
 pub struct ReclaimWatch {
@@ -31,11 +32,12 @@ impl ReclaimWatch {
         Ok(Self { vmstat: KeptFile::open("/proc/vmstat")?, read_at, state, reported_at })
     }
 
-    /// Whether there is new evidence that it fails. `reported_at` is when the probe last said so.
+    /// Whether there is new evidence that reclaim is failing. `reported_at` is when the probe last
+    /// reported a failure.
     pub fn is_failing(&mut self, host: &HostMemory, reported_at: Moment, now: Moment) -> bool {
         let is_reported = std::mem::replace(&mut self.reported_at, reported_at) != reported_at
             && now.since(reported_at) < OLDEST_REPORT;
-        // With memory free, a failure is confined to some zone or NUMA node.
+        // If the node has free memory, any failure is confined to one zone or NUMA node.
         if host.node.free > Bytes::ZERO {
             self.state = State::default();
             return false;

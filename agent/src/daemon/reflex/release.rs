@@ -14,7 +14,7 @@ use crate::model::roster::Member;
 use crate::sys;
 
 impl MemoryGuard {
-    /// The workload and the line of each hold.
+    /// Returns the workload and the memory line of each hold.
     pub fn held(&self) -> impl Iterator<Item = (CgroupId, u32)> {
         self.freezer.held().chain(self.holds.all())
     }
@@ -30,7 +30,7 @@ impl MemoryGuard {
     }
 
     /// Tells the back-off rule what has happened to victims, and carries out what it says. Returns
-    /// whether a wait has begun or ended.
+    /// whether a back-off has begun or ended.
     pub fn keep_jobs_waiting(&mut self, departures: &[Departure], now: Moment) -> bool {
         for victim in self.evictor.take_offenders() {
             self.back_off.note_eviction(&victim, &self.roster, now);
@@ -45,7 +45,8 @@ impl MemoryGuard {
         self.back_off.step(&self.roster, &mut self.freezer, is_open, &self.link, now)
     }
 
-    /// `stops_made` is the probe's count from before the holds were last read.
+    /// Ends the holds that are over. `stops_made` is the probe's count of stops from before the
+    /// holds were last read.
     pub(super) fn release_due_holds(&mut self, stops_made: u64) {
         let (pools, evictor, roster, settings) =
             (&self.pools, &self.evictor, &self.roster, &self.settings);
@@ -56,7 +57,7 @@ impl MemoryGuard {
             is_doomed: evictor.ledger.is_doomed(id),
             is_permitted: roster.find_offline(id).is_some_and(|member| roster.may_hold(&member)),
         };
-        // Stops go first: one that has yet to take effect in a frozen process is then never seen.
+        // Resume before thawing, so that a SIGSTOP that is pending in a frozen process never takes effect.
         let is_due = |it: &levee_common::Hold| {
             hold(CgroupId(it.workload), it.line, it.held_at).is_over(settings)
         };
@@ -85,7 +86,7 @@ impl MemoryGuard {
         self.repair(stops_made);
     }
 
-    /// Ends every hold and every back-off. Returns whether there was none.
+    /// Ends every hold and every back-off. Returns true if there were none to end.
     pub fn release_everything(&mut self) -> bool {
         let stops_made = self.stops_made();
         self.holds.refresh();

@@ -1,8 +1,8 @@
 //! What the control loop last measured of each offline workload.
 //!
-//! Reading every workload is most of the time between an alarm and a kill. One that has charged
-//! nothing since it was measured can only have shrunk, so the old figure serves to rank it. A
-//! victim is always read again.
+//! Reading every workload takes most of the time between an alarm and a kill. A workload that has
+//! allocated nothing since it was measured can only have shrunk, so the old figure is good enough
+//! to rank it. A victim is always read again.
 
 use std::time::Duration;
 
@@ -11,11 +11,11 @@ use levee_policies::snapshot::{Sample, Snapshot, Usage};
 use levee_policies::units::{Bytes, CgroupId, Moment};
 use rustc_hash::FxHashMap;
 
-/// Longer than a measurement stays the latest.
+/// How long the cache is bypassed after an uncounted charge. By then the control loop has replaced it.
 const BLIND_FOR: Duration = Duration::from_secs(5);
 
-/// Whether the probe has lately seen charges that no workload's counters show. Any workload may then
-/// have grown, so none is recalled.
+/// Tracks whether the probe has recently seen charges that no workload's counters show. Any
+/// workload may then have grown, so no cached size is used.
 #[derive(Default)]
 pub struct UncountedCharges {
     uncounted: u64,
@@ -57,12 +57,13 @@ impl UsageCache {
         Self { latest: snapshot.workloads.iter().filter_map(entry).collect(), history }
     }
 
-    /// After this every workload is read again.
+    /// Clears the cached sizes, so that every workload is read again.
     pub fn forget_latest(&mut self) {
         self.latest.clear();
     }
 
-    /// `charged` is the workload's running total now. `Some(None)` if it had no processes.
+    /// Returns the workload's cached size, if it has allocated nothing since. `charged` is its
+    /// running total of charges now. `Some(None)` means that it had no processes.
     pub fn cached_size(&self, id: CgroupId, charged: Bytes) -> Option<Option<Size>> {
         self.latest.get(&id).filter(|(then, _)| *then == charged).map(|(_, size)| *size)
     }

@@ -22,7 +22,7 @@ struct Fault {
     message: String,
 }
 
-/// A configuration as it was written.
+/// The text of a configuration file, and the file's name.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Text {
     pub file: String,
@@ -80,7 +80,7 @@ fn parse(text: &str) -> Result<Config, Fault> {
 fn fold_keys(table: &mut DeTable<'_>) -> Result<(), Fault> {
     for (key, mut value) in std::mem::take(table) {
         let folded = key.get_ref().to_ascii_lowercase().replace('-', "_");
-        // The keys of these tables are a pod's own.
+        // The keys of these tables are a pod's label and annotation names, and must stay as written.
         if !["labels", "annotations"].contains(&folded.as_str()) {
             fold_keys_within(value.get_mut())?;
         }
@@ -96,7 +96,7 @@ fn fold_keys_within(value: &mut DeValue<'_>) -> Result<(), Fault> {
     match value {
         DeValue::Table(table) => fold_keys(table),
         DeValue::Array(items) => items.iter_mut().try_for_each(|it| fold_keys_within(it.get_mut())),
-        // So that a date or a time may be written with or without quotes.
+        // Treat a date or a time as a string, so that it may be written with or without quotes.
         DeValue::Datetime(time) => {
             *value = DeValue::String(time.to_string().into());
             Ok(())

@@ -19,17 +19,17 @@ use crate::cgroup::systemd::{SYSTEM_SLICE, is_slice_path, slice_path, unit_name}
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
     pub offline: Vec<Selector>,
-    /// From `--offline`.
+    /// The offline roots that were given with `--offline`.
     #[serde(skip)]
     pub flags: Vec<PathPattern>,
 }
 
-/// A path below the cgroup root, each part of which may hold `*`, `?` and `[...]`. A slice may be
-/// written as systemd names it, without the slices that its name puts it in.
+/// A path below the cgroup root, each part of which may contain `*`, `?` and `[...]`. A slice may
+/// be written by its systemd name alone, without the parent slices that the name implies.
 #[derive(Clone, Debug, PartialEq)]
 pub struct PathPattern {
     written: Vec<Pattern>,
-    /// With the slices that were left out.
+    /// The path with the implied parent slices added.
     in_full: Vec<Pattern>,
 }
 
@@ -39,7 +39,7 @@ impl PathPattern {
         Self { in_full: written.clone(), written }
     }
 
-    /// The cgroups that it matches now.
+    /// Returns the cgroups below `root` that match the pattern now.
     pub fn find(&self, root: &Cgroup) -> Vec<Cgroup> {
         let mut found = Vec::new();
         for (_, name) in root.children().unwrap_or_default() {
@@ -134,7 +134,8 @@ fn name_pattern(text: &str) -> Result<Pattern, String> {
 pub struct UnitPattern(Pattern);
 
 impl UnitPattern {
-    /// As with `systemctl`, a name without a suffix is that of a service.
+    /// Whether the cgroup at `path` is this unit. As with `systemctl`, a name without a suffix
+    /// means a service.
     fn matches(&self, path: &Path) -> bool {
         let is_bare = !self.0.as_str().contains(['.', '*', '?', '[']);
         let service =
@@ -160,17 +161,18 @@ pub enum Target {
     ChildrenOf(PathPattern),
     /// This cgroup is one workload.
     Cgroup(PathPattern),
-    /// So is this systemd unit, in whichever slice.
+    /// This systemd unit is one workload, whichever slice it is in.
     Unit(UnitPattern),
 }
 
 impl Target {
-    /// Whether it names `path` itself as a workload.
+    /// Whether the target names `path` itself as a workload.
     pub fn names(&self, path: &Path) -> bool {
         match self {
             Self::ChildrenOf(_) => false,
             Self::Cgroup(pattern) => pattern.matches(path),
-            // Only slices hold the system's units. Deeper names are a unit's own business.
+            // The system's units are directly in slices. Deeper cgroups belong to a unit, and may
+            // have any name.
             Self::Unit(unit) => path.parent().is_some_and(is_slice_path) && unit.matches(path),
         }
     }
@@ -179,14 +181,14 @@ impl Target {
         matches!(self, Self::ChildrenOf(pattern) if pattern.matches(path))
     }
 
-    /// The path of its offline root, if that is no pattern.
+    /// Returns the path of the target's offline root, if it has one and the path has no wildcards.
     pub fn literal_root(&self) -> Option<String> {
         let Self::ChildrenOf(pattern) = self else { return None };
         let path = joined(&pattern.in_full);
         (Pattern::escape(&path) == path).then_some(path)
     }
 
-    /// Whether it could name a cgroup below `path`.
+    /// Whether the target could name a cgroup below `path`.
     pub fn could_name_below(&self, path: &Path) -> bool {
         match self {
             Self::ChildrenOf(pattern) | Self::Cgroup(pattern) => pattern.leads_through(path),

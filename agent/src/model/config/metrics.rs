@@ -1,4 +1,4 @@
-//! Which workloads have series of their own.
+//! The `[metrics]` table, which decides which workloads have series of their own.
 
 use std::cmp::Reverse;
 
@@ -11,7 +11,7 @@ use serde::Deserialize;
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
     pub max_workloads: usize,
-    /// For a cgroup that stays after its processes have gone.
+    /// How long a workload keeps its series when its processes have exited but its cgroup remains.
     #[serde(deserialize_with = "parsed")]
     pub expire_after: Span,
 }
@@ -23,8 +23,8 @@ impl Default for Settings {
 }
 
 impl Settings {
-    /// Their places in the snapshot. Where not all fit, those with processes come first, and then
-    /// the largest.
+    /// Chooses the workloads that get series, and returns their indexes in the snapshot. If not all
+    /// fit, those with processes come first, and then the largest.
     pub fn choose(
         &self,
         snapshot: &Snapshot,

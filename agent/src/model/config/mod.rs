@@ -34,7 +34,7 @@ pub struct Config {
     pub dry_run: bool,
     #[serde(deserialize_with = "parsed")]
     pub log_format: LogFormat,
-    /// The cgroup that stands for the node, in place of the host.
+    /// The cgroup to treat as the node, in place of the whole host.
     pub scope: Option<PathBuf>,
     /// Whether the agent may give cgroups the `cpu` and `io` controllers.
     pub enable_controllers: bool,
@@ -103,7 +103,8 @@ impl Config {
         RuleSettings { memory, contention, scratch, eviction, protect, capacity, taints }
     }
 
-    /// The configuration as a pause or a dry run leaves it: the rules that may not act only observe.
+    /// Returns the configuration as it applies in a pause or a dry run, where rules that may not
+    /// act only observe.
     pub fn in_effect(&self, paused: bool) -> Self {
         let enforcement = Enforcement::new(self.dry_run, paused);
         let RuleSettings { memory, contention, scratch, eviction, protect, capacity, taints } =
@@ -125,12 +126,12 @@ impl Config {
         config
     }
 
-    /// Puts back what a running agent cannot change, and returns the keys that differed.
+    /// Restores the settings that a running agent cannot change, and returns the keys that differed.
     pub fn keep_what_needs_a_restart(&mut self, running: &Self) -> Vec<&'static str> {
         fn keep<T: Clone + PartialEq>(new: &mut T, old: &T) -> bool {
             std::mem::replace(new, old.clone()) != *old
         }
-        // Every field is named, so that a new one must be given its place.
+        // Every field is named, so that adding one forces a decision on whether it needs a restart.
         let Self {
             listen,
             state_dir,
@@ -168,7 +169,7 @@ impl Config {
         keys.into_iter().filter_map(|(key, differed)| differed.then_some(key)).collect()
     }
 
-    /// A setting that is wrong only beside another, by its whole key.
+    /// Finds a setting that is invalid in combination with others, and returns its full key and the reason.
     fn conflict(&self) -> Option<(String, String)> {
         let relative = self.scratch.dirs.iter().find(|dir| dir.is_relative());
         let relative =
@@ -243,10 +244,10 @@ pub struct ProbeSettings {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum ProbeChoice {
-    /// The fastest mechanism that the kernel accepts.
+    /// Use the fastest mechanism that the kernel accepts.
     #[default]
     Auto,
-    /// Never fentry. Probes that use only tracepoints are not affected.
+    /// Use a kprobe, and never fentry. Probes that use only tracepoints are not affected.
     Kprobe,
     Off,
 }

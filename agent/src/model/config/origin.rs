@@ -1,4 +1,4 @@
-//! All that a configuration's rules were made from, so that a recording can make them again.
+//! The inputs from which a configuration's rules were built, so that a replay can build them again.
 
 use anyhow::{Result, anyhow};
 use levee_policies::units::Amount;
@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Config, Text};
 
-/// The file, and the flags that override its rules.
+/// The configuration file, and the command-line flags that override its rules.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Origin {
     #[serde(flatten)]

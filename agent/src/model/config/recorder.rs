@@ -7,7 +7,7 @@ use serde::Deserialize;
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
-    /// Of all recordings together. Zero turns the recorder off.
+    /// The most disk space that all recordings together may use. Zero turns the recorder off.
     #[serde(deserialize_with = "parsed")]
     pub max_size: Bytes,
     #[serde(deserialize_with = "parsed")]

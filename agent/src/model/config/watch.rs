@@ -11,8 +11,9 @@ use tokio::sync::Notify;
 
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 
-/// It polls, since a ConfigMap changes by swapping a link above the file. A change counts once it
-/// has stood still, so that a file is not read half written.
+/// Starts a thread that notifies `changed` when the file changes. It polls, since a ConfigMap is
+/// updated by swapping a symlink above the file. A change counts only once two polls agree, so that
+/// a half-written file is not read.
 pub fn start(file: PathBuf, changed: Arc<Notify>) -> std::io::Result<()> {
     let look = move || fs::metadata(&file).ok().map(|it| (it.ino(), it.ctime(), it.ctime_nsec()));
     let mut loaded = look();

@@ -14,10 +14,10 @@ use crate::model::config::host::PathPattern;
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
-    /// Naming one turns the platform on.
+    /// The addresses of the ResourceManagers. Naming at least one turns the YARN platform on.
     pub resource_managers: Vec<Endpoint>,
     pub node_manager: Endpoint,
-    /// For simple authentication.
+    /// The user name for Hadoop's simple authentication.
     pub user: String,
     pub keytab: Option<PathBuf>,
     pub ca_file: Option<PathBuf>,
@@ -27,16 +27,16 @@ pub struct Settings {
     pub protect_masters: bool,
     pub plugin: bool,
     pub plugin_socket: PathBuf,
-    /// How long a memory victim stays held while the plug-in is told.
+    /// How long the victim of a memory eviction stays held while the plug-in is told.
     #[serde(deserialize_with = "parsed")]
     pub patience: Span,
-    /// Between readings of the NodeManager.
+    /// The time between polls of the NodeManager.
     #[serde(deserialize_with = "parsed")]
     pub poll: Span,
-    /// How long the ResourceManager's word on an application is good for.
+    /// How long the ResourceManager's answer about an application is cached.
     #[serde(deserialize_with = "parsed")]
     pub cache_for: Span,
-    /// The scheduler's least allocation, for a ResourceManager that does not show its settings.
+    /// The scheduler's minimum memory allocation, for a ResourceManager that does not show its settings.
     #[serde(deserialize_with = "parsed_some")]
     pub minimum_memory: Option<Bytes>,
     pub minimum_vcores: Option<u32>,
@@ -91,7 +91,7 @@ impl Settings {
     }
 }
 
-/// Where a daemon's web server is, without a slash at the end.
+/// The URL of a Hadoop daemon's web server, without a trailing slash.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String")]
 pub struct Endpoint(String);
@@ -105,7 +105,7 @@ impl Endpoint {
 impl FromStr for Endpoint {
     type Err = String;
 
-    /// Hadoop's own settings give such an address without a scheme.
+    /// Parses an address. The scheme is optional, since Hadoop's own settings omit it.
     fn from_str(text: &str) -> Result<Self, String> {
         let lower = text.trim().trim_end_matches('/').to_ascii_lowercase();
         let url = if lower.contains("://") { lower } else { format!("http://{lower}") };

@@ -17,29 +17,31 @@ pub struct PoolStatus {
     pub pool: Pool,
     #[serde(flatten)]
     pub outlook: Outlook,
-    /// The reserve is in use, and no eviction can restore it.
+    /// Whether the reserve is in use and no eviction can restore it.
     pub unrelieved: bool,
-    /// It is a platform's threshold or a limit of the host's, whose use says nothing of how full the node is.
+    /// Whether the pool is a platform's threshold or a limit of the host's. The use of such a pool
+    /// says nothing about how full the node is.
     #[serde(skip)]
     pub is_threshold: bool,
-    /// Such a pool with offline work's cache counted as used, if its reserve is reached that way.
+    /// A threshold pool with offline work's page cache counted as used, if that brings it to its reserve.
     #[serde(skip)]
     pub crowded: Option<Pool>,
 }
 
-/// The reflex at its slowest since the agent started.
+/// The reflex's worst timings since the agent started.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Worst {
-    /// From the probe's alarm, or the end of the timer, until the pass was over.
+    /// The longest time from the probe's alarm, or the expiry of the timer, to the end of the pass.
     pub latency_seconds: f64,
-    /// A pass alone. The rest of a latency is spent waiting to run.
+    /// The longest duration of a pass itself. The rest of a latency is spent waiting to run.
     pub pass_seconds: f64,
 }
 
 /// The reflex's view after its latest pass.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Report {
-    /// The node first. A pool that could not be read is left out, and named below.
+    /// The status of each pool, the node's first. A pool that could not be read is left out, and is
+    /// named in `unreadable_pools`.
     pub pools: Vec<PoolStatus>,
     pub unreadable_pools: Vec<Name>,
     pub held_processes: usize,
@@ -50,7 +52,7 @@ pub struct Report {
     pub worst: Worst,
     #[serde(default)]
     pub passes_total: u64,
-    /// As [`Worst::latency_seconds`], added up over the passes.
+    /// The sum of the latencies of all passes, each measured as for [`Worst::latency_seconds`].
     #[serde(default)]
     pub latency_seconds_total: f64,
     /// The runs that are kept frozen because their job keeps causing a shortage.
@@ -58,7 +60,7 @@ pub struct Report {
     pub backing_off: Vec<BackingOff>,
     #[serde(skip)]
     pub free: Bytes,
-    /// All that have yet to go, and those of them that have been killed.
+    /// The victims that have yet to exit. `dying` lists those among them that have been killed.
     #[serde(skip)]
     pub victims: Vec<CgroupId>,
     #[serde(skip)]
@@ -82,16 +84,16 @@ impl Report {
     }
 }
 
-/// A run that is kept frozen, as the status shows it.
+/// A run of a job that is kept frozen for a back-off, as the status shows it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct BackingOff {
     pub workload: Name,
     pub job: Name,
     /// How often the job has lately been evicted for its own growth.
     pub evictions: u32,
-    /// `None` while it waits for its leftovers to be freed.
+    /// The time until the back-off ends, or `None` while the job waits for its leftover memory to be freed.
     pub seconds_left: Option<f64>,
-    /// The shared memory that its earlier runs have left, if it waits for that.
+    /// The shared memory that the job's earlier runs have left, if it is waiting for that to be freed.
     pub leftover_bytes: Option<Bytes>,
 }
 

@@ -26,13 +26,13 @@ pub struct Status {
     pub version: String,
     pub pid: u32,
     pub dry_run: bool,
-    /// Of the memory rule.
+    /// The mode of the memory rule.
     pub mode: Mode,
     pub paused: bool,
     /// Why the node is not protected. `None` when it is.
     pub not_ready: Option<String>,
     pub warnings: Vec<String>,
-    /// False from a reload that was refused until one that is not.
+    /// False if the last reload of the configuration was refused.
     pub config_ok: bool,
     pub taints: Vec<ActiveTaint>,
     pub memory: Report,
@@ -44,13 +44,13 @@ pub struct Status {
     pub scratch_inodes: Vec<Inodes>,
     pub disk_heavy_jobs: Vec<Name>,
     pub throttles: Vec<InForce>,
-    /// What is left of it.
+    /// The number of evictions that the budget still allows.
     pub eviction_budget: usize,
     pub attributes: Attributes,
-    /// The cgroup that stands for the node, if one does.
+    /// The cgroup that is treated as the node, if that is not the whole host.
     pub scope: Option<Name>,
     pub allowance: Allowance,
-    /// Where `levee exec` may start work.
+    /// The offline roots below which `levee exec` may start work.
     pub offline_roots: Vec<String>,
     pub probes: Vec<ProbeState>,
     #[serde(default)]
@@ -64,13 +64,13 @@ pub struct Status {
     pub recent: Vec<Arc<Record>>,
     #[serde(flatten)]
     pub snapshot: Arc<Snapshot>,
-    /// The places in it of the workloads that have series in the metrics.
+    /// The indexes in `snapshot` of the workloads that have series in the metrics.
     #[serde(skip)]
     pub exported: Vec<usize>,
 }
 
 impl Status {
-    /// Whether it guards the node, in a few words.
+    /// Says in a few words whether the agent is guarding the node.
     pub fn state(&self) -> String {
         match &self.not_ready {
             Some(reason) => format!("not ready: {reason}"),
@@ -96,29 +96,29 @@ impl Status {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Totals {
     pub evictions: BTreeMap<Rule, u64>,
-    /// Those that a dry run or an observing rule only reported.
+    /// The number of evictions that a dry run or an observing rule only reported, by rule.
     pub observed_evictions: BTreeMap<Rule, u64>,
-    /// Those that the budget did not allow.
+    /// The number of evictions that the budget did not allow.
     pub refused_evictions: u64,
-    /// Offline workloads that have been seen running.
+    /// The number of offline workloads that have been seen running.
     pub offline_workloads: u64,
-    /// Throttles that began, by kind.
+    /// The number of throttles that began, by kind.
     pub throttles: BTreeMap<String, u64>,
-    /// Rounds of the control loop.
+    /// The number of rounds of the control loop.
     pub ticks: u64,
     pub drop_offs: u64,
     pub kernel_oom_kills: u64,
-    /// Those of them for which the node, or a shared limit, had run out.
+    /// The number of kernel OOM kills for which the node, or a shared limit, had run out of memory.
     #[serde(default)]
     pub node_oom_kills: u64,
-    /// Times that a rule found that evicting does not help.
+    /// The number of times that a rule found that evicting would not help.
     #[serde(default)]
     pub no_reliefs: u64,
-    /// What the probes or the agent had to drop, by kind.
+    /// The number of items that the probes or the agent had to drop, by kind.
     pub lost: BTreeMap<String, u64>,
 }
 
-/// The nearest text that schedulers accept as the value of a label or an attribute.
+/// Converts text to the closest form that schedulers accept as the value of a label or an attribute.
 pub fn label_value(text: &str) -> String {
     const MAX_LABEL: usize = 63;
     let words = text.split(|it: char| !it.is_ascii_alphanumeric() && !"._".contains(it));
@@ -132,11 +132,11 @@ pub fn label_value(text: &str) -> String {
 pub struct ActiveTaint {
     pub taint: Taint,
     pub cause: Cause,
-    /// RFC 3339.
+    /// When the taint was set, in RFC 3339 format.
     pub since: String,
 }
 
-/// A limit that is on a cgroup, by Levee's doing.
+/// A limit that Levee has set on a cgroup.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct InForce {
     pub cgroup: Name,
@@ -144,19 +144,19 @@ pub struct InForce {
     pub limit: Limit,
 }
 
-/// What schedulers and fleet queries group nodes by.
+/// The node's attributes, by which schedulers and fleet queries group nodes.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Attributes {
     pub cpuarch: String,
     pub cpumodel: Option<Name>,
-    /// `nvme`, `ssd`, `hdd` or `mixed`.
+    /// The kind of the node's disks: `nvme`, `ssd`, `hdd` or `mixed`.
     pub disktype: Option<String>,
     pub lifecycle: Option<Name>,
     pub cpuperf: Option<Name>,
 }
 
 impl Attributes {
-    /// Each by its name.
+    /// Returns the name and the value of each attribute.
     pub fn texts(&self) -> [(&'static str, Option<&str>); 5] {
         [
             ("cpuarch", Some(self.cpuarch.as_str())),

@@ -41,7 +41,7 @@ impl Display for Mechanism {
 pub struct ProbeState {
     pub probe: Probe,
     pub mechanism: Mechanism,
-    /// Why it is down to files.
+    /// Why the signal is read from files instead of a probe.
     pub reason: Option<String>,
 }
 
@@ -50,6 +50,6 @@ pub struct ProbeState {
 pub struct ProbeCost {
     pub probe: Probe,
     pub runs: u64,
-    /// Estimated from a sample of the runs.
+    /// The time spent in the probe, estimated from a sample of its runs.
     pub seconds: f64,
 }

@@ -10,7 +10,7 @@ use crate::cgroup::systemd::{is_slice, is_user_manager};
 use crate::model::config::host::Target;
 use crate::model::survey::Survey;
 
-/// Bounds the search of one user's slices.
+/// The most cgroups that are searched below one user's service manager.
 const MAX_USER_CGROUPS: usize = 256;
 
 /// A warning for each cgroup whose name says that its work was meant to be offline.
@@ -60,7 +60,7 @@ fn slice_warning(rules: &Rules, slice: &Path) -> String {
     format!("the jobs in {name} are online, since no selector names that slice: {fix}")
 }
 
-/// Those of a user's service manager.
+/// Returns the units and slices below a user's service manager.
 fn units_and_slices(manager: &Cgroup) -> Vec<Cgroup> {
     let (mut found, mut visited) = (Vec::from_iter(manager.open_children()), 0);
     while visited < found.len().min(MAX_USER_CGROUPS) {
@@ -72,8 +72,8 @@ fn units_and_slices(manager: &Cgroup) -> Vec<Cgroup> {
     found
 }
 
-/// For a selector that matches nothing: a cgroup that it names but for the place, the letter case
-/// or the suffix.
+/// Suggests a cgroup for a selector that matches nothing. It looks for a name that differs only in
+/// its location, letter case or suffix.
 pub fn near_miss(target: &Target, survey: &Survey) -> Option<String> {
     let stem = |path: &Path| Some(path.file_stem()?.to_string_lossy().to_lowercase());
     let wanted = stem(&PathBuf::from(target.to_string().rsplit(' ').next()?))?;

@@ -1,6 +1,6 @@
 //! The host platform: systemd units and bare cgroups.
 //!
-//! It walks down through slices, and through whatever a selector's path leads through. Each cgroup
+//! The survey walks down through slices, and through any cgroup on a selector's path. Each cgroup
 //! at which the walk stops is one workload.
 
 mod mistakes;
@@ -26,7 +26,8 @@ use crate::model::survey::{OfflineRoot, Survey};
 pub use crate::model::config::host::{PathPattern, Selector, Settings, Target};
 pub use rules::Rules;
 
-/// Together they leave room in the probes' maps for roots and limits.
+/// The most offline workloads that are measured. This and `MAX_ONLINE` together leave room in the
+/// probes' maps for roots and limits.
 const MAX_OFFLINE: usize = 3000;
 const MAX_ONLINE: usize = 1000;
 
@@ -69,7 +70,8 @@ impl Host {
         Self { rules: Arc::new(Rules::new(settings)), cgroups: CgroupWalk::default() }
     }
 
-    /// [`Platform::survey`], given the cgroups that must stay online and what each holds.
+    /// Surveys the host like [`Platform::survey`]. `vital` lists the cgroups that must stay online,
+    /// and what each contains.
     pub fn survey_sparing(
         &mut self,
         root: &Arc<Cgroup>,
@@ -109,7 +111,7 @@ struct Walk<'a> {
     claimed: &'a [PathBuf],
     vital: &'a [(PathBuf, &'a str)],
     cgroups: &'a mut CgroupWalk,
-    /// For each declared target.
+    /// Whether each declared target has matched a cgroup.
     matched: Vec<bool>,
     online: usize,
     survey: Survey,
@@ -142,7 +144,7 @@ impl Walk<'_> {
     }
 
     fn offline_root(&mut self, root: Arc<Cgroup>) {
-        // Before the roots that are nested in it.
+        // This root is inserted before the roots that are nested in it.
         let (place, rules) = (self.survey.roots.len(), self.rules.clone());
         for child in self.cgroups.children(&root, MAX_OFFLINE) {
             let path = child.path();

@@ -13,12 +13,12 @@ pub const MAX_BRANCH_DEPTH: usize = 16;
 
 #[derive(Debug)]
 pub struct Rules {
-    /// Which cgroups are offline.
+    /// The targets that say which cgroups are offline.
     declared: Vec<Target>,
-    /// Nothing was declared, so `declared` is the default, which need not exist.
+    /// Whether nothing was declared. `declared` is then the default root, which need not exist.
     is_default: bool,
     is_from_flags: bool,
-    /// How they are treated.
+    /// The selectors that give offline workloads their policy.
     described: Vec<Selector>,
 }
 
@@ -54,8 +54,9 @@ impl Rules {
         self.is_from_flags
     }
 
-    /// Whether a cgroup below an offline root holds workloads, and so is not one itself. Another root
-    /// does. So does a slice or a user's service manager, unless an entry names it as one workload.
+    /// Whether a cgroup below an offline root contains workloads, and so is not one itself. That is
+    /// true of another root. It is also true of a slice or a user's service manager, unless an
+    /// entry names it as one workload.
     pub fn is_nested_root(&self, path: &Path) -> bool {
         let targets = || self.declared.iter().chain(self.described.iter().map(|it| &it.target));
         let holds_units =
@@ -72,15 +73,15 @@ impl Rules {
             || path.parent().is_some_and(|parent| self.roots_from(parent).any(is_root))
     }
 
-    /// The traits of the offline workload at `path`: those of the first entry that names it, or
-    /// else of the first that names the nearest root above it.
+    /// Returns the policy of the offline workload at `path`. It comes from the first entry that
+    /// names the workload, or else from the first that names the nearest root above it.
     pub fn describe(&self, path: &Path) -> Arc<OfflinePolicy> {
         let own = self.described.iter().find(|selector| selector.target.names(path));
         let entry = own.or_else(|| self.root_entry(path.parent()?));
         entry.map(|selector| selector.traits.clone()).unwrap_or_default()
     }
 
-    /// The most careful treatment that a child of `root` could be due.
+    /// Returns the most protective policy that a child of `root` could have.
     pub fn newborn(&self, root: &Path) -> OfflinePolicy {
         let exceptions = self.described.iter().filter(|it| it.target.could_name_below(root));
         let mut most = OfflinePolicy::default();
@@ -96,7 +97,7 @@ impl Rules {
             .find_map(|root| self.described.iter().find(|it| it.target.is_root(root)))
     }
 
-    /// `root`, and each cgroup above it in which it would be a nested root.
+    /// Returns `root`, and each cgroup above it in which it would be a nested root.
     fn roots_from<'a>(&self, root: &'a Path) -> impl Iterator<Item = &'a Path> {
         std::iter::successors(Some(root), |it| it.parent().filter(|_| self.is_nested_root(it)))
     }

@@ -13,18 +13,18 @@ use crate::model::config::kubernetes::Settings;
 use crate::platform::Outbox;
 use crate::platform::remote::Troubles;
 
-/// For any request but a watch.
+/// The timeout for every request except a watch.
 const DEADLINE: Duration = Duration::from_secs(10);
-/// A watch is renewed sooner than this, so a silence so long is a dead connection.
+/// The read timeout. A watch is renewed sooner than this, so a longer silence means a dead connection.
 const SILENCE: Duration = Duration::from_secs(320);
 
-/// It makes no request, so it works while the API server is down.
+/// Creates a client. This makes no request, so it works while the API server is down.
 pub async fn client() -> Result<Client> {
     let mut config = kube::Config::infer().await.context(
         "cannot find the API server: run in a pod with a service account, or set KUBECONFIG",
     )?;
     (config.connect_timeout, config.read_timeout) = (Some(DEADLINE), Some(SILENCE));
-    // It would take a disruption budget's refusal for throttling, and wait.
+    // The client's retry would mistake a disruption budget's refusal for rate limiting, and wait.
     config.default_retry = false;
     config.try_into().context("cannot use the API server's credentials")
 }
@@ -70,9 +70,9 @@ pub struct Shared {
     pub client: Client,
     pub node_name: String,
     pub known: watch::Sender<Known>,
-    /// `None` until the API server has sent it.
+    /// This node's Node object, or `None` until the API server has sent it.
     pub node: watch::Sender<Option<Arc<Node>>>,
-    /// With whether the memory rule enforces.
+    /// The `[kubernetes]` settings, and whether the memory rule is in `enforce` mode.
     pub settings: watch::Sender<(Settings, bool)>,
     pub troubles: Troubles,
     pub outbox: Outbox,

@@ -9,10 +9,11 @@ use super::pod::{Marks, Pod};
 use crate::model::config::kubernetes::selector::{Entry, Marker, Selector};
 use crate::model::config::kubernetes::{Capacity, Settings};
 
-/// That of `system-cluster-critical`, the lower of the two critical classes.
+/// The priority of `system-cluster-critical`, the lower of the two critical priority classes.
 const CRITICAL: i32 = 2_000_000_000;
 
-/// `None` for an online pod. The error is why one that looks offline stays online.
+/// Returns an offline pod's policy, or `None` for an online pod. The error says why a pod that
+/// looks offline stays online.
 pub fn classify(pod: &Pod, settings: &Settings) -> Result<Option<OfflinePolicy>, String> {
     if !is_marked(pod, &pod.marks, settings)? {
         let Capacity { advertise, cpu_resource, memory_resource, .. } = &settings.capacity;
@@ -37,7 +38,7 @@ pub fn classify(pod: &Pod, settings: &Settings) -> Result<Option<OfflinePolicy>,
     }))
 }
 
-/// Levee's own label decides where it is present.
+/// Whether the pod is marked as offline. Levee's own label decides, if the pod has it.
 fn is_marked(pod: &Pod, marks: &Marks, settings: &Settings) -> Result<bool, String> {
     if let Some(offline) = Marker::LEVEE.read(marks)? {
         return Ok(offline);
@@ -78,7 +79,8 @@ fn objection(pod: &Pod, settings: &Settings) -> Option<&'static str> {
     objections.into_iter().find_map(|(holds, why)| holds.then_some(why))
 }
 
-/// The kubelet sets no limit for a resource that it does not know.
+/// Returns the limits that enforce the pod's batch resources. The kubelet sets no limit for a
+/// resource that it does not know.
 pub fn limits(pod: &Pod, capacity: &Capacity) -> Vec<Limit> {
     let only = |ours: &str, native: &str| {
         let applies = capacity.advertise && capacity.write_limits && !pod.native.contains(native);

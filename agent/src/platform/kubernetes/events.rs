@@ -16,10 +16,10 @@ use crate::model::audit::Record;
 use crate::platform::remote::Backoff;
 
 const MAX_NOTE: usize = 1000;
-/// An object's name, with room for the id after it.
+/// The most bytes of an object's name that go into an Event's name, which leaves room for the record's id.
 const MAX_NAME: usize = 200;
 
-/// One for the node, and one for `pod`.
+/// Builds the Events for an audit record: one for the node, and one for `pod` if there is one.
 pub fn of(record: &Record, node: &str, pod: Option<&Pod>) -> Vec<Value> {
     let Record { id, action, summary, time, .. } = record;
     let capital = |word: &str| word[..1].to_ascii_uppercase() + &word[1..];
@@ -37,7 +37,7 @@ pub fn of(record: &Record, node: &str, pod: Option<&Pod>) -> Vec<Value> {
             "action": name,
             "reason": format!("Levee{name}"),
             "note": format!("[{id}] {}", &summary[..summary.floor_char_boundary(MAX_NOTE - id.len())]),
-            // It must have six decimals.
+            // The API server requires six decimal places.
             "eventTime": time.replace('Z', "000Z"),
             "reportingController": "levee.sh/agent",
             "reportingInstance": &node[..node.floor_char_boundary(128)],
@@ -48,7 +48,8 @@ pub fn of(record: &Record, node: &str, pod: Option<&Pod>) -> Vec<Value> {
     on_pod.into_iter().chain([event("Node", None, node, node)]).collect()
 }
 
-/// Each waits out an outage, in order. Their names make a second attempt harmless.
+/// Posts the Events in order, retrying each until an outage is over. An Event's name is fixed, so a
+/// second attempt is harmless.
 pub async fn post(shared: Arc<Shared>, mut events: mpsc::Receiver<Value>) {
     let kind = ApiResource::from_gvk(&GroupVersionKind::gvk("events.k8s.io", "v1", "Event"));
     while let Some(event) = events.recv().await {

@@ -15,14 +15,16 @@ use crate::model::audit::Record;
 use crate::platform::PlatformEvent;
 use crate::platform::remote::Backoff;
 
-/// With none, the pod's object would go before its containers are known to have.
+/// The shortest grace period. With zero, the Pod object would be deleted before its containers are
+/// known to have exited.
 pub const LEAST_GRACE_SECONDS: u64 = 1;
 const GONE: u16 = 404;
 const TOO_MANY: u16 = 429;
-/// After this a killed pod must still leave, but no budget is overridden for it.
+/// How long after a kill a disruption budget may be overridden. After that the pod is still
+/// evicted, but only as the budget allows.
 const EMERGENCY: Duration = Duration::from_secs(600);
 
-/// Once this succeeds the pod has the condition `DisruptionTarget`, and is being deleted.
+/// Evicts a pod. On success the pod has the condition `DisruptionTarget`, and is being deleted.
 pub async fn evict(
     shared: &Shared,
     pod: &Pod,
@@ -32,7 +34,7 @@ pub async fn evict(
     let pods = Api::<objects::Pod>::namespaced(shared.client.clone(), &pod.namespace);
     let options = DeleteParams {
         grace_period_seconds: grace_seconds.max(LEAST_GRACE_SECONDS).try_into().ok(),
-        // Its name may have passed to another pod, which may be online.
+        // The pod's name may have been reused by another pod, which may be online.
         preconditions: Some(Preconditions { uid: Some(pod.uid.clone()), resource_version: None }),
         ..DeleteParams::default()
     };
@@ -50,7 +52,8 @@ pub async fn evict(
     Ok(())
 }
 
-/// An answer may take seconds, in which the agent can be paused or the pod become online.
+/// Whether the pod should still be evicted. The API server may take seconds to answer, during which
+/// the agent can be paused or the pod can become online.
 fn is_still_due(shared: &Shared, pod: &Pod) -> bool {
     let (known, settings) = (shared.known.borrow(), shared.settings.borrow());
     let (rules, enforces) = &*settings;
@@ -59,7 +62,8 @@ fn is_still_due(shared: &Shared, pod: &Pod) -> bool {
     *enforces && known.pods.as_ref().and_then(|pods| pods.get(&pod.uid)).is_some_and(is_due)
 }
 
-/// By a disruption budget, by several at once (500), or by an admission rule.
+/// Whether the eviction was refused by a disruption budget, by several budgets at once (status
+/// 500), or by an admission rule.
 pub fn is_refusal(failure: &Failure) -> bool {
     let Failure::Status(status) = failure else { return false };
     let mut causes = status.details.iter().flat_map(|details| &details.causes);
@@ -67,7 +71,7 @@ pub fn is_refusal(failure: &Failure) -> bool {
     by_budget || [400, 403, 422, 500].contains(&status.code)
 }
 
-/// What the Eviction API does, without asking any budget.
+/// Marks and deletes the pod as the Eviction API does, but without checking any disruption budget.
 async fn remove(
     pods: &Api<objects::Pod>,
     pod: &Pod,
@@ -85,7 +89,7 @@ async fn remove(
     call(pods.delete(&pod.name, options)).await.map(drop)
 }
 
-/// Makes sure that each pod which was killed leaves, or the kubelet might start it again.
+/// Makes sure that each killed pod is also deleted, since the kubelet might otherwise restart it.
 pub async fn remove_killed_pods(shared: Arc<Shared>) {
     let (mut known, mut settings) = (shared.known.subscribe(), shared.settings.subscribe());
     let mut backoff = Backoff::default();

@@ -19,10 +19,10 @@ const PAUSE: &str = "levee.sh/paused";
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Known {
-    /// By UID. `None` until they have been listed once, by this agent or an earlier one.
+    /// The node's pods by UID, or `None` until this agent or an earlier one has listed them.
     pub pods: Option<BTreeMap<String, Arc<Pod>>>,
     pub allocatable_memory: Option<Bytes>,
-    /// The value of the node's annotation.
+    /// The value of the node's `levee.sh/paused` annotation.
     pub pause: Option<String>,
 }
 
@@ -39,7 +39,7 @@ impl Known {
         self.pods.iter().flat_map(BTreeMap::values)
     }
 
-    /// A pod as the API server has it now, with what was known of it before.
+    /// Combines a pod from the API server with what was known of it before, and returns it with its UID.
     pub fn merge(&self, pod: objects::Pod) -> (String, Arc<Pod>) {
         let mut pod = Pod::new(pod);
         if let Some(old) = self.pods.as_ref().and_then(|pods| pods.get(&pod.uid)) {
@@ -48,7 +48,7 @@ impl Known {
         (pod.uid.clone(), Arc::new(pod))
     }
 
-    /// Returns whether that is news.
+    /// Stores a pod from the API server, and returns whether anything has changed.
     pub fn update(&mut self, pod: objects::Pod) -> bool {
         let (uid, pod) = self.merge(pod);
         self.pods.get_or_insert_default().insert(uid, pod.clone()) != Some(pod)
@@ -60,7 +60,7 @@ impl Known {
         }
     }
 
-    /// Returns whether that is news.
+    /// Stores the node's allocatable memory and pause annotation, and returns whether either has changed.
     pub fn note_node(&mut self, node: &Node) -> bool {
         // The kubelet takes huge pages off what is allocatable, but not off the pods' limit.
         let counts = |name: &str| name == "memory" || name.starts_with("hugepages-");
@@ -72,7 +72,7 @@ impl Known {
         is_news
     }
 
-    /// The error is a complaint about the annotation.
+    /// Whether the node's annotation pauses the agent. The error describes an invalid value.
     pub fn is_paused(&self) -> Result<bool, String> {
         let value = self.pause.as_deref().unwrap_or("false");
         value.trim().to_ascii_lowercase().parse().map_err(|_| {
@@ -80,7 +80,8 @@ impl Known {
         })
     }
 
-    /// By the pods that the kubelet would admit again after a restart.
+    /// Returns the total of `resource` requested by the pods that the kubelet would admit again
+    /// after a restart.
     pub fn requested(&self, resource: &str) -> u64 {
         let running = self.pods().filter(|pod| !pod.finished);
         running.filter_map(|pod| pod.requests.get(resource).copied()).fold(0, u64::saturating_add)

@@ -8,20 +8,21 @@ use levee_policies::units::Bytes;
 
 use crate::cgroup::Cgroup;
 
-/// Deep enough for kind, whose kubelet is within a container of the host.
+/// How deep to search for the kubelet's cgroup. It is enough for kind, whose kubelet runs in a container.
 const MAX_DEPTH: usize = 5;
 const MAX_VISITED: usize = 512;
-/// A sandbox that holds more than a pause process does is running the pod's own code.
+/// The most memory that a pause process uses. A sandbox that uses more is running the pod's own code.
 const LARGEST_SANDBOX: Bytes = Bytes::mib(8);
 
-/// The last word of a name: `pod123` for both that and `kubepods-burstable-pod123.slice`.
+/// Returns a cgroup's name without systemd's prefix and suffix. Both `pod123` and
+/// `kubepods-burstable-pod123.slice` give `pod123`.
 fn own_name(name: &OsStr) -> &str {
     let name = name.to_str().unwrap_or_default();
     name.strip_suffix(".slice").and_then(|it| it.rsplit('-').next()).unwrap_or(name)
 }
 
-/// The cgroups that hold all of a kubelet's pods. Only the shallowest count, since a pod or a
-/// service can name a cgroup of its own as it likes.
+/// Finds the `kubepods` cgroups, which contain all of a kubelet's pods. Only the shallowest count,
+/// since a pod or a service can give its own cgroups any name.
 pub fn find_tops(root: &Cgroup) -> Vec<Cgroup> {
     let (mut tops, mut queue) = (Vec::<Cgroup>::new(), VecDeque::from([PathBuf::from(".")]));
     for _ in 0..MAX_VISITED {
@@ -41,7 +42,7 @@ pub fn find_tops(root: &Cgroup) -> Vec<Cgroup> {
     tops
 }
 
-/// Guaranteed pods have no such level above them.
+/// Whether this is the cgroup of a QoS class. Guaranteed pods have no such cgroup above them.
 pub fn is_qos_level(name: &OsStr) -> bool {
     ["burstable", "besteffort"].contains(&own_name(name))
 }
@@ -50,8 +51,8 @@ pub fn pod_uid(name: &OsStr) -> Option<String> {
     Some(own_name(name).strip_prefix("pod")?.replace('_', "-"))
 }
 
-/// A pod's containers. The runtime needs the sandbox, which it makes first, and CRI-O's monitors
-/// to tear the pod down in order.
+/// Returns the cgroups of a pod's containers. It leaves out the sandbox, which is created first,
+/// and CRI-O's monitors, because the runtime needs them to tear the pod down cleanly.
 pub fn containers(pod: &Cgroup) -> Option<Vec<Cgroup>> {
     let mut children = pod.children().ok().filter(|_| !pod.has_own_processes())?;
     children.retain(|(_, name)| !name.as_encoded_bytes().starts_with(b"crio-conmon-"));
@@ -65,7 +66,8 @@ pub fn containers(pod: &Cgroup) -> Option<Vec<Cgroup>> {
     Some(kept.collect())
 }
 
-/// The kubelet's static CPU policy gives every container a cpuset, and its default policy none.
+/// Whether the pod's containers have cpusets. The kubelet's static CPU policy gives every container
+/// one, and its default policy gives none.
 pub fn is_pinned(pod: &Cgroup) -> bool {
     let children = pod.children().unwrap_or_default().into_iter();
     let mut sets = children.filter_map(|(_, name)| pod.open(name).ok()?.read("cpuset.cpus").ok());

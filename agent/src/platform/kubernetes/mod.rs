@@ -1,7 +1,7 @@
 //! The Kubernetes platform. Each pod is a workload, found by its UID in the kubelet's cgroups.
 //!
-//! Tasks on the control loop's runtime talk to the API server. The platform's methods only read
-//! what those have learned and leave word for them, so protection never waits for it.
+//! Tasks on the control loop's runtime talk to the API server. The platform's methods only read what those
+//! tasks have learned and queue work for them, so protection never waits for the API server.
 
 mod api;
 pub mod class;
@@ -49,10 +49,10 @@ pub use crate::model::config::kubernetes::{Effect, Settings};
 pub use uninstall::uninstall;
 
 pub const NAME: &str = "kubernetes";
-/// Beyond this many, Events are dropped while the API server is away.
+/// The most Events that are queued while the API server is unreachable. Any more are dropped.
 const EVENT_BACKLOG: usize = 256;
 const UNHEARD: &str = "the API server has yet to list the pods, so their last known classes hold";
-/// For this long after the start, it is no cause for a warning that the pods have not been listed.
+/// How long after the start there is no warning that the pods have yet to be listed.
 const FIRST_MOMENTS: Duration = Duration::from_secs(5);
 
 pub(super) const DESCRIPTOR: Descriptor = Descriptor {
@@ -82,7 +82,7 @@ pub struct Kubernetes {
 }
 
 impl Kubernetes {
-    /// It starts from the checkpoint, and does not wait for the API server.
+    /// Starts the platform from its checkpoint, without waiting for the API server.
     pub async fn start(config: &Config, dir: &StateDir, outbox: Outbox) -> Result<Self> {
         let node_name = env::var("NODE_NAME").ok().filter(|name| !name.trim().is_empty());
         let node_name = node_name.context("set NODE_NAME to this node's name in the cluster")?;
@@ -147,7 +147,8 @@ impl Platform for Kubernetes {
                 }
                 None => None,
             };
-            // Without an answer no budget is known to allow it, and only an emergency goes ahead.
+            // Without an answer, a disruption budget might forbid the eviction, so only an urgent
+            // one goes ahead.
             let refusal =
                 failure.filter(|it| !urgent || evict::is_refusal(it)).map(|it| it.to_string());
             let _ = shared.outbox.news.send(PlatformEvent::Answer { workload, refusal });

@@ -23,11 +23,13 @@ const LABELS: [&str; 6] = [
     "levee.sh/cpuperf",
 ];
 const DISK_HEAVY: &str = "levee.sh/disk-heavy-jobs";
-/// Lists the resources that are Levee's to remove, whatever they are called by then.
+/// The annotation that lists the resources that Levee has added, so that it can remove them even
+/// after their configured names have changed.
 const RESOURCES: &str = "levee.sh/resources";
 const GUARDING: &str = "LeveeGuarding";
 
-/// The default is a node on which Levee has never run.
+/// The state that Levee wants the Node object to have. The default is that of a node on which Levee
+/// has never run.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Wanted {
     pub taints: BTreeMap<Taint, Effect>,
@@ -46,9 +48,11 @@ pub struct Condition {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Offer {
-    /// `None` until it has been worked out, which leaves it as it is.
+    /// The amount to advertise. It is `None` until it has been worked out, which leaves the node's
+    /// value as it is.
     pub offered: Option<u64>,
-    /// A kubelet that restarts rejects the running pods that no longer fit, so this is the floor.
+    /// The amount that pods request. Levee never advertises less, since a kubelet that restarts
+    /// rejects the running pods that no longer fit.
     pub requested: u64,
 }
 
@@ -92,8 +96,8 @@ impl Wanted {
         }
     }
 
-    /// The next step from `node` to this. It applies to that very version of the node, so that
-    /// nobody else's taints are lost. `now` is in RFC 3339.
+    /// Returns the next patch that brings `node` towards this state. It applies only to that
+    /// resource version, so that nobody else's taints are lost. `now` is in RFC 3339 format.
     pub fn next_patch(&self, node: &Node, now: &str) -> Option<Patch> {
         let version = node.resource_version();
         let (labels, annotations, taints) =
@@ -107,7 +111,7 @@ impl Wanted {
         let (capacity, conditions) = (self.amounts(node), self.conditions(node, now));
         let mut status = Map::new();
         if !capacity.is_empty() {
-            // The kubelet would copy it only at its next report.
+            // The kubelet would copy `capacity` to `allocatable` only at its next report.
             status.insert("allocatable".into(), capacity.clone().into());
             status.insert("capacity".into(), capacity.into());
         }
@@ -116,7 +120,7 @@ impl Wanted {
         (!status.is_empty()).then_some(Patch::Status(patch))
     }
 
-    /// Whether the node advertises less than its pods request, which must not wait.
+    /// Whether the node advertises less than its pods request, which must be corrected without delay.
     pub fn is_overdrawn(&self, node: &Node) -> bool {
         let short = |(name, offer): (&String, &Offer)| {
             amount(&node.status.allocatable, name).is_some_and(|it| it < offer.requested)
@@ -128,7 +132,8 @@ impl Wanted {
         changes(node.labels(), LABELS.map(|key| (key, self.labels.get(key))))
     }
 
-    /// A resource is listed before it is added, and until it has been removed.
+    /// Returns the changes to the annotations. A resource is listed before it is added to the node,
+    /// and stays listed until it has been removed.
     fn annotations(&self, node: &Node) -> Map<String, Value> {
         let present = listed(node).filter(|name| node.status.capacity.contains_key(*name));
         let mut names: Vec<_> = present.chain(self.resources.keys().map(String::as_str)).collect();
@@ -141,7 +146,7 @@ impl Wanted {
         )
     }
 
-    /// The whole list, if it has to change.
+    /// Returns the node's whole new list of taints, or `None` if it need not change.
     fn taints(&self, node: &Node) -> Option<Vec<Value>> {
         let is_ours =
             |it: &Value| Taint::ALL.into_iter().any(|taint| it["key"] == taint_key(taint));
@@ -168,7 +173,8 @@ impl Wanted {
         dropped.map(|name| (name.into(), Value::Null)).chain(set).collect()
     }
 
-    /// They have no heartbeat, which would be a write from an idle node.
+    /// Returns the changes to the conditions. They get no regular heartbeat, so that an idle node
+    /// makes no writes.
     fn conditions(&self, node: &Node, now: &str) -> Vec<Value> {
         let change = |kind: &str| {
             let old = node.status.conditions.iter().find(|it| it["type"] == kind);
@@ -205,13 +211,14 @@ fn amount(amounts: &Amounts, name: &str) -> Option<u64> {
     amounts.get(name)?.value()
 }
 
-/// Whatever the annotation says, the kubelet's own resources are not among them.
+/// Returns the resources that Levee's annotation lists. The kubelet's own resources are left out,
+/// whatever the annotation says.
 fn listed(node: &Node) -> impl Iterator<Item = &str> {
     let names = node.annotations().get(RESOURCES).into_iter().flat_map(|it| it.split(','));
     names.filter(|name| name.contains('/'))
 }
 
-/// As a merge patch, in which null removes a key.
+/// Returns the differences as a JSON merge patch, in which null removes a key.
 fn changes<'a>(
     present: &BTreeMap<String, String>,
     wanted: impl IntoIterator<Item = (&'a str, Option<&'a String>)>,

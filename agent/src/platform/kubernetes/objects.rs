@@ -60,7 +60,7 @@ pub struct PodStatus {
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
 pub struct NodeSpec {
-    /// Whole, since other controllers' are written back as they were.
+    /// The taints as raw JSON, since those of other controllers must be written back unchanged.
     pub taints: Vec<Value>,
 }
 
@@ -76,12 +76,12 @@ pub struct NodeStatus {
 pub struct Quantity(String);
 
 impl Quantity {
-    /// If it is a whole number with no suffix.
+    /// Returns the quantity if it is a whole number with no suffix.
     pub fn plain(&self) -> Option<u64> {
         self.0.parse().ok()
     }
 
-    /// In whole units, rounded up.
+    /// Returns the quantity in whole units, rounded up.
     pub fn value(&self) -> Option<u64> {
         let scaled = |base: f64, suffixes: [&str; 6]| {
             suffixes.into_iter().zip(1..).find_map(|(suffix, power)| {

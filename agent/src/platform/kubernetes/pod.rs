@@ -1,5 +1,5 @@
-//! What Levee keeps of a pod. Its class is worked out from this, so that a checkpoint still holds
-//! under another configuration.
+//! What Levee stores about a pod. The pod's class is worked out from this, so that a checkpoint
+//! stays valid under another configuration.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::SystemTime;
@@ -12,10 +12,11 @@ use crate::model::config::kubernetes::selector::{Marker, Qos};
 
 pub use crate::model::config::kubernetes::selector::Marks;
 
-/// They bound what a pod can make the agent remember. Neither is reached by a marker in real use.
+/// The most labels, and the most annotations, that are kept for a pod. This and `MAX_VALUE` bound
+/// the memory that a pod can make the agent use. No marker in real use reaches either.
 const MAX_MARKS: usize = 128;
 const MAX_VALUE: usize = 256;
-/// On a static pod's mirror, it has the UID by which the kubelet knows the pod.
+/// The annotation on a static pod's mirror pod that has the UID by which the kubelet knows the pod.
 const MIRROR: &str = "kubernetes.io/config.mirror";
 const DEFAULT_GRACE_SECONDS: u64 = 30;
 
@@ -25,30 +26,30 @@ pub struct Pod {
     pub uid: String,
     pub namespace: String,
     pub name: String,
-    /// The UID in its cgroup's name, where that is another.
+    /// The UID in the name of a static pod's cgroup, which differs from `uid`.
     pub static_uid: Option<String>,
     pub marks: Marks,
-    /// Those with which it began to run, if they have changed since.
+    /// The labels and annotations with which the pod started, if they have changed since.
     pub first_marks: Option<Marks>,
-    /// Its controller's kind and name.
+    /// The kind and the name of the pod's controller.
     pub owner: Option<(String, String)>,
     pub priority: i32,
     pub priority_class: String,
     pub qos_class: String,
     pub grace_seconds: u64,
-    /// Of each resource that has a domain, as the scheduler counts it.
+    /// The pod's request for each extended resource (one with a domain), as the scheduler counts it.
     pub requests: BTreeMap<String, u64>,
-    /// The same for limits, of those resources that every container has one for.
+    /// The pod's limit for each extended resource for which every container has a limit.
     pub limits: BTreeMap<String, u64>,
-    /// Those of `cpu` and `memory` that any container requests.
+    /// The built-in resources, such as `cpu` and `memory`, that any container requests.
     pub native: BTreeSet<String>,
-    /// Those that the kubelet's static CPU policy would set aside for it.
+    /// The number of cores that the kubelet's static CPU policy would reserve for the pod.
     pub whole_cores: u64,
     pub started: bool,
     pub finished: bool,
-    /// The API server has accepted its removal.
+    /// Whether the API server has accepted the pod's deletion.
     pub terminating: bool,
-    /// When its containers were killed in a memory emergency, after which it must not stay.
+    /// When the pod's containers were killed in a memory emergency. Such a pod must then be deleted.
     pub killed_at: Option<SystemTime>,
 }
 
@@ -103,7 +104,7 @@ impl Pod {
         }
     }
 
-    /// Adds what only an earlier sight of the same pod can tell.
+    /// Carries over the facts that only `old`, an earlier version of the same pod, can provide.
     pub fn after(self, old: &Self) -> Self {
         let first = old.first_marks.as_ref().unwrap_or(&old.marks);
         Self {
@@ -116,7 +117,7 @@ impl Pod {
         }
     }
 
-    /// `NAMESPACE/NAME`
+    /// Returns the pod's name as `NAMESPACE/NAME`.
     pub fn title(&self) -> Name {
         format!("{}/{}", self.namespace, self.name).into()
     }
@@ -126,8 +127,8 @@ impl Pod {
     }
 }
 
-/// The most that runs at once: the containers and sidecars, or one init container and the sidecars
-/// that began before it.
+/// Returns the most of a resource that the pod needs at once. That is the sum for its containers
+/// and sidecars, or for one init container and the sidecars that started before it.
 fn total(spec: &PodSpec, resource: &str, of: fn(&Container) -> &Amounts) -> u64 {
     let amount = |it: &Container| of(it).get(resource).and_then(|it| it.value()).unwrap_or(0);
     let (mut sidecars, mut peak) = (0_u64, 0);

@@ -1,4 +1,4 @@
-//! Keeping the node as it is wanted. It writes only on a difference.
+//! Keeping the Node object in the wanted state. It is written only when it differs.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,9 +14,10 @@ use super::objects::Node;
 use crate::platform::remote::Backoff;
 
 pub const CONFLICT: u16 = 409;
-/// For the watch to bring the version that a write lost to.
+/// How long to wait for the watch to deliver the node's new version after a write or a conflict.
 const CATCH_UP: Duration = Duration::from_secs(2);
-/// The node, its status, and the node again to drop a resource from the list.
+/// The most patches that an update needs: the node, its status, and the node again to drop a
+/// resource from the annotation.
 const MOST_STEPS: usize = 3;
 
 pub async fn run(shared: Arc<Shared>, mut wanted: watch::Receiver<Option<Wanted>>) {
@@ -38,7 +39,8 @@ pub async fn run(shared: Arc<Shared>, mut wanted: watch::Receiver<Option<Wanted>
         }
         let Some((old, goal)) = look() else { continue };
         match bring(&shared.client, &old, &goal).await {
-            // Writes that keep being undone must not come ever faster.
+            // Wait for the watch to show the write, so that writes which keep being undone do not
+            // come ever faster.
             Ok(()) => {
                 let caught_up = |it: &Option<Arc<Node>>| {
                     it.as_ref().is_none_or(|it| goal.next_patch(it, "").is_none())
@@ -57,7 +59,7 @@ pub async fn run(shared: Arc<Shared>, mut wanted: watch::Receiver<Option<Wanted>
     }
 }
 
-/// Fails with [`CONFLICT`] if the node has changed since `node`.
+/// Patches the node into the wanted state. Fails with [`CONFLICT`] if it has changed since `node` was read.
 pub async fn bring(client: &Client, node: &Node, wanted: &Wanted) -> Result<(), Failure> {
     let (nodes, name, mut node) = (Api::<Node>::all(client.clone()), node.name_any(), node.clone());
     let params = PatchParams { field_manager: Some("levee".into()), ..PatchParams::default() };

@@ -25,7 +25,8 @@ const KUBELET_DEFAULT: Bytes = Bytes::mib(100);
 pub struct Surveyor {
     tops: Vec<Arc<Cgroup>>,
     cgroups: CgroupWalk,
-    /// A pod that is deleted by force keeps its class until its cgroup has gone too.
+    /// The pod in each cgroup. A pod that is deleted by force keeps its class until its cgroup has
+    /// gone too.
     pods: HashMap<CgroupId, Arc<Pod>>,
     /// The allocatable memory from which the kubelet's threshold was worked out, and that threshold.
     inferred: Option<(Bytes, Bytes)>,
@@ -37,12 +38,12 @@ impl Surveyor {
     }
 
     pub fn pod_named(&self, title: &Name) -> Option<&Arc<Pod>> {
-        // A name may pass to a new pod while the old one's cgroup is still there.
+        // A new pod may reuse a name while the old pod's cgroup still exists.
         let named = self.pods.iter().filter(|(_, pod)| pod.title() == *title);
         named.max_by_key(|(id, _)| **id).map(|(_, pod)| pod)
     }
 
-    /// `vital` are the cgroups that must stay online, and what each holds.
+    /// Lists the pods as workloads. `vital` has the cgroups that must stay online, and what each contains.
     pub fn survey(
         &mut self,
         root: &Arc<Cgroup>,
@@ -109,7 +110,8 @@ impl Surveyor {
         pods
     }
 
-    /// The kubelet holds one threshold against both the node's memory and the pods' limit.
+    /// Adds the kubelet's eviction threshold, which it applies to both the node's memory and the
+    /// pods' limit.
     fn add_thresholds(
         &mut self,
         root: &Arc<Cgroup>,
@@ -119,8 +121,8 @@ impl Surveyor {
     ) {
         let Some(top) = self.tops.first() else { return };
         let limit = top.limit();
-        // What is allocatable is the pods' limit less the threshold. A kubelet with new settings
-        // changes the limit first, so that alone is no news.
+        // Allocatable memory is the pods' limit minus the threshold. A kubelet with new settings changes
+        // the limit first, so the threshold is worked out again only when the allocatable memory changes.
         if self.inferred.map(|(from, _)| from) != known.allocatable_memory {
             self.inferred = limit.zip(known.allocatable_memory).map(|(limit, it)| (it, limit - it));
         }

@@ -21,7 +21,8 @@ const PAGE: u32 = 200;
 const ATTEMPTS: usize = 20;
 const POD_DEADLINE: Duration = Duration::from_secs(120);
 
-/// `node_pod` is a pod, as JSON, that cleans the node on which it runs.
+/// Removes Levee's marks from every node. `node_pod` is a pod, as JSON, that removes Levee's files
+/// from the node on which it runs.
 pub async fn uninstall(node_pod: Option<&str>, out: &mut impl Write) -> Result<()> {
     let template = node_pod.map(serde_json::from_str::<Value>).transpose();
     let template = template.context("--node-pod is not JSON")?;
@@ -41,7 +42,8 @@ pub async fn uninstall(node_pod: Option<&str>, out: &mut impl Write) -> Result<(
     }
 
     let clean = async |node: &Node| {
-        // Files first: they are removed only once the agent has ended, and so cannot write again.
+        // Remove the files first. That succeeds only once the agent has exited, and so cannot mark
+        // the node again.
         let files = match &template {
             Some(template) => run_on(&client, node, template.clone()).await,
             None => Ok(()),
@@ -66,7 +68,8 @@ pub async fn uninstall(node_pod: Option<&str>, out: &mut impl Write) -> Result<(
     Ok(())
 }
 
-/// A dry run has left files but no marks, so its pod says where it ran.
+/// Whether the pod's `nodeSelector` matches the node. A dry run leaves files but no marks, so only
+/// the selector shows where it ran.
 fn selects(pod: &Value, node: &Node) -> bool {
     let has =
         |(key, value): (&String, &Value)| node.labels().get(key).is_some_and(|it| value == it);

@@ -14,10 +14,10 @@ use super::api::Shared;
 use super::objects::{Node, Pod};
 use crate::platform::remote::Backoff;
 
-/// The task whose trouble means that the pods come from the checkpoint.
+/// The name of the task that watches pods. While it reports trouble, the pods come from the checkpoint.
 pub const PODS: &str = "pods";
 const NODE: &str = "node";
-/// A watch that has lasted this long was no part of an outage.
+/// A watch that has lasted this long counts as healthy, and resets the retry delay.
 const STEADY: Duration = Duration::from_secs(60);
 
 pub async fn pods(shared: Arc<Shared>) {
@@ -76,7 +76,8 @@ pub async fn node(shared: Arc<Shared>) {
     follow(&shared, (NODE, api, selector), take).await;
 }
 
-/// Any failure leads to a new list, whose end shows that the trouble is over.
+/// Watches objects for ever. After any failure it lists them again, and the end of that list shows
+/// that the trouble is over.
 async fn follow<K>(
     shared: &Shared,
     (task, api, selector): (&'static str, Api<K>, String),

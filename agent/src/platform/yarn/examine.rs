@@ -16,7 +16,8 @@ use crate::cgroup::Cgroup;
 use crate::model::finding::Finding;
 use crate::platform::vital::vital_cgroups;
 
-/// Enough readings, far enough apart, to tell a container that has no cgroup from one being started.
+/// The number of readings, `GAP` apart, that it takes to tell a container that has no cgroup from
+/// one that is being started.
 const ROUNDS: u64 = 3;
 const GAP: Duration = Duration::from_secs(1);
 

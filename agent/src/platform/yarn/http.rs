@@ -34,7 +34,8 @@ const DEADLINE: Duration = Duration::from_secs(10);
 const MAX_REPLY_BYTES: usize = 4 << 20;
 const MAX_QUOTED: usize = 200;
 
-/// All that it takes to reach the daemons. It is stored, so that `levee uninstall` needs no file.
+/// The addresses and credentials for the Hadoop daemons. They are stored in the checkpoint, so that
+/// `levee uninstall` needs no configuration file.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Access {
     pub resource_managers: Vec<Endpoint>,
@@ -54,7 +55,7 @@ impl From<&Settings> for Access {
 
 #[derive(Debug)]
 pub enum Failure {
-    /// The daemon itself says that it knows no such thing.
+    /// The daemon itself has answered that the object does not exist.
     Absent(String),
     Denied(String),
     Other(String),
@@ -84,9 +85,9 @@ impl Call {
 pub struct Http {
     pub access: Access,
     client: Client<HttpsConnector<HttpConnector>, Full<Bytes>>,
-    /// What each server gave in return for a Kerberos token.
+    /// The authentication cookie that each server gave in return for a Kerberos token.
     cookies: watch::Sender<HashMap<Endpoint, String>>,
-    /// A KDC that hangs gets only one thread.
+    /// Allows one token request at a time, so that a KDC that hangs blocks only one thread.
     kerberos: Arc<Semaphore>,
 }
 
@@ -121,7 +122,8 @@ impl Http {
         Ok(Self { access, client, cookies: Default::default(), kerberos: Semaphore::new(1).into() })
     }
 
-    /// Succeeds only with a JSON object, since a ResourceManager on standby says 200 in plain text.
+    /// Makes a request. It succeeds only if the reply is a JSON object, since a standby
+    /// ResourceManager answers 200 with plain text.
     pub async fn call(&self, server: &Endpoint, call: &Call) -> Result<Value, Failure> {
         let reply = tokio::time::timeout(DEADLINE, self.exchange(server, call)).await;
         let reply = reply.unwrap_or_else(|_| Err(anyhow!("no answer in {DEADLINE:?}")));
@@ -183,7 +185,7 @@ impl Http {
         let mut request = (Request::builder().method(&call.method).uri(uri))
             .header(ACCEPT, "application/json")
             .header(CONTENT_TYPE, "application/json")
-            // For servers with Hadoop's CSRF filter.
+            // Servers with Hadoop's CSRF filter require this header.
             .header("X-XSRF-Header", "levee");
         if let Some((name, value)) = proof {
             request = request.header(name, value);

@@ -5,7 +5,7 @@ pub struct ContainerId {
     pub text: String,
     pub application: String,
     pub attempt: u32,
-    /// An attempt's first container is nearly always its master.
+    /// Whether this is its attempt's first container, which is nearly always the ApplicationMaster.
     pub is_first: bool,
 }
 

@@ -18,10 +18,11 @@ const FORMAT: u32 = 1;
 #[serde(default)]
 pub struct Known {
     pub node: Option<Node>,
-    /// Set from before the first resize until the configured size is back.
+    /// The access settings with which the node was resized. They are set from before the first
+    /// resize until the configured size is back.
     pub resized_through: Option<Access>,
     pub resized_at: Option<SystemTime>,
-    /// By id. `None` for one that the ResourceManager does not know.
+    /// The applications by id. The value is `None` for one that the ResourceManager does not know.
     pub applications: BTreeMap<String, Option<Application>>,
 }
 

@@ -1,7 +1,7 @@
-//! The YARN platform. Each container is an offline workload, from the birth of its cgroup.
+//! The YARN platform. Each container is an offline workload from the moment that its cgroup is created.
 //!
 //! Tasks on the control loop's runtime talk to the daemons. The platform's methods only read what
-//! those have learned and leave word for them, so protection never waits for Hadoop.
+//! those tasks have learned and queue work for them, so protection never waits for Hadoop.
 
 pub mod examine;
 pub mod http;
@@ -86,7 +86,7 @@ pub(crate) const DESCRIPTOR: Descriptor = Descriptor {
 #[derive(Serialize, Deserialize)]
 struct SelectorInput {
     container: String,
-    /// Its own application, if the ResourceManager has answered.
+    /// The container's own application, if the ResourceManager has answered.
     applications: Applications,
 }
 
@@ -95,7 +95,8 @@ struct Shared {
     manager: ResourceManager,
     known: watch::Sender<Known>,
     seen: watch::Sender<Seen>,
-    /// The last application to be killed, so that its containers make one call between them.
+    /// The last application that was killed, so that evicting several of its containers makes only
+    /// one call.
     killed: Mutex<String>,
     troubles: Troubles,
     outbox: Outbox,
@@ -109,12 +110,12 @@ pub struct Yarn {
     protect: Protect,
     sets_capacity: bool,
     needs_local_dirs: bool,
-    /// The containers whose eviction has been put to Hadoop.
+    /// The containers whose eviction Hadoop has been asked or told about.
     asked: HashSet<CgroupId>,
 }
 
 impl Yarn {
-    /// It starts from the checkpoint, and does not wait for the daemons.
+    /// Starts the platform from its checkpoint, without waiting for the daemons.
     pub fn start(config: &Config, dir: &StateDir, outbox: Outbox) -> Result<Self> {
         let file = dir.platform_checkpoint(NAME);
         let known = if config.dry_run { Known::default() } else { restore(&file, Known::load) };
@@ -199,7 +200,7 @@ impl Platform for Yarn {
 
     fn evicted(&mut self, member: &Member, eviction: &Eviction) -> io::Result<()> {
         let (id, shared, told) = (member.workload.id, self.shared.clone(), eviction.clone());
-        // The word may still reach the NodeManager before the exit does.
+        // The plug-in may still get the message before the NodeManager sees the container exit.
         if let Some(id) =
             self.surveyor.containers.get(&id).filter(|_| self.asked.insert(id)).cloned()
         {
@@ -233,7 +234,8 @@ impl Platform for Yarn {
 }
 
 impl Shared {
-    /// Audits an eviction that the task may be blamed for. `is_alive` unless it was killed first.
+    /// Tells the plug-in that the container is being preempted. If that fails or comes too late, YARN may
+    /// blame the task, and that is audited. `is_alive` is false if the container was killed first.
     async fn preempt(&self, id: &ContainerId, eviction: &Eviction, is_alive: bool) {
         if !self.settings.plugin {
             return;
@@ -252,7 +254,7 @@ impl Shared {
         let _ = self.outbox.news.send(PlatformEvent::Record(Box::new(record)));
     }
 
-    /// Only the end of an application frees its files.
+    /// Kills the container's whole application, since its files are freed only when the application ends.
     async fn kill_application(&self, id: &ContainerId, eviction: &Eviction) -> Result<(), Failure> {
         let mut killed = self.killed.lock().await;
         if *killed != id.application {

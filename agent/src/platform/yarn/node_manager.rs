@@ -9,10 +9,10 @@ use super::replies::{Size, lacks, list, number, text};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Info {
-    /// `HOST:PORT`, by which the ResourceManager knows the node.
+    /// The node's id, `HOST:PORT`, by which the ResourceManager knows it.
     pub id: String,
     pub started: u64,
-    /// It follows the ResourceManager's within a heartbeat.
+    /// The node's size. It catches up with the ResourceManager's figure within a heartbeat.
     pub size: Size,
 }
 
@@ -24,7 +24,7 @@ pub struct Container {
     pub size: Size,
 }
 
-/// Its settings, each of which it may not have or not show.
+/// The NodeManager's settings. Any of them may be unset or hidden.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Conf {
     pub memory_mb: Option<u32>,
@@ -41,7 +41,7 @@ pub async fn info(http: &Http) -> Result<Info, Failure> {
     let is_plain =
         |id: &String| id.chars().all(|it| it.is_ascii_alphanumeric() || ".-_:[]".contains(it));
     Ok(Info {
-        // It has no port until it has registered.
+        // The id has no port until the NodeManager has registered.
         id: text(info, "id")
             .ok()
             .filter(|id| id.contains(':') && is_plain(id))
@@ -75,7 +75,7 @@ pub async fn conf(http: &Http) -> Result<Conf, Failure> {
     let dirs = text(&setting("local-dirs").await?, "value").unwrap_or_default();
     let dirs = dirs.split(',').map(|dir| PathBuf::from(dir.trim().trim_start_matches("file:")));
     Ok(Conf {
-        // They are -1 where it finds its size by itself.
+        // These settings are -1 if the NodeManager detects its size itself.
         memory_mb: number(&setting("resource.memory-mb").await?, "value").ok(),
         vcores: number(&setting("resource.cpu-vcores").await?, "value").ok(),
         local_dirs: dirs

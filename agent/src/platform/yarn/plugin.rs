@@ -15,7 +15,8 @@ pub async fn ping(socket: &Path) -> Result<()> {
     ask(socket, "ping").await
 }
 
-/// Once this succeeds the container ends as PREEMPTED, whoever kills its processes.
+/// Tells the plug-in of an eviction. On success the container ends as PREEMPTED, whoever kills its
+/// processes.
 pub async fn evict(socket: &Path, container: &str, reason: &str) -> Result<()> {
     ask(socket, &format!("evict {container} {}", Name::new(reason))).await
 }

@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use super::http::Failure;
 
-/// A node's or a container's, in YARN's own units.
+/// The size of a node or a container, in YARN's own units.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Size {
     pub memory_mb: u32,
@@ -21,7 +21,7 @@ impl Size {
         Ok(Self { memory_mb: number(object, memory)?, vcores: number(object, vcores)? })
     }
 
-    /// Rounded down.
+    /// Converts resources to YARN's units, rounding down.
     pub fn of(resources: Resources) -> Self {
         let fit = |number: u64| number.min(i32::MAX as u64) as u32;
         Self {
@@ -64,7 +64,7 @@ pub fn number<T: TryFrom<i64>>(object: &Value, key: &str) -> Result<T, Failure> 
     number.and_then(|it| it.try_into().ok()).ok_or_else(|| lacks(key))
 }
 
-/// A name that looks like a number may have been written as one.
+/// Reads a text field. Hadoop may write a name that looks like a number as a JSON number.
 pub fn text(object: &Value, key: &str) -> Result<String, Failure> {
     match &object[key] {
         Value::String(text) => Ok(text.clone()),
@@ -73,7 +73,8 @@ pub fn text(object: &Value, key: &str) -> Result<String, Failure> {
     }
 }
 
-/// An empty one may be missing, null, `""` or `{}`, and one of a single item may be that item.
+/// Reads a list. An empty list may be missing, null, `""` or `{}`, and a list of one item may be
+/// just that item.
 pub fn list(value: &Value) -> &[Value] {
     match value {
         Value::Array(items) => items,

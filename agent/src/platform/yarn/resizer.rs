@@ -21,22 +21,25 @@ use crate::model::audit::{Action, Record};
 use crate::platform::PlatformEvent;
 use crate::platform::remote::Backoff;
 
-/// A plan changes every node's size in the same second.
+/// The longest random delay before a resize, since a capacity plan changes every node's size in the
+/// same second.
 const JITTER: Duration = Duration::from_secs(2);
-/// For the NodeManager to show a size that the ResourceManager has confirmed.
+/// How long to wait for the NodeManager to show a size that the ResourceManager has confirmed.
 const CATCH_UP: Duration = Duration::from_secs(60);
-/// Well within the 24.8 days by which a resize puts off the scheduler's deadline for killing.
+/// The age at which a resize is repeated. It is well within the 24.8 days by which a resize
+/// postpones the scheduler's deadline for killing containers.
 const RENEW_AFTER: Duration = Duration::from_secs(7 * 24 * 3600);
 const STORE_PATIENCE: Duration = Duration::from_secs(5);
 const SMALLEST: Size = Size { memory_mb: 1, vcores: 1 };
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Goal {
-    /// A taint offers nothing, which comes to the least allocation.
+    /// Offer this size. A tainted node offers zero, which is raised to the scheduler's minimum allocation.
     Offer(Size),
-    /// That, without overcommit, which is safe only while Levee can evict.
+    /// Offer this size, but no more than the configured size. Overcommit is safe only while Levee
+    /// can evict.
     Capped(Size),
-    /// Levee has no say in the size.
+    /// Leave the node at its configured size, or restore that size.
     Configured,
 }
 
@@ -44,7 +47,7 @@ pub struct Resizer {
     shared: Arc<Shared>,
     goal: watch::Receiver<Option<Goal>>,
     checkpoint: PathBuf,
-    /// The least allocation, as last read.
+    /// The scheduler's minimum allocation, as last read.
     least: Size,
 }
 
@@ -117,7 +120,8 @@ impl Resizer {
         resized_at.and_then(|at| at.elapsed().ok()).is_some_and(|age| age >= RENEW_AFTER)
     }
 
-    /// Returns the size that the node then has. Short of that, it comes as near as is safe.
+    /// Resizes the node, and returns the size that it then has. If `size` cannot be set safely, it
+    /// sets the closest safe size and returns an error.
     async fn bring(&mut self, node: &Node, mut size: Size) -> Result<Size, Failure> {
         let Shared { manager, settings, known, outbox, .. } = &*self.shared;
         let (mut now, mut shortfall) = (manager.node(&node.id).await?, None);

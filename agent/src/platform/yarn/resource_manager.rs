@@ -15,7 +15,7 @@ const API: &str = "/ws/v1/cluster";
 /// When the scheduler may kill what exceeds a new size, in milliseconds: 24.8 days. "Never" would
 /// leave an earlier deadline in force, and no value at all means "now".
 const FARTHEST_DEADLINE: i32 = i32::MAX;
-/// A resize is applied a moment after it is accepted.
+/// How often the node is read back after a resize, which takes effect a moment after it is accepted.
 const LOOKS: u32 = 6;
 const FIRST_LOOK: Duration = Duration::from_millis(100);
 
@@ -29,7 +29,7 @@ pub struct Application {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Master {
-    /// The container of the latest attempt.
+    /// The id of the container in which the latest attempt's master runs.
     In(String),
     Unmanaged,
     /// Levee's user may not view the application.
@@ -39,13 +39,13 @@ pub enum Master {
 pub struct Node {
     pub state: String,
     pub size: Size,
-    /// Such as GPUs.
+    /// The node's resources other than memory and vcores, such as GPUs.
     pub other_resources: Vec<String>,
 }
 
 pub struct ResourceManager {
     pub http: Http,
-    /// The last to answer.
+    /// The index of the ResourceManager that answered last.
     active: AtomicUsize,
 }
 
@@ -54,7 +54,7 @@ impl ResourceManager {
         Self { http, active: AtomicUsize::new(0) }
     }
 
-    /// Every call may be repeated, so one that fails is simply put to the next address.
+    /// Tries each ResourceManager in turn, starting with the last to answer. Every call is safe to repeat.
     async fn call(&self, call: Call) -> Result<Value, Failure> {
         let (servers, mut failures) = (&self.http.access.resource_managers, Vec::new());
         let first = self.active.load(Relaxed);
@@ -73,7 +73,7 @@ impl ResourceManager {
     pub async fn application(&self, id: &str) -> Result<Application, Failure> {
         let path = format!("{API}/apps/{id}?deSelects=resourceRequests");
         let app = &self.call(Call::get(path)).await?["app"];
-        // The link to its logs names the master, which saves asking for the attempts.
+        // The URL of the master's logs names its container, which saves a request for the attempts.
         let logs = app["amContainerLogs"].as_str().unwrap_or_default();
         let master = match logs.split('/').find_map(ContainerId::parse) {
             Some(container) => Master::In(container.text),
@@ -107,13 +107,14 @@ impl ResourceManager {
         })
     }
 
-    /// `what` is `mb` or `vcores`. A node that registers with less is told to shut down.
+    /// Reads the scheduler's minimum allocation, where `what` is `mb` or `vcores`. A node that
+    /// registers with less is told to shut down.
     pub async fn minimum_allocation(&self, what: &str) -> Result<u32, Failure> {
         let path = format!("/conf?name=yarn.scheduler.minimum-allocation-{what}");
         number(&self.call(Call::get(path)).await?["property"], "value")
     }
 
-    /// It kills nothing, and succeeds once the new size has been read back.
+    /// Resizes the node without killing any container. It succeeds once the new size has been read back.
     pub async fn resize(&self, id: &str, node: &Node, size: Size) -> Result<(), Failure> {
         // A node that is being decommissioned is kept at what it uses.
         if node.state != "RUNNING" {

@@ -19,10 +19,11 @@ use crate::model::survey::{EvictionContract, OfflineRoot, Survey};
 use crate::platform::vital::vital_within;
 use crate::platform::walk::CgroupWalk;
 
-/// Far more than a node runs. Those beyond it are still guarded, as children of an offline root.
+/// The most containers that are measured, which is far more than a node runs. Any beyond it are
+/// still guarded, as children of an offline root.
 const MAX_CONTAINERS: usize = 2000;
 
-/// The settings that Hadoop needs, by what is missing.
+/// Returns `problem`, followed by the Hadoop settings that would fix it.
 pub fn advice(root: &Cgroup, problem: &str) -> String {
     let version = match root.is_legacy() {
         true => "",
@@ -37,14 +38,14 @@ pub fn advice(root: &Cgroup, problem: &str) -> String {
     )
 }
 
-/// By id. `None` for one that the ResourceManager does not know.
+/// Applications by id. The value is `None` for one that the ResourceManager does not know.
 pub(super) type Applications = BTreeMap<String, Option<Application>>;
 
-/// What decides a container's traits.
+/// The facts and settings that decide a container's offline policy.
 pub struct Rules {
     pub applications: Applications,
     pub protect_masters: bool,
-    /// Some queue or priority is protected.
+    /// Whether the configuration protects any queue or priority.
     pub is_choosy: bool,
 }
 
@@ -54,7 +55,8 @@ impl Rules {
         Self { applications, protect_masters: settings.protect_masters, is_choosy }
     }
 
-    /// What might be protected is, until the ResourceManager has answered.
+    /// Returns a container's policy. Until the ResourceManager has answered, a container that might
+    /// be protected is treated as protected.
     pub fn traits(&self, id: &ContainerId) -> OfflinePolicy {
         let answer = self.applications.get(&id.application);
         let application = answer.and_then(Option::as_ref);
@@ -88,14 +90,17 @@ pub fn container_at(path: &Path) -> Option<ContainerId> {
 pub struct Surveyor {
     cgroups: CgroupWalk,
     pub containers: HashMap<CgroupId, ContainerId>,
-    /// The containers that have been said to run and had no cgroup, and in which reading first.
+    /// The containers that the NodeManager lists as running but that have no cgroup, each with the
+    /// number of the reading in which that was first seen.
     containers_without_cgroup: HashMap<String, u64>,
-    /// That has lasted, and no container has had a cgroup since.
+    /// Whether the NodeManager seems to create no cgroups. It is set when a running container has
+    /// had none for several readings, and cleared when any container has one.
     makes_no_cgroups: bool,
 }
 
 impl Surveyor {
-    /// `vital` are the cgroups that must stay online, and what each holds.
+    /// Lists the containers as workloads. `vital` has the cgroups that must stay online, and what
+    /// each contains.
     pub fn survey(
         &mut self,
         root: &Arc<Cgroup>,
@@ -131,7 +136,7 @@ impl Surveyor {
             survey.roots.push(OfflineRoot {
                 is_nested_root: Arc::new(|_| false),
                 cgroup: Arc::new(parent),
-                // It may turn out to be no container.
+                // A new child may turn out not to be a container.
                 newborn: OfflinePolicy { never_kill: true, ..OfflinePolicy::default() },
                 describe: Arc::new(move |path| rules.describe(path)),
                 has_strays,
@@ -150,7 +155,8 @@ impl Surveyor {
         survey
     }
 
-    /// A container is listed a moment before its cgroup is made, and after it is removed.
+    /// Detects a NodeManager that creates no cgroups. That takes several readings, since a
+    /// container is listed for a moment before its cgroup is created and after it is removed.
     fn look_for_containers_without_cgroup(&mut self, seen: &Seen) {
         // Cgroups that an earlier NodeManager left say nothing about this one.
         let is_listed = |id: &ContainerId| seen.containers.iter().any(|it| it.id == id.text);
@@ -164,7 +170,7 @@ impl Surveyor {
         self.makes_no_cgroups &= !has_any;
     }
 
-    /// Whether it takes more readings to tell.
+    /// Whether more readings are needed to tell if the NodeManager creates cgroups.
     pub fn has_doubts(&self) -> bool {
         !self.containers_without_cgroup.is_empty()
     }

@@ -24,11 +24,11 @@ const REVIEW: Duration = Duration::from_secs(1);
 /// The NodeManager's latest answers.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Seen {
-    /// `None` while it does not answer.
+    /// The NodeManager's id, start time and size, or `None` while it does not answer.
     pub info: Option<Info>,
     pub containers: Vec<Container>,
     pub local_dirs: Vec<PathBuf>,
-    /// Counts the readings.
+    /// The number of readings so far.
     pub round: u64,
 }
 
@@ -64,7 +64,8 @@ pub async fn node_manager(shared: Arc<Shared>) {
     }
 }
 
-/// `cached` holds its settings, with the start of the run that they belong to.
+/// Polls the NodeManager once. `cached` has its settings, with the start time of the run that they
+/// belong to.
 async fn read(shared: &Shared, cached: &mut Option<(u64, Conf)>) -> Result<(), Failure> {
     let http = &shared.manager.http;
     let info = node_manager::info(http).await?;
@@ -75,7 +76,7 @@ async fn read(shared: &Shared, cached: &mut Option<(u64, Conf)>) -> Result<(), F
     *cached = Some((info.started, conf.clone()));
     shared.known.send_if_modified(|known| {
         let Info { id, started, size } = info.clone();
-        // Each run begins at its configured size, which it forgets when it is resized.
+        // A NodeManager starts at its configured size, but no longer reports that size once it is resized.
         let same_run = known.node.as_ref().filter(|node| node.started == started);
         let first = same_run.map_or(size, |node| node.configured);
         let configured = Size {
@@ -98,7 +99,7 @@ async fn read(shared: &Shared, cached: &mut Option<(u64, Conf)>) -> Result<(), F
 }
 
 pub async fn applications(shared: Arc<Shared>, mut present: watch::Receiver<Present>) {
-    // For each, the attempt that it was asked about, and when the answer grows stale.
+    // `asked` has, for each application, the attempt that was asked about and when the answer expires.
     let (mut asked, mut backoff) = (HashMap::<String, (u32, Instant)>::new(), Backoff::default());
     while timeout(REVIEW, present.changed()).await.unwrap_or(Ok(())).is_ok() {
         let (here, now) = (present.borrow_and_update().clone(), Instant::now());

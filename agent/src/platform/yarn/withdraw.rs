@@ -1,4 +1,4 @@
-//! Giving the node its own size back, with no agent or no platform running.
+//! Restoring the node's configured size when no agent is running, or the YARN platform is turned off.
 
 use anyhow::{Context, Result};
 
@@ -9,10 +9,10 @@ use super::resource_manager::ResourceManager;
 use super::{NAME, node_manager};
 use crate::sys::state_dir::{self, StateDir};
 
-/// A NodeManager in one of these states comes back, if at all, as a new run.
+/// The node states from which a NodeManager can come back only by being restarted.
 const ENDED: [&str; 3] = ["SHUTDOWN", "DECOMMISSIONED", "REBOOTED"];
 
-/// Undoes an earlier agent's resize and removes its checkpoint. Returns the size, if it set one.
+/// Undoes an earlier agent's resize and removes its checkpoint. Returns the restored size, if it resized.
 pub async fn withdraw(dir: &StateDir) -> Result<Option<Size>> {
     let file = dir.platform_checkpoint(NAME);
     let Known { node, resized_through, .. } = Known::load(&file)?;

@@ -36,7 +36,7 @@ pub struct Header {
     pub paused: bool,
 }
 
-/// The second line of a recording: all that the first tick builds on.
+/// The second line of a recording: the rules' state and the snapshot from before the first tick.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Start {
     rules: TickRules,
@@ -50,7 +50,7 @@ impl Start {
         Self { rules: engine.rules.clone(), node_rules: engine.node.clone(), snapshot }
     }
 
-    /// The scratch rule's state is not part of it, since each scan is recorded with its own.
+    /// Rebuilds the engine. The scratch rule's state is left out, since it is recorded with each scan.
     pub fn engine(&self) -> Engine {
         Engine { rules: self.rules.clone(), node: self.node_rules.clone(), ..Engine::default() }
     }
@@ -67,7 +67,7 @@ pub enum Entry {
 }
 
 impl Entry {
-    /// Its size, in units of about one sample.
+    /// Estimates the entry's size, in units of about one workload sample.
     pub fn weight(&self) -> usize {
         2 + match self {
             Self::Pass(pass) => pass.candidate_count() / 2,
@@ -115,7 +115,7 @@ impl Decision {
             .collect()
     }
 
-    /// Whether it is about the node as a whole: its capacity, a taint or the stop command.
+    /// Whether the decision is about the node as a whole: its capacity, a taint or the stop command.
     pub(crate) fn is_about_the_node(&self) -> bool {
         matches!(
             self.action,
@@ -128,7 +128,8 @@ impl Decision {
         outcome.evictions.iter().map(Self::of_eviction).chain(report).collect()
     }
 
-    /// The same was done to the same workload, whatever the figures.
+    /// Whether both decisions take the same action on the same workload by the same rule, whatever
+    /// their figures.
     pub fn is_like(&self, other: &Self) -> bool {
         (self.action, self.dry_run, &self.rule, &self.workload)
             == (other.action, other.dry_run, &other.rule, &other.workload)
@@ -140,7 +141,7 @@ impl Decision {
 pub enum PoolKind {
     Node,
     Limit,
-    /// A platform's, whose reserve the platform sets.
+    /// A platform's eviction threshold, whose reserve the platform sets.
     Threshold,
     Numa,
     Commit,
@@ -158,9 +159,9 @@ pub struct Pass {
     pub stranded: bool,
     #[serde(default)]
     pub alerts: Alerts,
-    /// Before the step.
+    /// The rule's state before the step.
     pub state: memory::State,
-    /// If the rule asked for them.
+    /// The candidates for eviction, if the rule asked for them.
     pub candidates: Option<Vec<Candidate>>,
     #[serde(default)]
     pub evidence: Evidence,
@@ -182,10 +183,10 @@ impl Pass {
     }
 }
 
-/// What the engine was told in a tick beside its snapshot, and what it decided.
+/// The engine's inputs for one tick, other than the snapshot, and what it decided.
 #[derive(Default, Serialize, Deserialize)]
 pub struct TickRecord {
-    /// What had happened since the tick before.
+    /// The events since the previous tick.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub events: Vec<EngineEvent>,
     #[serde(rename = "circumstances")]
@@ -196,18 +197,18 @@ pub struct TickRecord {
     pub scans: Vec<(scratch::State, scratch::Scan)>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub inode_scans: Vec<(scratch::State, scratch::InodeScan)>,
-    /// Those of the events, and then those of the tick.
+    /// The decisions that the events led to, followed by those of the tick itself.
     pub decisions: Vec<Decision>,
-    /// For each workload that is new to the recording: its platform, and what that one's selectors go by.
+    /// The platform's name and selector input for each workload that is new to the recording.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub selector_inputs: BTreeMap<CgroupId, (String, Value)>,
 }
 
 #[derive(Serialize, Deserialize)]
 pub struct Tick {
-    /// The snapshot, with only the workloads that differ from the one before.
+    /// The snapshot, with only the workloads that have changed since the previous snapshot.
     pub changes: Snapshot,
-    /// All workloads, if they are not those of the one before.
+    /// The ids of all workloads in order, if that list differs from the previous snapshot's.
     order: Option<Vec<CgroupId>>,
     #[serde(rename = "judged")]
     pub inputs: TickRecord,

@@ -14,7 +14,7 @@ use crate::model::audit::Record;
 use crate::sys::state_dir::{Versioned, json_lines};
 
 pub const FORMAT: u32 = 1;
-/// Of one file.
+/// The largest size of one recording.
 pub const MAX_SIZE: Bytes = Bytes::mib(64);
 const EXTENSION: &str = "jsonl";
 
@@ -22,13 +22,13 @@ pub fn path(dir: &Path, id: &str) -> PathBuf {
     dir.join(id).with_extension(EXTENSION)
 }
 
-/// An id is a time, in hexadecimal.
+/// Parses the id in a recording's file name. An id is a timestamp in hexadecimal.
 fn number(file: &Path) -> Option<u64> {
     let stem = file.file_stem().filter(|_| file.extension().is_some_and(|it| it == EXTENSION))?;
     u64::from_str_radix(stem.to_str()?, 16).ok()
 }
 
-/// Oldest first.
+/// Returns the paths of the recordings in `dir`, oldest first.
 pub fn list(dir: &Path) -> Result<Vec<PathBuf>> {
     let entries = match fs::read_dir(dir) {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
@@ -40,7 +40,8 @@ pub fn list(dir: &Path) -> Result<Vec<PathBuf>> {
     Ok(files)
 }
 
-/// The recording that holds an audit record: the last to begin by then, or else the next.
+/// Finds the recording that contains an audit record. That is the last recording to have begun by
+/// the time of the record, or else the next one.
 pub fn find(dir: &Path, id: &str) -> Result<Option<PathBuf>> {
     let (files, wanted) = (list(dir)?, u64::from_str_radix(id, 16).ok());
     let next = files.partition_point(|file| number(file) <= wanted);
@@ -65,8 +66,8 @@ pub struct Damage {
 }
 
 impl Recording {
-    /// Only the first line must be whole. An unfinished last one is no damage: it may still be being
-    /// written.
+    /// Reads a recording. Only its first line must be intact. An unfinished last line does not
+    /// count as damage, since it may still be being written.
     pub fn read(file: &Path) -> Result<Self> {
         let failed = || format!("cannot read {} as a recording", file.display());
         let opened = File::open(file).with_context(failed)?;
@@ -98,7 +99,7 @@ impl Recording {
         Ok(Self { header, start: start.unwrap_or_default(), entries, damage })
     }
 
-    /// From the incident's first record.
+    /// Returns the seconds from the incident's first record to `at`.
     pub fn seconds(&self, at: Moment) -> f64 {
         (at.0 as f64 - self.header.at.0 as f64) / 1e9
     }
@@ -122,7 +123,7 @@ impl Recording {
         })
     }
 
-    /// Each with the snapshots before it and after it.
+    /// Returns each tick, with the snapshots from before and after it.
     pub(super) fn ticks(&self) -> impl Iterator<Item = (Arc<Snapshot>, Arc<Snapshot>, &Tick)> {
         let mut latest = self.start.snapshot.clone();
         self.entries.iter().filter_map(move |entry| {

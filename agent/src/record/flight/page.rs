@@ -9,7 +9,7 @@ use super::{Comparison, Recording};
 use crate::model::audit::Record;
 use crate::record::account::Account;
 
-/// `other` names the configuration that was replayed, if it is not the recording's own.
+/// Renders the page. `other` names the configuration that was replayed, if it is not the recording's own.
 pub fn page(
     recording: &Recording,
     comparisons: &[Comparison],

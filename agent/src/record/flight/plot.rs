@@ -11,7 +11,7 @@ use plotters::prelude::*;
 use super::Recording;
 use crate::model::rates::{Rates, Signal};
 
-/// They stay apart for readers who are colour-blind. A chart has at most as many lines.
+/// The line colours, which colour-blind readers can tell apart. A chart has at most this many lines.
 const COLOURS: [RGBColor; 6] = [
     RGBColor(0, 114, 178),
     RGBColor(230, 159, 0),
@@ -21,7 +21,7 @@ const COLOURS: [RGBColor; 6] = [
     RGBColor(90, 90, 90),
 ];
 const MIB: f64 = Bytes::mib(1).0 as f64;
-/// Each with its title, and what to divide it by.
+/// The signals that are charted, each with its title and the divisor that converts it to the chart's unit.
 const SIGNALS: [(Signal, &str, f64); 6] = [
     (Signal::Memory, "Memory that cannot be reclaimed, MiB", MIB),
     (Signal::Stall, "Stalled on memory, % of the time", 0.01),
@@ -38,14 +38,14 @@ pub struct Plot {
     pub lines: Vec<(Name, RGBColor, Points)>,
 }
 
-/// Those that have anything to show.
+/// Returns the charts of a recording, leaving out those that have nothing to show.
 pub fn plots(recording: &Recording) -> Vec<Plot> {
     let mut headroom = BTreeMap::<_, Points>::new();
     let mut signals = SIGNALS.map(|_| BTreeMap::<_, Points>::new());
     for pass in recording.passes() {
         let point = (recording.seconds(pass.at), pass.pool.headroom().0 as f64 / MIB);
         headroom.entry(pass.pool.name.clone()).or_default().push(point);
-        // A runaway may come and go between two ticks.
+        // A runaway job may start and be killed between two ticks, so plot the candidates too.
         for candidate in pass.candidates.iter().flatten() {
             let point = candidate.usage.map(|it| (point.0, it.total().0 as f64 / MIB));
             signals[0].entry(candidate.workload.name.clone()).or_default().extend(point);
@@ -62,7 +62,7 @@ pub fn plots(recording: &Recording) -> Vec<Plot> {
     let named: Vec<_> = recording.records().filter_map(|(_, it)| it.workload.as_ref()).collect();
     let mut colours = BTreeMap::new();
     let plot = |(title, mut lines): (_, BTreeMap<Name, Points>)| {
-        // No real figure is near this, and a chart of a larger one would never finish.
+        // No real figure is near this bound, and drawing a chart of a larger one would never finish.
         lines.values_mut().for_each(|points| points.retain(|(_, value)| value.abs() < 1e15));
         let peak = |points: &Points| points.iter().map(|it| it.1.abs()).fold(0.0, f64::max);
         let mut lines: Vec<_> =
@@ -83,7 +83,8 @@ pub fn plots(recording: &Recording) -> Vec<Plot> {
         .collect()
 }
 
-/// A workload keeps the colour that it had in an `earlier` chart, unless that is taken in this one.
+/// Gives each line a colour. A workload keeps the colour that it had in an `earlier` chart, unless
+/// that is taken in this one.
 fn paint(
     mut lines: Vec<(Name, Points)>,
     earlier: &mut BTreeMap<Name, RGBColor>,
@@ -104,13 +105,13 @@ impl Plot {
         self.lines.iter().flat_map(|(.., points)| points)
     }
 
-    /// The seconds that any of them covers.
+    /// Returns the range of seconds that covers all of `plots`.
     pub fn span(plots: &[Self]) -> Range<f64> {
         let times = || plots.iter().flat_map(Self::points).map(|it| it.0);
         times().fold(-1.0, f64::min)..times().fold(1.0, f64::max)
     }
 
-    /// With a rule at each of `marks`. It holds no text but numbers.
+    /// Draws the chart, with a vertical line at each of `marks`. The SVG has no text other than numbers.
     pub fn svg(&self, span: Range<f64>, marks: &[f64]) -> Result<String> {
         let values = || self.points().map(|it| it.1);
         let (least, most) = (values().fold(0.0, f64::min), values().fold(0.0, f64::max));

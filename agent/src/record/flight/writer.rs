@@ -24,11 +24,12 @@ pub struct Batch {
     pub id: String,
     pub beginning: Option<(Header, Arc<Start>)>,
     pub entries: Vec<Arc<Entry>>,
-    /// Of all recordings together.
+    /// The most disk space that all recordings together may use.
     pub max_size: Bytes,
 }
 
-/// What it loses are recordings that could not be written, or not to their end.
+/// Starts the writer thread. Its count of losses is the number of recordings that it could not
+/// write in full.
 pub fn start(dir: PathBuf) -> io::Result<Worker<Batch>> {
     Worker::start("recorder", BACKLOG, move |backlog: Receiver<Batch>, lost| {
         let mut broken = String::new();
@@ -44,7 +45,7 @@ pub fn start(dir: PathBuf) -> io::Result<Worker<Batch>> {
     })
 }
 
-/// All of the batch or none of it.
+/// Appends a batch to its recording. If that fails, no part of the batch stays in the file.
 fn append(dir: &Path, batch: &Batch) -> Result<()> {
     create_private_dir(dir)?;
     let path = files::path(dir, &batch.id);

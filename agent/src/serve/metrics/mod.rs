@@ -22,7 +22,7 @@ use crate::model::status::{Mechanism, PoolStatus, ProbeCost, Status, Worst};
 
 pub use crate::model::config::metrics::Settings;
 
-/// Of one workload: those to which it has transferred most.
+/// The most disks that have series for one workload. Those with the most bytes transferred are chosen.
 const MAX_DISKS: usize = 8;
 
 pub fn render(status: Arc<Status>) -> Result<String, fmt::Error> {

@@ -15,27 +15,27 @@ use self::selector::{Marker, Selector, Word};
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
     pub enabled: bool,
-    /// Each makes the pods that it matches offline.
+    /// Selectors that make the pods that they match offline.
     pub offline: Vec<Selector>,
-    /// Each only says how the offline pods that it matches are treated.
+    /// Selectors that only set the policy of the offline pods that they match.
     pub treat: Vec<Selector>,
-    /// Other systems' ways to mark a pod as offline.
+    /// The labels and annotations of other systems that also mark a pod as offline.
     pub markers: Vec<Word<Marker>>,
-    /// Unless it is empty, pods are offline only in these.
+    /// The only namespaces in which pods can be offline. An empty list allows all namespaces.
     pub namespaces: Vec<String>,
     pub allow: Allow,
     #[serde(deserialize_with = "parsed")]
     pub taint_effect: Effect,
-    /// How long a memory victim stays held while the API server is told.
+    /// How long the victim of a memory eviction stays held while the API server is told.
     #[serde(deserialize_with = "parsed")]
     pub eviction_deadline: Span,
-    /// The longest random delay before the node is written.
+    /// The longest random delay before the Node object is updated.
     #[serde(deserialize_with = "parsed")]
     pub jitter: Span,
-    /// The kubelet's `memory.available`. By default it is worked out from the node.
+    /// The kubelet's eviction threshold for `memory.available`. By default it is worked out from the node.
     #[serde(deserialize_with = "parsed_some")]
     pub kubelet_threshold: Option<Bytes>,
-    /// How far ahead of that Levee acts.
+    /// How far ahead of the kubelet's eviction threshold Levee acts.
     #[serde(deserialize_with = "parsed")]
     pub kubelet_margin: Bytes,
     pub capacity: Capacity,
@@ -67,7 +67,7 @@ impl Settings {
         (cpu_resource == memory_resource).then(|| ("capacity.memory_resource", why.into()))
     }
 
-    /// What makes a pod offline, in words. Nothing if the table says nothing.
+    /// Describes in words what makes a pod offline. The list is empty if the table has only defaults.
     pub fn describe(&self) -> Vec<String> {
         if *self == Self::default() {
             return Vec::new();
@@ -86,13 +86,14 @@ impl Settings {
     }
 }
 
-/// Pods that stay online although they are marked, unless these say otherwise.
+/// The kinds of pod that may be offline only if they are allowed here. Otherwise they stay online,
+/// even if they are marked.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Allow {
     pub daemon_sets: bool,
     pub stateful_sets: bool,
-    /// Those that were marked only once they ran.
+    /// Whether a pod may be offline if it was marked only after it had started.
     pub relabelled: bool,
 }
 
@@ -104,7 +105,8 @@ pub struct Capacity {
     pub cpu_resource: ResourceName,
     #[serde(deserialize_with = "parsed")]
     pub memory_resource: ResourceName,
-    /// Whether offline pods are limited to what they request of these.
+    /// Whether offline pods are limited to the amounts of `cpu_resource` and `memory_resource` that
+    /// they request.
     pub write_limits: bool,
 }
 
@@ -119,7 +121,7 @@ impl Default for Capacity {
     }
 }
 
-/// It has a domain, so it can never be one of the kubelet's own.
+/// The name of an extended resource. It has a domain, so it can never be one of the kubelet's own.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ResourceName(pub String);
 
@@ -143,7 +145,7 @@ impl FromStr for ResourceName {
     }
 }
 
-/// Never `NoExecute`, which would evict online pods.
+/// The effect of Levee's taints. `NoExecute` is not offered, because it would evict online pods.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Effect {
     PreferNoSchedule,

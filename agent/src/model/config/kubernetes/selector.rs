@@ -85,7 +85,8 @@ impl Marker {
         Self::OTHERS.iter().chain([&Self::LEVEE]).any(|marker| marker.key == key)
     }
 
-    /// Whether it says offline or online, if it is there. The error is a complaint about its value.
+    /// Reads the marker: `Some(true)` for offline, `Some(false)` for online, and `None` if it is
+    /// absent. The error describes a value that is not recognised.
     pub fn read(&self, marks: &Marks) -> Result<Option<bool>, String> {
         let table = if self.is_label { &marks.labels } else { &marks.annotations };
         let Some(value) = table.get(self.key) else { return Ok(None) };
@@ -125,7 +126,7 @@ pub struct Entry {
     pub(crate) namespaces: Vec<String>,
     pub(crate) priority_classes: Vec<String>,
     pub(crate) qos_classes: Vec<Word<Qos>>,
-    /// Instead of the pod's own.
+    /// The priority to use instead of the pod's own.
     pub priority: Option<i32>,
     pub protected: bool,
     pub never_hold: bool,

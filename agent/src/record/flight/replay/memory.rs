@@ -1,8 +1,8 @@
 //! Replaying the passes of the memory rule.
 //!
-//! Workloads are measured at each tick, and in a pass only if the rule asked for candidates. In
-//! between, each is taken to be the larger of what it was before and what it became, so that a
-//! runaway is not missed, and bystanders are not made to pay for one that has been evicted.
+//! Workloads are measured at each tick, and in a pass only if the rule asked for candidates. Between two
+//! measurements, a workload is taken to have the larger of the two sizes. That way a runaway job is not
+//! missed, and other workloads are not evicted in place of one that has been killed since.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
@@ -19,12 +19,12 @@ pub(super) fn replay(recording: &Recording, configs: &Configs) -> Decisions {
     let sightings = Sightings::of(recording, configs);
     let mut has_diverged = recorded.memory != other.memory;
     let (mut decisions, mut states) = (Vec::new(), BTreeMap::new());
-    // Victims of the replay, and those of them that lived on.
+    // `victims` are all that the replay has chosen. `ghosts` are those among them that really kept running.
     let (mut victims, mut ghosts) = (BTreeSet::new(), BTreeSet::new());
     let mut node_size = Bytes::ZERO;
     for original in recording.passes() {
         let state = states.entry(&original.pool.name).or_insert_with(|| original.state.clone());
-        // Which also bridges any passes that the recorder missed.
+        // Using the recorded state also bridges any passes that the recorder missed.
         if !has_diverged {
             state.clone_from(&original.state);
         }

@@ -1,7 +1,7 @@
 //! Running a recording through a configuration, and comparing the decisions with those recorded.
 //!
-//! The node cannot answer a replay: it did what the recorded decisions led to. A victim that only
-//! the replay chooses counts as gone from then on, as in a dry run.
+//! A replay cannot change what the node did: the measurements reflect the recorded decisions. A
+//! victim that only the replay chooses counts as gone from then on, as in a dry run.
 
 mod memory;
 mod selectors;
@@ -17,7 +17,7 @@ use self::selectors::Reclassification;
 use super::{Decision, Recording};
 use crate::model::config::{Config, Origin, Text};
 
-/// How a decision fares in the replay.
+/// How a decision differs between the recording and the replay.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Change {
@@ -31,10 +31,10 @@ pub enum Change {
 #[derive(Debug, Serialize)]
 pub struct Comparison {
     pub change: Change,
-    /// Each from the incident's first record.
+    /// When the decision was recorded. This and `replayed_seconds` count from the incident's first record.
     pub recorded_seconds: Option<f64>,
     pub replayed_seconds: Option<f64>,
-    /// As replayed, unless it was dropped.
+    /// The replayed decision, or the recorded one if the replay did not make it.
     #[serde(flatten)]
     pub decision: Decision,
 }
@@ -62,7 +62,7 @@ impl Comparison {
 
 type Decisions = Vec<(Moment, Decision)>;
 
-/// Without `other`, the recording goes through its own configuration.
+/// Replays a recording with the configuration `other`, or with its own if that is `None`.
 pub fn replay(recording: &Recording, other: Option<Text>) -> Result<Vec<Comparison>> {
     let configs = Configs::new(recording, other)?;
     let mut replayed = memory::replay(recording, &configs);
@@ -81,7 +81,8 @@ struct Configs {
 }
 
 impl Configs {
-    /// The agent's flags override the other file too, except where that file makes a change.
+    /// Builds both configurations. The recorded agent's flags override the other file too, unless
+    /// that file changes the memory reserve, which then replaces `--memory-reserve`.
     fn new(recording: &Recording, other: Option<Text>) -> Result<Self> {
         let header = &recording.header;
         let mut origin = header.origin.clone();
@@ -105,7 +106,7 @@ impl Configs {
 
 fn replay_ticks(recording: &Recording, configs: &Configs) -> Decisions {
     let (mut engine, settings) = (recording.start.engine(), &configs.other.rules());
-    // The victims that only the replay has chosen, and that lived on.
+    // `ghosts` are the victims that only the replay has chosen, and that really kept running.
     let (mut decisions, mut ghosts) = (Vec::new(), Vec::new());
     for (before, after, tick) in recording.ticks() {
         let [before, after] = [before, after].map(|it| configs.classes.apply_to_snapshot(it));
@@ -144,7 +145,7 @@ fn is_new(eviction: &Eviction, recorded: &[Decision]) -> bool {
     !recorded.iter().any(|it| it.is_like(&decision))
 }
 
-/// Pairs each recorded decision with its like at the same moment, or failing that at another.
+/// Pairs each recorded decision with a matching replayed one, at the same moment if possible.
 fn compare(
     recording: &Recording,
     mut recorded: Decisions,

@@ -16,7 +16,7 @@ pub struct Reclassification(HashMap<CgroupId, Change>);
 
 struct Change {
     was_online: bool,
-    /// `None` if it is now online.
+    /// The workload's policy under the other configuration, or `None` if it is online there.
     policy: Option<Arc<OfflinePolicy>>,
 }
 
@@ -34,7 +34,7 @@ impl Reclassification {
             .each_ref()
             .map(|it| (it.name, (it.classifier)(recorded), (it.classifier)(other)));
         let change = |workload: &Workload| {
-            // A workload with no input is taken for the host's, whose selectors go by the name alone.
+            // A workload with no input is assumed to be the host's, whose selectors match the name alone.
             let (platform, input) = match inputs.get(&workload.id) {
                 Some((platform, input)) => (platform.as_str(), input),
                 None => (PLATFORMS[0].name, &Value::Null),
