@@ -45,7 +45,8 @@ pub fn run(arguments: Arguments, out: &mut impl Write) -> Result<()> {
     change::withdraw_from_platforms(&dir, out)?;
     // By name, since a chosen directory may hold other things.
     let mut files = vec![dir.checkpoint(), dir.lock()];
-    files.extend(PLATFORMS.iter().map(|platform| dir.platform_checkpoint(platform.name)));
+    // The first platform is the host, which has no checkpoint of its own.
+    files.extend(PLATFORMS[1..].iter().map(|platform| dir.platform_checkpoint(platform.name)));
     if !arguments.keep_audit_log {
         files.extend(AuditLog::new(dir.audit_log()).files());
         files.extend(flight::list(&dir.recordings())?);

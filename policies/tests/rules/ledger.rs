@@ -192,6 +192,43 @@ fn a_platform_is_waited_for_until_its_deadline_and_then_only_an_emergency_goes_a
 }
 
 #[test]
+fn a_victim_that_ends_while_its_platform_is_asked_is_still_evicted() {
+    let mut ledger = Ledger::new();
+    ledger.request_of_platform(eviction(Mode::Enforce));
+    assert_eq!(ledger.see(None, 0.3), NOTHING);
+    assert_eq!(ledger.reply(None), ["Begin"]);
+}
+
+#[test]
+fn after_a_wait_for_the_platform_only_what_will_come_back_is_counted_on() {
+    let mut ledger = Ledger::new();
+    ledger.request_of_platform(eviction(Mode::Enforce));
+    // Its whole usage includes 400 MiB of files on a tmpfs.
+    ledger.see(Some(900), 0.3);
+    ledger.reply(None);
+    assert_eq!(ledger.returning(), Bytes::mib(500));
+}
+
+#[test]
+fn a_workload_whose_kill_a_pause_has_prevented_can_be_evicted_later() {
+    let mut ledger = Ledger::new();
+    ledger.request(eviction(Mode::Enforce), 0.0);
+    ledger.0.note_kill_prevented(id("victim"));
+    assert_eq!(ledger.see(Some(500), 60.0), NOTHING);
+    assert_eq!(ledger.request(eviction(Mode::Enforce), 61.0), ["Begin"]);
+}
+
+#[test]
+fn evictions_that_were_only_observed_are_not_held_against_a_job() {
+    let mut ledger = Ledger::new();
+    for seconds in [0.0, 60.0] {
+        ledger.request(eviction(Mode::Observe), seconds);
+        ledger.see(None, seconds);
+    }
+    assert!(!ledger.0.history.evicted_often(&Name::new("victim"), at(61.0)));
+}
+
+#[test]
 fn a_refusal_is_remembered_for_a_while_and_costs_no_budget() {
     let (mut ledger, settings) = (Ledger::new(), RuleSettings::default().eviction);
     ledger.request_of_platform(graceful());

@@ -40,10 +40,15 @@ impl Control {
         }
     }
 
-    /// Does what the event calls for, and returns it with any failure of that.
+    /// Does what the event calls for, and returns the event with any failure added to it.
     fn answer(&mut self, mut event: Event) -> Event {
+        if let Event::Asking(eviction) | Event::Evicted { eviction, .. } = &event {
+            self.record_selector_input(eviction);
+        }
         match &mut event {
             Event::Asking(eviction) => self.ask_platform(eviction),
+            // A pause has prevented the kill, so there is nothing to tell the platform.
+            Event::Evicted { failure: Some(_), .. } if !self.actuators.gate.is_open() => {}
             Event::Evicted { eviction, asked, failure, .. } if eviction.mode == Mode::Enforce => {
                 *failure = self.tell_platform(eviction, *asked).err().or(failure.take());
             }
@@ -68,6 +73,18 @@ impl Control {
         }
     }
 
+    /// A victim may have gone by the next tick, which records the other workloads' inputs.
+    fn record_selector_input(&mut self, eviction: &Eviction) {
+        let (id, discovery) = (eviction.victim.workload.id, &self.discovery);
+        if let Some(input) = discovery
+            .roster
+            .member(id)
+            .and_then(|member| discovery.platforms.selector_input(member))
+        {
+            self.records.recorder.add_selector_input(id, input);
+        }
+    }
+
     fn ask_platform(&mut self, eviction: &Eviction) {
         let (workload, roster) = (eviction.victim.workload.id, self.discovery.roster.clone());
         match roster
@@ -82,8 +99,8 @@ impl Control {
         }
     }
 
-    /// Reports a kill to the victim's platform, or has the victim asked to leave. `has_agreed` says
-    /// that the platform has accepted the eviction already, which then stands in any case.
+    /// Reports a kill to the victim's platform, or has the platform ask the victim to exit. `has_agreed`
+    /// means that the platform has already accepted the eviction, which then stands in any case.
     fn tell_platform(&mut self, eviction: &Eviction, has_agreed: bool) -> io::Result<()> {
         let roster = self.discovery.roster.clone();
         let member = roster.member(eviction.victim.workload.id);
@@ -96,7 +113,8 @@ impl Control {
         }
     }
 
-    /// The operator may have changed something while the event was on its way from the reflex.
+    /// Whether the eviction is still permitted. The operator may have changed something while the
+    /// event was on its way from the reflex.
     fn is_still_due(&self, eviction: &Eviction, member: &Member) -> bool {
         self.engine
             .permits(&self.configuration.rules)

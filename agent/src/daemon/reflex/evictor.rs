@@ -20,9 +20,9 @@ use crate::sys;
 /// A killed victim that has gone.
 pub struct Departure {
     pub member: Member,
-    /// Enough of its memory has stayed behind that the pool may still be at its line.
+    /// Whether so much of the victim's memory is still in use that the pool may still be at its line.
     pub has_left_memory: bool,
-    /// The shared memory that it has left.
+    /// The shared memory that the victim has left behind.
     pub left_shared: Bytes,
 }
 
@@ -31,7 +31,7 @@ pub struct Evictor {
     pub trust: Trust,
     /// The host's shared memory at the last reading.
     pub host_shared: Bytes,
-    /// The least amount of memory that can be told from none.
+    /// The smallest amount of memory that can be told apart from measurement noise.
     noise: Bytes,
     gate: Gate,
     link: Arc<Link>,
@@ -89,7 +89,8 @@ impl Evictor {
         self.carry_out(step);
     }
 
-    /// Ends the waits for a platform that are overdue, and the urgent ones below `short_pool`.
+    /// Stops waiting for platform replies that are overdue, and for replies about urgent evictions
+    /// below `short_pool`.
     pub fn end_waits(&mut self, short_pool: Option<&Path>) {
         let cannot_wait = |victim: &Victim| short_pool.is_some_and(|pool| is_within(victim, pool));
         let steps = self.ledger.end_waits(cannot_wait, sys::now());
@@ -104,10 +105,12 @@ impl Evictor {
         self.ledger.pending_in_pool(line, |victim| is_within(victim, pool))
     }
 
-    /// Call whenever the roster or the permits have changed.
+    /// Withdraws the evictions that are no longer justified. Call it whenever the roster or the
+    /// permits have changed.
     pub fn withdraw_the_unjustified(&mut self, roster: &Roster) {
         self.ledger.withdraw_the_unjustified(|Victim { member, .. }| {
-            // One that is on no roster may only be too new for it.
+            // A victim that is missing from the roster may just have been created after the roster
+            // was made.
             let newborn = || roster.is_newborn(&member.cgroup).then_some(member);
             roster.member(member.workload.id).or_else(newborn)?.workload.offline.clone()
         });
@@ -137,7 +140,7 @@ impl Evictor {
         departures
     }
 
-    /// Returns what the control loop should be told.
+    /// Carries out one step, and returns the event to send to the control loop, if there is one.
     fn carry_out_step(
         &mut self,
         step: Step<Victim>,
@@ -184,15 +187,21 @@ impl Evictor {
     fn kill_for(&mut self, eviction: &Eviction) -> Option<io::Error> {
         let id = eviction.victim.workload.id;
         let failure = self.kill(id);
-        let offender = self.member(id).filter(|_| eviction.is_for_own_growth());
+        let offender =
+            self.member(id).filter(|_| eviction.is_for_own_growth() && self.ledger.was_killed(id));
         self.offenders.extend(offender);
         failure
     }
 
-    /// Returns the failure, if there is one.
+    /// Kills the victim, and returns the error if that fails.
     fn kill(&mut self, id: CgroupId) -> Option<io::Error> {
         let outcome = self.ledger.victim_mut(id)?.kill(&self.gate, self.host_shared);
-        self.ledger.note_kill(id, matches!(outcome, Ok(true)));
+        // A pause closes the gate a moment before the ledger is given its new permits.
+        if outcome.is_err() && !self.gate.is_open() {
+            self.ledger.note_kill_prevented(id);
+        } else {
+            self.ledger.note_kill(id, matches!(outcome, Ok(true)));
+        }
         outcome.err()
     }
 

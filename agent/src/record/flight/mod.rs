@@ -10,6 +10,7 @@ mod plot;
 mod replay;
 mod writer;
 
+use std::collections::BTreeMap;
 use std::collections::HashSet;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -22,6 +23,7 @@ use levee_policies::memory::Outcome;
 use levee_policies::settings::Mode;
 use levee_policies::snapshot::Snapshot;
 use levee_policies::units::{Bytes, CgroupId, Moment, Name};
+use serde_json::Value;
 
 use self::entry::{Entry, Header, Start, Tick};
 use self::writer::Batch;
@@ -37,10 +39,10 @@ pub use files::{Damage, Recording, find, list};
 pub use page::page;
 pub use replay::{Change, Comparison, replay};
 
-/// A segment ends early at this weight, or at twice the number of workloads if that is more. On a
-/// node with 200 busy ones, the two segments then take about half a megabyte.
+/// A segment ends early at this weight (see `Entry::weight`), or at twice the number of workloads if that
+/// is more. On a node with 200 busy workloads, the two segments then take about half a megabyte.
 const SEGMENT_WEIGHT: usize = 800;
-/// A recording ends at either of these, and an incident that goes on begins another.
+/// A recording ends at this weight or after `LONGEST_RECORDING`. An incident that goes on begins another.
 const RECORDING_WEIGHT: usize = 15_000;
 const LONGEST_RECORDING: Duration = Duration::from_secs(300);
 
@@ -63,7 +65,7 @@ struct Open {
     unsent: Batch,
     began: Moment,
     latest_incident: Moment,
-    /// The workloads whose selector input it has.
+    /// The workloads whose selector input is already in the recording.
     described: HashSet<CgroupId>,
     weight: usize,
 }
@@ -71,19 +73,21 @@ struct Open {
 pub struct Recorder {
     settings: Settings,
     header: Header,
-    /// Of the memory rule.
+    /// The mode of the memory rule.
     mode: Mode,
     older: Option<Segment>,
-    /// `None` while the recorder is off.
+    /// The segment that is being filled, or `None` while the recorder is off.
     newer: Option<Segment>,
     open: Option<Open>,
     /// The events since the last tick and their decisions, which are recorded with the next.
     events: Vec<(EngineEvent, Vec<Decision>)>,
+    /// The selector inputs of the victims since the last tick, which are recorded with the next.
+    selector_inputs: BTreeMap<CgroupId, (String, Value)>,
     writer: Worker<Batch>,
 }
 
 impl Recorder {
-    /// It records nothing until `start_over` is called.
+    /// Starts the writer thread. Nothing is recorded until `start_over` is called.
     pub fn start(dir: PathBuf) -> Result<Self> {
         let (settings, header, older, newer, open) = Default::default();
         Ok(Self {
@@ -94,11 +98,13 @@ impl Recorder {
             newer,
             open,
             events: Vec::new(),
+            selector_inputs: BTreeMap::new(),
             writer: writer::start(dir)?,
         })
     }
 
-    /// Forgets the past, since one recording has one configuration. `config` is the one in effect.
+    /// Discards the buffered entries and ends any open recording, since a recording has only one
+    /// configuration. `config` is the configuration in effect.
     pub(crate) fn start_over(
         &mut self,
         origin: &Origin,
@@ -133,8 +139,12 @@ impl Recorder {
         self.events.push((event, decisions));
     }
 
-    /// Whether the recording that is being written has yet to get the workload's selector input.
-    /// It says so only once.
+    pub(crate) fn add_selector_input(&mut self, victim: CgroupId, input: (String, Value)) {
+        self.selector_inputs.insert(victim, input);
+    }
+
+    /// Whether the open recording still lacks the workload's selector input. It returns true only
+    /// once for each workload.
     pub(crate) fn wants_selector_input(&mut self, workload: CgroupId) -> bool {
         self.open.as_mut().is_some_and(|open| open.described.insert(workload))
     }
@@ -142,11 +152,12 @@ impl Recorder {
     pub(crate) fn record_tick(&mut self, interval: &Interval<'_>, mut tick: TickRecord) {
         let (events, decisions): (_, Vec<_>) = self.events.drain(..).unzip();
         tick.events = events;
+        tick.selector_inputs.append(&mut self.selector_inputs);
         tick.decisions.splice(..0, decisions.into_iter().flatten());
         self.add(Entry::Tick(Tick::new(interval, tick)));
     }
 
-    /// Call after each tick, with the state that it has left.
+    /// Begins a new segment if the current one is full. Call it after each tick, with the resulting state.
     pub(crate) fn rotate_if_full(&mut self, engine: &Engine, snapshot: &Arc<Snapshot>) {
         let is_full = |it: &Segment| {
             it.weight >= SEGMENT_WEIGHT.max(2 * snapshot.workloads.len())
@@ -157,7 +168,8 @@ impl Recorder {
         }
     }
 
-    /// Call often, with or without any: it also sends on what is new.
+    /// Adds audit records, and begins a recording if one is an incident. Call it often, even with
+    /// no records, since it also sends new entries to the writer.
     pub fn add_records(&mut self, records: &[Record]) {
         let now = sys::now();
         for record in records {
@@ -217,7 +229,8 @@ impl Recorder {
         })
     }
 
-    /// A recording with a gap could not be replayed, so one that the writer has no room for ends.
+    /// Sends the new entries to the writer. If its queue is full the recording ends, since one with
+    /// a gap could not be replayed.
     fn send(&mut self) {
         self.open.take_if(|Open { unsent, .. }| {
             let (beginning, entries) =

@@ -32,12 +32,13 @@ pub use queries::Pending;
 /// A killed victim whose usage rises by this much, beyond the error in its counters, has been
 /// started again in the same cgroup.
 const REVIVAL: Bytes = Bytes::mib(16);
-/// A whole tier may be leaving at once, and looking at each victim must not slow every pass.
+/// How often a victim that is leaving gracefully is checked. All offline work may be leaving at
+/// once, and checking each victim must not slow every pass.
 const LOOK_AT_LEAVERS: Duration = Duration::from_millis(250);
 /// After a platform's refusal, other victims are preferred for this long.
 const REFUSAL: Duration = Duration::from_secs(30);
-/// Outside a memory emergency a platform may take its time. This only bounds the wait for a reply
-/// that was lost.
+/// The longest wait for a platform outside a memory emergency. A platform may take its time then,
+/// so this only bounds the wait for a reply that was lost.
 const LONGEST_WAIT: Duration = Duration::from_secs(60);
 
 /// An eviction that a rule has called for.
@@ -45,7 +46,7 @@ pub struct EvictionRequest<Victim> {
     pub eviction: Eviction,
     /// Whatever the caller needs in order to signal the victim and to look at it.
     pub victim: Victim,
-    /// How long a memory emergency waits for the victim's platform. `None` if that has no say.
+    /// How long a memory emergency waits for the victim's platform. `None` if the platform has no say.
     pub platform_patience: Option<Duration>,
     /// When the memory probe raised the alarm that led to the eviction, if one did.
     pub alarm: Option<Moment>,
@@ -80,7 +81,7 @@ pub enum Step<Victim> {
 #[derive(Clone, Copy, Debug)]
 pub enum Sighting {
     Empty,
-    /// It has processes, and this much memory if that can be read.
+    /// The cgroup has processes, and uses this much memory if that can be read.
     Populated(Option<Bytes>),
 }
 
@@ -104,8 +105,8 @@ impl<Victim> Default for EvictionLedger<Victim> {
 }
 
 impl<Victim> EvictionLedger<Victim> {
-    /// Returns `None`, and changes nothing, if the operator does not allow the eviction or the
-    /// victim has been dealt with already.
+    /// Starts an eviction, and returns what the caller must do. Returns `None`, and changes nothing, if the
+    /// operator does not allow the eviction or the victim has been dealt with already.
     pub fn request(
         &mut self,
         request: EvictionRequest<Victim>,
@@ -160,7 +161,7 @@ impl<Victim> EvictionLedger<Victim> {
     }
 
     pub(crate) fn note_in_history(&mut self, eviction: &Eviction, now: Moment) {
-        if !eviction.is_for_own_growth() {
+        if eviction.mode == Mode::Enforce && !eviction.is_for_own_growth() {
             self.history.note(eviction.victim.workload.job(), now);
         }
     }
@@ -212,6 +213,7 @@ impl<Victim> EvictionLedger<Victim> {
             if is_withdrawn { WouldEvict } else { EvictionState::at_start_of(&eviction) },
             now,
         );
+        entry.counted = eviction.victim.relief().unwrap_or_default();
         self.note_in_history(&eviction, now);
         Some(match is_withdrawn {
             true => Step::LeftToPlatform(eviction),
@@ -219,9 +221,16 @@ impl<Victim> EvictionLedger<Victim> {
         })
     }
 
-    /// Call after each kill. One that was not complete is repeated until the cgroup is empty.
+    /// Records whether a kill was complete. Call it after each kill, so that an incomplete one is
+    /// repeated until the cgroup is empty.
     pub fn note_kill(&mut self, id: CgroupId, is_complete: bool) {
         self.entries.entry(id).and_modify(|entry| entry.is_kill_incomplete = !is_complete);
+    }
+
+    /// Call in place of [`Self::note_kill`] if a pause has prevented the kill. The workload is then
+    /// no victim, and a rule may choose it again.
+    pub fn note_kill_prevented(&mut self, id: CgroupId) {
+        self.entries.entry(id).and_modify(|entry| entry.state = WouldEvict);
     }
 
     /// Notes what a victim gives back to the pool of `line`, if that is not measured in bytes of RAM.
@@ -251,8 +260,8 @@ impl<Victim> EvictionLedger<Victim> {
         }
     }
 
-    /// Looks at each victim that is due. `look` is also told whether the victim has been killed.
-    /// One that is still there `stuck_after` its kill is stuck.
+    /// Checks each victim that is due, and returns what the caller must do. `look` is also told whether
+    /// the victim has been killed. One that outlives its kill by `stuck_after` is stuck.
     pub fn follow(
         &mut self,
         mut look: impl FnMut(CgroupId, &mut Victim, bool) -> Sighting,
@@ -270,10 +279,8 @@ impl<Victim> EvictionLedger<Victim> {
             entry.looked_at = now;
             let (was_killed, age) = (entry.is_killed(), now.since(entry.since));
             match look(id, &mut entry.victim, was_killed) {
-                // It still counts as evicted once its platform has said so.
-                Sighting::Empty if entry.is_awaiting_platform() => {
-                    (entry.has_ended, entry.is_withdrawn) = (true, true);
-                }
+                // The entry stays, so that the victim still counts as evicted once its platform says so.
+                Sighting::Empty if entry.is_awaiting_platform() => entry.has_ended = true,
                 Sighting::Empty => gone.push((id, entry.may_leave_memory())),
                 Sighting::Populated(usage) if !was_killed => {
                     entry.counted = usage.unwrap_or(entry.counted);
