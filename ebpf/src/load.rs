@@ -17,10 +17,10 @@ use crate::maps::{add, counters};
 use crate::place::place;
 
 /// How many offline time slices a CPU remembers. A wait that spans more is blamed only on the latest ones.
-const TURNS: usize = 8;
+const REMEMBERED_SLICES: usize = 8;
 /// The cap on a blocker's lead. A new blocker is named once it has caused this much more of a
 /// workload's waits than the old one.
-const LONGEST_LEAD_NS: u64 = 50_000_000;
+const LARGEST_BLOCKER_MARGIN_NS: u64 = 50_000_000;
 /// A CPU remembers two to the power of this many cgroups.
 const RECENT_BITS: u32 = 4;
 /// How long a CPU remembers a cgroup. It is far less than the time between two of the agent's readings.
@@ -29,7 +29,7 @@ const LONGEST_UNSAVED_NS: u64 = 200_000;
 
 #[repr(C)]
 #[derive(Clone, Copy)]
-struct Turn {
+struct TimeSlice {
     workload: u64,
     start: u64,
     end: u64,
@@ -52,7 +52,7 @@ struct Cpu {
     since: u64,
     /// Counts the finished offline time slices. `turns` keeps the latest ones as a ring.
     finished: u64,
-    turns: [Turn; TURNS],
+    turns: [TimeSlice; REMEMBERED_SLICES],
     recent: [Recent; 1 << RECENT_BITS],
 }
 
@@ -75,8 +75,8 @@ fn switch(cpu: &mut Cpu, next: u64) {
     let queue = Direct::follow(Direct::follow(next, Fact::TaskCfsQueue), Fact::CfsRunQueue);
     let clock: u64 = Direct::field(queue, Fact::RunQueueClock);
     if cpu.running != UNPLACED {
-        cpu.turns[cpu.finished as usize % TURNS] =
-            Turn { workload: cpu.running, start: cpu.since, end: clock };
+        cpu.turns[cpu.finished as usize % REMEMBERED_SLICES] =
+            TimeSlice { workload: cpu.running, start: cpu.since, end: clock };
         cpu.finished += 1;
         cpu.running = UNPLACED;
     }
@@ -104,7 +104,7 @@ fn switch(cpu: &mut Cpu, next: u64) {
         cpu.running = recent.workload;
         cpu.since = clock;
     }
-    let last_turn = &cpu.turns[cpu.finished.wrapping_sub(1) as usize % TURNS];
+    let last_turn = &cpu.turns[cpu.finished.wrapping_sub(1) as usize % REMEMBERED_SLICES];
     let was_behind = recent.is_offline == 0 && last_turn.end > queued;
     // Kernel threads run on every CPU, and would contend for one entry that nothing reads.
     if recent.workload == UNPLACED && !was_behind {
@@ -132,8 +132,8 @@ fn save(recent: &mut Recent) -> Option<&'static mut Counters> {
 /// Blames each offline time slice since `queued` for the part of the wait that it overlapped.
 #[inline(always)]
 fn blame(cpu: &Cpu, queued: u64, own: &mut Counters) {
-    for age in 1..=TURNS as u64 {
-        let turn = &cpu.turns[cpu.finished.wrapping_sub(age) as usize % TURNS];
+    for age in 1..=REMEMBERED_SLICES as u64 {
+        let turn = &cpu.turns[cpu.finished.wrapping_sub(age) as usize % REMEMBERED_SLICES];
         if turn.end <= queued {
             break;
         }
@@ -153,7 +153,7 @@ fn blame(cpu: &Cpu, queued: u64, own: &mut Counters) {
 #[inline(always)]
 fn vote(own: &mut Counters, workload: u64, overlap: u64) {
     if own.blocker == workload {
-        own.blocker_lead = (own.blocker_lead + overlap).min(LONGEST_LEAD_NS);
+        own.blocker_lead = (own.blocker_lead + overlap).min(LARGEST_BLOCKER_MARGIN_NS);
     } else if own.blocker_lead > overlap {
         own.blocker_lead -= overlap;
     } else {

@@ -44,7 +44,7 @@ pub struct WantedLimits {
 impl Actuators {
     pub fn start(gate: Gate, throttle_journal: PathBuf, reflex_thread: Pid) -> Result<Self> {
         Ok(Self {
-            throttler: Throttler::start_behind(gate.clone(), throttle_journal)?,
+            throttler: Throttler::start_with_gate(gate.clone(), throttle_journal)?,
             limit_results: LimitResults::default(),
             oom_priority: OomPriority::start(gate.clone())?,
             stop_command: StopCommand::new(gate.clone()),

@@ -16,13 +16,13 @@ impl Cgroup {
         if self.read(FILE)?.trim() == "1" {
             return Ok(false);
         }
-        self.set_note(FROZEN_BY_LEVEE, "1")?;
+        self.set_attribute(FROZEN_BY_LEVEE, "1")?;
         self.write(FILE, "1").inspect_err(|_| self.remove_note(FROZEN_BY_LEVEE)).map(|()| true)
     }
 
     /// Undoes [`Self::freeze`], and returns whether there was anything to undo.
     pub fn thaw(&self) -> io::Result<bool> {
-        if self.note(FROZEN_BY_LEVEE).is_none() {
+        if self.attribute(FROZEN_BY_LEVEE).is_none() {
             return Ok(false);
         }
         match self.write(FILE, "0") {

@@ -14,7 +14,7 @@ use nix::errno::Errno;
 use nix::fcntl::openat;
 use nix::sys::stat::{Mode, fstat};
 
-use super::tree::Twin;
+use super::tree::LegacyHierarchy;
 use super::{Cgroup, DIRECTORY, keyed, read, write};
 
 /// A memory limit of this size or more means "no limit", which v1 shows as the most pages that a
@@ -32,7 +32,7 @@ const IO_COUNTERS: [(&str, &str, &str); 4] = [
 impl Cgroup {
     pub(super) fn read_legacy(&self, file: &str) -> io::Result<String> {
         let own = |file| read(&self.dir, file);
-        let twin = |file| read(self.twin(Twin::Cpu)?, file);
+        let twin = |file| read(self.twin(LegacyHierarchy::Cpu)?, file);
         Ok(match file {
             "cgroup.events" => {
                 let is_populated = !own("cgroup.procs")?.is_empty() || !self.pids()?.is_empty();
@@ -79,14 +79,18 @@ impl Cgroup {
         let limit = value.split(' ').next().unwrap_or(value).replace("max", "-1");
         match file {
             "memory.max" => write(&self.dir, "memory.limit_in_bytes", &limit),
-            "cpu.max" => write(self.twin(Twin::Cpu)?, "cpu.cfs_quota_us", &limit),
-            "cpu.weight" => write(self.twin(Twin::Cpu)?, "cpu.shares", value),
-            "cpu.idle" => write(self.twin(Twin::Cpu)?, file, value),
+            "cpu.max" => write(self.twin(LegacyHierarchy::Cpu)?, "cpu.cfs_quota_us", &limit),
+            "cpu.weight" => write(self.twin(LegacyHierarchy::Cpu)?, "cpu.shares", value),
+            "cpu.idle" => write(self.twin(LegacyHierarchy::Cpu)?, file, value),
             "io.max" => {
                 let setting = |(key, file)| Some((file, value.split_once(&format!(" {key}="))?));
                 let (file, (disk, rate)) =
                     IO_LIMITS.into_iter().find_map(setting).ok_or(Errno::EINVAL)?;
-                write(self.twin(Twin::Io)?, file, &format!("{disk} {}", rate.replace("max", "0")))
+                write(
+                    self.twin(LegacyHierarchy::Io)?,
+                    file,
+                    &format!("{disk} {}", rate.replace("max", "0")),
+                )
             }
             _ => write(&self.dir, file, value),
         }
@@ -96,8 +100,8 @@ impl Cgroup {
     /// the hierarchies agree, and such a process may be online.
     pub fn ensure_twin_matches(&self, file: &str) -> io::Result<()> {
         let kind = match file.split('.').next() {
-            Some("cpu") if self.is_legacy() => Twin::Cpu,
-            Some("io") if self.is_legacy() => Twin::Io,
+            Some("cpu") if self.is_legacy() => LegacyHierarchy::Cpu,
+            Some("io") if self.is_legacy() => LegacyHierarchy::Io,
             _ => return Ok(()),
         };
         // The twin is opened as a v2 cgroup, so that its files are read as they are.
@@ -115,7 +119,7 @@ impl Cgroup {
     /// Returns the id of the `blkio` cgroup under which the kernel counts this cgroup's IO. Returns
     /// `None` on v2, where IO is counted under the cgroup's own id.
     pub fn io_twin(&self) -> Option<CgroupId> {
-        Some(CgroupId(fstat(self.twin(Twin::Io).ok()?).ok()?.st_ino))
+        Some(CgroupId(fstat(self.twin(LegacyHierarchy::Io).ok()?).ok()?.st_ino))
     }
 
     /// Builds a v2-style line of `key=number` pairs for each disk, from v1 files that have lines of
@@ -123,7 +127,7 @@ impl Cgroup {
     fn by_disk(&self, sources: &[(&str, &str, &str)]) -> io::Result<String> {
         let mut disks = BTreeMap::<String, String>::new();
         for (key, file, word) in sources {
-            for line in read(self.twin(Twin::Io)?, file)?.lines() {
+            for line in read(self.twin(LegacyHierarchy::Io)?, file)?.lines() {
                 if let Some((disk, rest)) = line.split_once(' ')
                     && let Some(number) = rest.strip_prefix(word)
                 {
@@ -136,7 +140,7 @@ impl Cgroup {
 
     /// Returns the directory with the same path in another v1 hierarchy. It may be created after
     /// this cgroup, so it is opened on first use.
-    fn twin(&self, kind: Twin) -> io::Result<&OwnedFd> {
+    fn twin(&self, kind: LegacyHierarchy) -> io::Result<&OwnedFd> {
         let opened = &self.twins[kind as usize];
         if let Some(twin) = opened.get() {
             return Ok(twin);

@@ -49,7 +49,7 @@ pub struct Cgroup {
     path: PathBuf,
     tree: Arc<Tree>,
     /// On cgroup v1, the directories with the same path in the other hierarchies, indexed by
-    /// [`tree::Twin`].
+    /// [`tree::LegacyHierarchy`].
     twins: [OnceLock<OwnedFd>; 2],
 }
 
@@ -117,13 +117,13 @@ impl Cgroup {
 
     /// Reads an extended attribute of the cgroup's directory. Levee records there what it must
     /// undo, since an attribute needs no disk, outlives the agent, and is removed with the cgroup.
-    fn note(&self, name: &str) -> Option<String> {
+    fn attribute(&self, name: &str) -> Option<String> {
         let mut value = [0; 16];
         let length = fgetxattr(&self.dir, name, &mut value[..]).ok()?;
         String::from_utf8(value[..length].into()).ok()
     }
 
-    fn set_note(&self, name: &str, value: &str) -> io::Result<()> {
+    fn set_attribute(&self, name: &str, value: &str) -> io::Result<()> {
         Ok(fsetxattr(&self.dir, name, value.as_bytes(), XattrFlags::empty())?)
     }
 

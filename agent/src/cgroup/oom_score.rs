@@ -20,9 +20,9 @@ impl Cgroup {
     /// Gives each process of `parts`, which lie in this cgroup, the highest score.
     pub fn raise_oom_scores(&self, parts: &[&Self]) -> io::Result<()> {
         let raise = |score: i16| {
-            if score != OFFLINE_OOM_SCORE && self.note(RAISED).is_none() {
-                let _ = self.set_note(ORIGINAL_SCORE, &score.to_string());
-                self.set_note(RAISED, "1")?;
+            if score != OFFLINE_OOM_SCORE && self.attribute(RAISED).is_none() {
+                let _ = self.set_attribute(ORIGINAL_SCORE, &score.to_string());
+                self.set_attribute(RAISED, "1")?;
             }
             Ok(OFFLINE_OOM_SCORE)
         };
@@ -31,8 +31,9 @@ impl Cgroup {
 
     /// Undoes [`Self::raise_oom_scores`].
     pub fn restore_oom_scores(&self) -> io::Result<()> {
-        if self.note(RAISED).is_some() {
-            let original = self.note(ORIGINAL_SCORE).and_then(|it| it.parse().ok()).unwrap_or(0);
+        if self.attribute(RAISED).is_some() {
+            let original =
+                self.attribute(ORIGINAL_SCORE).and_then(|it| it.parse().ok()).unwrap_or(0);
             let restore = |score| Ok(if score == OFFLINE_OOM_SCORE { original } else { score });
             self.change_oom_scores(&restore)?;
             self.remove_note(ORIGINAL_SCORE);

@@ -31,12 +31,12 @@ pub struct MountOptions {
 
 /// The cgroup v1 hierarchies that Levee uses besides the memory hierarchy.
 #[derive(Clone, Copy)]
-pub enum Twin {
+pub enum LegacyHierarchy {
     Cpu,
     Io,
 }
 
-/// The top directory of each of the other cgroup v1 hierarchies, indexed by [`Twin`].
+/// The top directory of each of the other cgroup v1 hierarchies, indexed by [`LegacyHierarchy`].
 type Legacy = [Option<OwnedFd>; 2];
 
 impl Cgroup {

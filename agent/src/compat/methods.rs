@@ -66,14 +66,14 @@ impl Totals {
 impl Platforms {
     #[deprecated = "only the agent itself has a use for it"]
     pub async fn start(config: &Config, dir: &StateDir, outbox: Outbox) -> Result<Self> {
-        Self::start_behind(Gate::new(config.dry_run), config, dir, outbox).await
+        Self::start_with_gate(Gate::new(config.dry_run), config, dir, outbox).await
     }
 }
 
 impl Throttler {
     #[deprecated = "only the agent itself has a use for it"]
     pub fn start(journal: PathBuf) -> Result<Self> {
-        Self::start_behind(Gate::new(false), journal)
+        Self::start_with_gate(Gate::new(false), journal)
     }
 }
 
@@ -85,7 +85,7 @@ impl Reflex {
         can_hold: bool,
         roster: Arc<Roster>,
     ) -> Result<Self> {
-        Self::start_behind(Gate::new(config.dry_run), config, probes, can_hold, roster)
+        Self::start_with_gate(Gate::new(config.dry_run), config, probes, can_hold, roster)
     }
 }
 

@@ -18,26 +18,28 @@ const BLOCK_DEVICES: &str = "/sys/block";
 pub struct Stack {
     pub disks: BTreeSet<String>,
     /// The devices above `disks` that hide which workload wrote, with each one's name and kind.
-    pub hiders: BTreeMap<String, String>,
+    pub writer_hiding_devices: BTreeMap<String, String>,
     /// The multipath devices above `disks`. `paths` holds the disks that are only paths to them.
-    heads: BTreeSet<String>,
+    multipath_devices: BTreeSet<String>,
     paths: BTreeSet<String>,
 }
 
 impl Stack {
     /// Returns the device number under which the rules and the metrics know the stack.
     fn number(&self) -> Option<&String> {
-        let only_disk =
-            self.disks.first().filter(|_| self.disks.len() == 1 && self.heads.is_empty());
+        let only_disk = self
+            .disks
+            .first()
+            .filter(|_| self.disks.len() == 1 && self.multipath_devices.is_empty());
         only_disk
-            .or(self.heads.first().filter(|_| self.heads.len() == 1))
-            .or(self.hiders.keys().next())
+            .or(self.multipath_devices.first().filter(|_| self.multipath_devices.len() == 1))
+            .or(self.writer_hiding_devices.keys().next())
     }
 
     fn join(&mut self, other: Self) {
         self.disks.extend(other.disks);
-        self.hiders.extend(other.hiders);
-        self.heads.extend(other.heads);
+        self.writer_hiding_devices.extend(other.writer_hiding_devices);
+        self.multipath_devices.extend(other.multipath_devices);
         self.paths.extend(other.paths);
     }
 }
@@ -67,7 +69,9 @@ impl Stacks {
     }
 
     fn with_disk(&self, disk: &str) -> Option<&Stack> {
-        self.0.iter().find(|stack| stack.disks.contains(disk) || stack.heads.contains(disk))
+        self.0
+            .iter()
+            .find(|stack| stack.disks.contains(disk) || stack.multipath_devices.contains(disk))
     }
 
     /// Adds each stack's totals to those of the physical `devices`.
@@ -96,16 +100,18 @@ impl Stacks {
         for Disk { device, read, write } in probed {
             let stack = self.with_disk(&device);
             // A request to a multipath device is seen again on its path.
-            if stack.is_none_or(|stack| !stack.heads.contains(&device)) {
+            if stack.is_none_or(|stack| !stack.multipath_devices.contains(&device)) {
                 let number = stack.and_then(Stack::number).cloned().unwrap_or(device);
                 let totals = merged.entry(number).or_insert((Transfers::NONE, Transfers::NONE));
                 *totals = (totals.0.plus(read), totals.1.plus(write));
             }
         }
-        let hiding: Vec<_> = self.0.iter().filter(|stack| !stack.hiders.is_empty()).collect();
+        let hiding: Vec<_> =
+            self.0.iter().filter(|stack| !stack.writer_hiding_devices.is_empty()).collect();
         let submitted = (!hiding.is_empty()).then(submitted).flatten().unwrap_or_default();
         for (stack, number) in hiding.into_iter().filter_map(|it| Some((it, it.number()?))) {
-            let entered = submitted.iter().filter(|it| stack.hiders.contains_key(&it.device));
+            let entered =
+                submitted.iter().filter(|it| stack.writer_hiding_devices.contains_key(&it.device));
             if let Some(entered) = entered.map(|it| it.write).max_by_key(|it| it.bytes) {
                 let totals =
                     merged.entry(number.clone()).or_insert((Transfers::NONE, Transfers::NONE));
@@ -123,8 +129,8 @@ impl Stacks {
             Some(it) => it
                 .disks
                 .difference(&it.paths)
-                .chain(&it.heads)
-                .chain(it.hiders.keys())
+                .chain(&it.multipath_devices)
+                .chain(it.writer_hiding_devices.keys())
                 .cloned()
                 .collect(),
             None => vec![device.into()],
@@ -157,7 +163,7 @@ fn stack_of(device: &Path, all: &[PathBuf]) -> Option<Stack> {
         return Some(Stack {
             disks: paths.clone(),
             paths,
-            heads: [number].into(),
+            multipath_devices: [number].into(),
             ..Stack::default()
         });
     }
@@ -169,7 +175,7 @@ fn stack_of(device: &Path, all: &[PathBuf]) -> Option<Stack> {
         _ if is_lvm_raid() => "LVM RAID".into(),
         _ => return None,
     };
-    let hiders = [(number, format!("{} ({kind})", name(device)))].into();
+    let writer_hiding_devices = [(number, format!("{} ({kind})", name(device)))].into();
     let mut disks = disks_below(device);
     // An NVMe multipath device within the stack is replaced by its paths.
     for head in all
@@ -178,10 +184,10 @@ fn stack_of(device: &Path, all: &[PathBuf]) -> Option<Stack> {
         .collect::<Vec<_>>()
     {
         if let Some(stack) = stack_of(head, all) {
-            disks = &(&disks - &stack.heads) | &stack.disks;
+            disks = &(&disks - &stack.multipath_devices) | &stack.disks;
         }
     }
-    Some(Stack { disks, hiders, ..Stack::default() })
+    Some(Stack { disks, writer_hiding_devices, ..Stack::default() })
 }
 
 /// Returns the multipath device of an NVMe path: `nvme0n2` for `nvme0c1n2`.

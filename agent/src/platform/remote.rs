@@ -66,13 +66,13 @@ pub fn restore<T: Default>(file: &Path, load: fn(&Path) -> Result<T>) -> T {
 
 type Store<T> = fn(&T, &Path) -> Result<()>;
 
-/// Stores each change of `known`, off the control loop's thread. `stake` names what a restart would
+/// Stores each change of `known`, off the control loop's thread. `lost_on_restart` names what a restart would
 /// lose, for the warning if a write fails.
 pub async fn keep_stored<T: Clone + Send + 'static>(
     mut known: watch::Receiver<T>,
     (file, store): (PathBuf, Store<T>),
     troubles: Troubles,
-    stake: &str,
+    lost_on_restart: &str,
 ) {
     known.mark_changed();
     while known.changed().await.is_ok() {
@@ -82,7 +82,8 @@ pub async fn keep_stored<T: Clone + Send + 'static>(
         if failure.is_some() {
             known.mark_changed();
         }
-        let trouble = failure.map(|error| format!("a restart would forget {stake}: {error:#}"));
+        let trouble =
+            failure.map(|error| format!("a restart would forget {lost_on_restart}: {error:#}"));
         troubles.set("checkpoint", trouble);
         sleep(SAVE_GAP).await;
     }

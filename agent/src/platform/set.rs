@@ -30,7 +30,7 @@ pub struct Platforms {
 
 impl Platforms {
     /// Starts the platforms that the configuration enables. They act only while `gate` is open.
-    pub(crate) async fn start_behind(
+    pub(crate) async fn start_with_gate(
         gate: Gate,
         config: &Config,
         dir: &StateDir,

@@ -75,6 +75,9 @@ fn luks_on_raid_is_one_stack_with_both_hiding_the_writer() -> Result<()> {
     let Stacks(stacks) = read(&[SDA, SDB, raid, luks])?;
 
     assert_eq!(stacks.len(), 1);
-    assert_eq!(Vec::from_iter(stacks[0].hiders.values()), ["dm-0 (encrypted)", "md0 (raid5)"]);
+    assert_eq!(
+        Vec::from_iter(stacks[0].writer_hiding_devices.values()),
+        ["dm-0 (encrypted)", "md0 (raid5)"]
+    );
     Ok(())
 }

@@ -108,7 +108,8 @@ struct Learned {
 pub struct State {
     caps: BTreeMap<CgroupId, Cap>,
     /// When each online workload last lost pages to reclaim that its own limit did not cause.
-    robbed_at: BTreeMap<CgroupId, Moment>,
+    #[serde(rename = "robbed_at")]
+    reclaimed_from_at: BTreeMap<CgroupId, Moment>,
     #[serde(default)]
     learned: Option<Learned>,
 }
@@ -287,16 +288,16 @@ fn threat(
 impl State {
     fn worst_refaults(&mut self, interval: &Interval<'_>, above: Bytes) -> Option<Figures> {
         let now = interval.now();
-        self.robbed_at.retain(|_, at| now.since(*at) < LATELY);
+        self.reclaimed_from_at.retain(|_, at| now.since(*at) < LATELY);
         for pair in interval.online() {
             if pair.hit_memory_limit() {
-                self.robbed_at.remove(&pair.after.workload.id);
+                self.reclaimed_from_at.remove(&pair.after.workload.id);
             } else if pair.rate(|it| Some(it.cache?.reclaimed_bytes.0 as f64)) > Some(0.0) {
-                self.robbed_at.insert(pair.after.workload.id, now);
+                self.reclaimed_from_at.insert(pair.after.workload.id, now);
             }
         }
         let (rate, name) = (interval.online())
-            .filter(|pair| self.robbed_at.contains_key(&pair.after.workload.id))
+            .filter(|pair| self.reclaimed_from_at.contains_key(&pair.after.workload.id))
             .map(|pair| (refaults(pair), &pair.after.workload.name))
             .max()?;
         (rate > above).then(|| Figures {

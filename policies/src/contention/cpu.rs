@@ -29,7 +29,7 @@ const LEAST_QUOTA: Millicores = Millicores(10);
 /// that takes half a second at most.
 const LEAST_PER_CORE: Millicores = Millicores(10);
 /// A quota is judged to have no effect if its workload uses this many cores beyond twice the quota.
-const OVERDRAFT: f64 = 0.1;
+const TOLERATED_EXCESS: f64 = 0.1;
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -233,7 +233,7 @@ impl State {
             }
             let has_failed = context.snapshot.has_failed(id, &throttle(&entry).limit);
             let is_ignored = settings.mode == Mode::Enforce
-                && old.is_some_and(|old| used.cores() > 2.0 * old.cores() + OVERDRAFT);
+                && old.is_some_and(|old| used.cores() > 2.0 * old.cores() + TOLERATED_EXCESS);
             if has_failed || is_ignored {
                 self.escalation.give_up();
                 let kept = self.quotas.entry(id).or_insert(entry);

@@ -45,8 +45,8 @@ impl Backoff {
     /// Records that a job was evicted for its own growth.
     pub fn note_eviction(&mut self, job: &Name, now: Moment) {
         let oldest = self.0.iter().min_by_key(|(_, record)| record.evicted_at);
-        if let Some(oldest) = oldest.filter(|_| self.0.len() >= MAX_JOBS).map(|(it, _)| it.clone())
-        {
+        let needs_room = self.0.len() >= MAX_JOBS && !self.0.contains_key(job);
+        if let Some(oldest) = oldest.filter(|_| needs_room).map(|(it, _)| it.clone()) {
             self.0.remove(&oldest);
         }
         let (evictions, leftovers, shared_peak) = (self.0.get(job))

@@ -52,14 +52,14 @@ pub struct Holdings {
 /// Keeps track of whether shared memory has returned as expected.
 #[derive(Debug, Default)]
 pub struct Trust {
-    disappointed_at: Option<Moment>,
+    last_shortfall_at: Option<Moment>,
 }
 
 impl Trust {
     /// Returns `usage` with all the memory that a kill would free counted as private.
     pub fn correct(&self, usage: Usage, holdings: Holdings, now: Moment) -> Usage {
         let (returning, mapped) = match holdings.shared {
-            _ if self.disappointed_at.is_some_and(|at| now.since(at) < DISTRUST) => {
+            _ if self.last_shortfall_at.is_some_and(|at| now.since(at) < DISTRUST) => {
                 (Bytes::ZERO, Bytes::ZERO)
             }
             // Shared memory taken since the inspection is assumed to return in the same proportion.
@@ -82,7 +82,7 @@ impl Trust {
     pub fn check(&mut self, victim: Usage, left: Bytes, noise: Bytes, now: Moment) -> bool {
         let is_surprise = left >= expected_to_stay(victim) + noise;
         if is_surprise {
-            self.disappointed_at = Some(now);
+            self.last_shortfall_at = Some(now);
         }
         is_surprise
     }

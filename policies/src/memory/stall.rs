@@ -26,7 +26,7 @@ use crate::units::{Bytes, Moment, Percent};
 /// lose a moment add up to a large time, but delay no request.
 const PER_THREAD: f64 = 0.1;
 /// Each eviction that the stalls outlast multiplies the growth that the next one needs by this.
-const CAUTION: f64 = 4.0;
+const GROWTH_FACTOR_AFTER_A_MISS: f64 = 4.0;
 /// A break in the stalls of this length shows that evictions have helped.
 const RELIEF: Duration = Duration::from_secs(30);
 
@@ -76,7 +76,10 @@ pub fn step(
     let (growers, growth) = growers(before, snapshot, settings.stall.min_growth);
     let material =
         settings.stall.min_total_growth.of(snapshot.memory_total_bytes.unwrap_or_default());
-    if growth < material.max(settings.stall.min_growth).times(CAUTION.powi(state.evictions.into()))
+    if growth
+        < material
+            .max(settings.stall.min_growth)
+            .times(GROWTH_FACTOR_AFTER_A_MISS.powi(state.evictions.into()))
     {
         return None;
     }

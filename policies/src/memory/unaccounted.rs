@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use crate::units::{Bytes, Headroom, Moment};
 
 /// A rise is written off only if it is at least this share of all that has been taken since the eviction.
-const MOST: f64 = 0.75;
+const LEAST_UNACCOUNTED_SHARE: f64 = 0.75;
 /// The least rise that counts. Anything less is the ordinary movement of the kernel's own memory.
 const LEAST_RISE: Bytes = Bytes::mib(4);
 /// The share of the reserve that may be written off. Beyond it online work would soon stall, and
@@ -61,7 +61,7 @@ impl State {
         let (start, rise) = (self.0?, self.rise(reading.unaccounted)?);
         let taken =
             Headroom((start.headroom + start.given_back).0.saturating_sub(reading.headroom.0));
-        (rise >= taken.surplus().times(MOST))
+        (rise >= taken.surplus().times(LEAST_UNACCOUNTED_SHARE))
             .then(|| rise.min(reading.reserve.times(MOST_OF_RESERVE)))
     }
 

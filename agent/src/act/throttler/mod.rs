@@ -50,7 +50,7 @@ pub struct Throttler {
 }
 
 impl Throttler {
-    pub(crate) fn start_behind(gate: Gate, journal: PathBuf) -> Result<Self> {
+    pub(crate) fn start_with_gate(gate: Gate, journal: PathBuf) -> Result<Self> {
         let (reports, report) = watch::channel(Report::default());
         let mut applied = AppliedLimits::new(journal)?;
         let worker = Worker::start("throttler", 8, move |backlog: Receiver<Job>, _| {

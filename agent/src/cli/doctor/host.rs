@@ -85,7 +85,9 @@ fn memory(config: &Config, root: &Cgroup) -> Vec<Finding> {
 
 fn disks() -> Vec<Finding> {
     let mut findings = Vec::new();
-    for hider in Stacks::of_this_host().0.iter().flat_map(|stack| stack.hiders.values()) {
+    for hider in
+        Stacks::of_this_host().0.iter().flat_map(|stack| stack.writer_hiding_devices.values())
+    {
         findings.push(Finding::optional(
             "disk stack",
             lacking(format!("{hider} can hide the writer from the disks below it")),

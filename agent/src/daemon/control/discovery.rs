@@ -77,7 +77,7 @@ impl Discovery {
 
     /// Drains the inotify events, and returns whether a cgroup may have been created. Any other
     /// change can wait for the next tick.
-    pub fn has_births(&mut self) -> bool {
+    pub fn has_new_cgroups(&mut self) -> bool {
         let birth = AddWatchFlags::IN_CREATE | AddWatchFlags::IN_Q_OVERFLOW;
         let events = std::iter::from_fn(|| self.changes.read_events().ok()).flatten();
         let births = events.filter(|event| event.mask.intersects(birth)).count();

@@ -108,7 +108,7 @@ impl Control {
                 }
                 ready = async { sleep_until(next_scan).await; cgroups.readable().await } => {
                     ready?.clear_ready();
-                    if self.discovery.has_births() {
+                    if self.discovery.has_new_cgroups() {
                         next_scan = self.timed_scan();
                     }
                     self.pace.mark_active();

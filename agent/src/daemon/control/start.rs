@@ -54,7 +54,7 @@ pub async fn run((config, origin): (Config, Origin), source: Source) -> Result<(
         (mpsc::unbounded_channel(), Arc::<Notify>::default());
     let (gate, outbox) =
         (Gate::new(config.dry_run), Outbox { news, changed: survey_is_stale.clone() });
-    let platforms = Platforms::start_behind(gate.clone(), &config, &dir, outbox).await?;
+    let platforms = Platforms::start_with_gate(gate.clone(), &config, &dir, outbox).await?;
     let mut store = Store::start(&dir, config.dry_run)?;
     // A dry run changes nothing, so it leaves an earlier agent's journals to `levee reset`.
     let enforces = !config.dry_run;
@@ -186,7 +186,7 @@ fn arm(parts: Parts, dir: &StateDir) -> Result<Control> {
     let arming = Arming { gate: gate.clone(), journal, memory: config.memory.clone() };
     let mut discovery = Discovery::new(root, platforms, arming)?;
     discovery.scan(checkpoint.allowance, probes.loaded.as_mut().map(|loaded| &mut loaded.marks));
-    let reflex = Reflex::start_behind(
+    let reflex = Reflex::start_with_gate(
         gate.clone(),
         config,
         &mut probes,

@@ -54,9 +54,9 @@ impl BackOffWatch {
         self.rule.note_eviction(job, now);
         self.runs.remove(&id);
         let others = roster.offline().filter(|it| it.workload.job() == job && it.workload.id != id);
-        for elder in others.filter(|it| it.is_populated()) {
+        for earlier_run in others.filter(|it| it.is_populated()) {
             self.runs
-                .entry(elder.workload.id)
+                .entry(earlier_run.workload.id)
                 .or_insert(Run { is_excused: true, ..Run::default() });
         }
         self.next_look = Some(now);

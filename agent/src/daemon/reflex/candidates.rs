@@ -25,7 +25,7 @@ pub struct Measured {
     usage: Option<Usage>,
     swapped: Bytes,
     /// Whether the figures come from the usage cache, and so date from the last tick.
-    is_recalled: bool,
+    is_from_cache: bool,
     is_held: bool,
     is_active: bool,
 }
@@ -34,7 +34,7 @@ impl Measured {
     /// Whether the workload has exited or shrunk since its cached figures were measured.
     pub fn has_shrunk(&self) -> bool {
         let size = |usage: Option<Usage>| usage.map(|it| it.total());
-        self.is_recalled
+        self.is_from_cache
             && (!self.member.is_populated()
                 || size(self.member.cgroup.usage()).map(|now| now + SHRINKAGE) < size(self.usage))
     }
@@ -97,7 +97,7 @@ impl MemoryGuard {
             member,
             usage,
             swapped,
-            is_recalled: recalled.is_some(),
+            is_from_cache: recalled.is_some(),
             is_held,
             is_active,
         })
@@ -117,7 +117,7 @@ impl MemoryGuard {
                 member,
                 usage,
                 swapped,
-                is_recalled: false,
+                is_from_cache: false,
                 is_held: true,
                 is_active: true,
             };

@@ -67,7 +67,7 @@ pub struct Reflex {
 
 impl Reflex {
     /// Starts the thread, and returns once it has made its first grant.
-    pub(crate) fn start_behind(
+    pub(crate) fn start_with_gate(
         gate: Gate,
         config: &Config,
         probes: &mut Probes,
@@ -270,15 +270,15 @@ impl Thread {
     fn wait(&mut self) -> (Moment, bool) {
         let due = Moment(sys::now().0 + self.sleep().as_nanos() as u64);
         while let Some(look) = self.guard.back_off.next_look().filter(|look| *look < due) {
-            if self.is_called_by(look) || self.guard.keep_jobs_waiting(&[], sys::now()) {
+            if self.is_woken_before(look) || self.guard.keep_jobs_waiting(&[], sys::now()) {
                 return (due, true);
             }
         }
-        (due, self.is_called_by(due))
+        (due, self.is_woken_before(due))
     }
 
     /// Waits until `deadline` for an alarm or a message, and returns whether the wait ended early.
-    fn is_called_by(&self, deadline: Moment) -> bool {
+    fn is_woken_before(&self, deadline: Moment) -> bool {
         let bell = &self.guard.link.to_reflex;
         let sources = [Some(bell.as_fd()), self.alarms.as_ref().map(AsFd::as_fd)];
         let mut sources: Vec<_> =

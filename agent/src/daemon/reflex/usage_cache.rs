@@ -12,7 +12,7 @@ use levee_policies::units::{Bytes, CgroupId, Moment};
 use rustc_hash::FxHashMap;
 
 /// How long the cache is bypassed after an uncounted charge. By then the control loop has replaced it.
-const BLIND_FOR: Duration = Duration::from_secs(5);
+const BYPASS_CACHE_FOR: Duration = Duration::from_secs(5);
 
 /// Tracks whether the probe has recently seen charges that no workload's counters show. Any
 /// workload may then have grown, so no cached size is used.
@@ -30,7 +30,7 @@ impl UncountedCharges {
     }
 
     pub fn lasts(&self, now: Moment) -> bool {
-        self.rose_at.is_some_and(|at| now.since(at) < BLIND_FOR)
+        self.rose_at.is_some_and(|at| now.since(at) < BYPASS_CACHE_FOR)
     }
 }
 

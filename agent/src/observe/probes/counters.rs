@@ -18,7 +18,7 @@ pub struct CounterMaps {
     costs: PerCpuArray<MapData, Cost>,
     /// The ids that were not on the roster at the last reading. Their cgroups have either been
     /// removed, or been created since the roster was built.
-    strangers: FxHashSet<u64>,
+    unlisted: FxHashSet<u64>,
     refused: [Option<u64>; 2],
 }
 
@@ -61,7 +61,7 @@ impl CounterMaps {
         losses: Array<MapData, u64>,
         costs: PerCpuArray<MapData, Cost>,
     ) -> Self {
-        Self { counters, disks, losses, costs, strangers: FxHashSet::default(), refused: [None; 2] }
+        Self { counters, disks, losses, costs, unlisted: FxHashSet::default(), refused: [None; 2] }
     }
 
     /// Reads all counters, and removes those of workloads that have been off the roster for two readings.
@@ -70,11 +70,11 @@ impl CounterMaps {
         let is_incomplete = std::mem::replace(&mut self.refused, refused) != refused;
         let listed: FxHashSet<_> =
             roster.members.iter().map(|member| member.workload.id.0).collect();
-        let old_strangers = std::mem::take(&mut self.strangers);
+        let old_strangers = std::mem::take(&mut self.unlisted);
         let mut is_stale = |id: u64| {
             let stranger = id != UNPLACED && !listed.contains(&id);
             if stranger {
-                self.strangers.insert(id);
+                self.unlisted.insert(id);
             }
             stranger && old_strangers.contains(&id)
         };

@@ -38,7 +38,7 @@ pub async fn run(shared: Arc<Shared>, mut wanted: watch::Receiver<Option<Wanted>
             sleep(jitter.mul_f64(fastrand::f64())).await;
         }
         let Some((old, goal)) = look() else { continue };
-        match bring(&shared.client, &old, &goal).await {
+        match reconcile(&shared.client, &old, &goal).await {
             // Wait for the watch to show the write, so that writes which keep being undone do not
             // come ever faster.
             Ok(()) => {
@@ -60,7 +60,7 @@ pub async fn run(shared: Arc<Shared>, mut wanted: watch::Receiver<Option<Wanted>
 }
 
 /// Patches the node into the wanted state. Fails with [`CONFLICT`] if it has changed since `node` was read.
-pub async fn bring(client: &Client, node: &Node, wanted: &Wanted) -> Result<(), Failure> {
+pub async fn reconcile(client: &Client, node: &Node, wanted: &Wanted) -> Result<(), Failure> {
     let (nodes, name, mut node) = (Api::<Node>::all(client.clone()), node.name_any(), node.clone());
     let params = PatchParams { field_manager: Some("levee".into()), ..PatchParams::default() };
     for _ in 0..MOST_STEPS {

@@ -14,7 +14,7 @@ use tokio::time::{sleep, timeout};
 use super::api::{self, call};
 use super::node::Wanted;
 use super::objects::{Node, Pod};
-use super::publisher::{CONFLICT, bring};
+use super::publisher::{CONFLICT, reconcile};
 
 const AT_ONCE: usize = 50;
 const PAGE: u32 = 200;
@@ -81,7 +81,7 @@ async fn unmark(client: &Client, name: &str) -> Result<()> {
         let Some(node) = call(Api::<Node>::all(client.clone()).get_opt(name)).await? else {
             return Ok(());
         };
-        match bring(client, &node, &Wanted::default()).await {
+        match reconcile(client, &node, &Wanted::default()).await {
             Err(failure) if failure.code() == CONFLICT => {}
             outcome => return Ok(outcome?),
         }

@@ -133,7 +133,8 @@ impl Resizer {
             }
         }
         size = size.at_least(self.least);
-        if now.size != size && !self.write_down().await && size.at_most(node.configured) != size {
+        if now.size != size && !self.persist_resize().await && size.at_most(node.configured) != size
+        {
             let why = "it is not enlarged while its own size cannot be stored";
             (size, shortfall) = (size.at_most(node.configured), Some(Failure::Other(why.into())));
         }
@@ -155,7 +156,7 @@ impl Resizer {
     }
 
     /// Notes that there is a resize to undo, and returns whether that has reached the disk.
-    async fn write_down(&self) -> bool {
+    async fn persist_resize(&self) -> bool {
         let access = Some(self.shared.manager.http.access.clone());
         self.shared.known.send_if_modified(|it| {
             std::mem::replace(&mut it.resized_through, access.clone()) != access

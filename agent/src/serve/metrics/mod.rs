@@ -96,21 +96,21 @@ fn actions(page: &mut Page<'_>, Status { totals, memory, taints, eviction_budget
         Rule::ALL.map(|rule| (vec![("rule", rule.to_string())], whole(counts.get(&rule).copied().unwrap_or(0))))
     };
     let evicted = totals.evictions.values().sum::<u64>();
-    page.single(Counter, "evictions", "Workloads ended, by any rule.", whole(evicted))?;
+    page.single(Counter, "evictions", "Workloads evicted, by any rule.", whole(evicted))?;
     page.single(Counter, "offline_workloads", "Offline workloads that have been seen running.", whole(totals.offline_workloads))?;
     let rate = evicted as f64 / totals.offline_workloads.max(1) as f64;
-    page.single(Gauge, "eviction_ratio", "The share of those that were evicted.", Value::Real(rate))?;
+    page.single(Gauge, "eviction_ratio", "The share of offline workloads that were evicted.", Value::Real(rate))?;
     page.single(Gauge, "eviction_budget", "Evictions that the budget still allows.", whole(*eviction_budget))?;
     page.single(Counter, "refused_evictions", "Evictions that the budget did not allow.", whole(totals.refused_evictions))?;
-    page.family(Counter, "rule_evictions", "Workloads ended, by rule.", by_rule(&totals.evictions))?;
-    page.family(Counter, "observed_evictions", "Workloads that would have been ended.", by_rule(&totals.observed_evictions))?;
+    page.family(Counter, "rule_evictions", "Workloads evicted, by rule.", by_rule(&totals.evictions))?;
+    page.family(Counter, "observed_evictions", "Workloads that would have been evicted.", by_rule(&totals.observed_evictions))?;
     page.single(Counter, "holds", "Times that a workload was frozen, or a process stopped, at a memory line.", whole(memory.holds_total))?;
     page.single(Gauge, "held_processes", "Processes that are held.", whole(memory.held_processes))?;
     page.single(Gauge, "backing_off_workloads", "Workloads that are kept frozen because their job keeps causing a shortage.", whole(memory.backing_off.len()))?;
     page.single(Gauge, "stuck_victims", "Victims that have outlived their deadline.", whole(memory.stuck_victims))?;
     page.single(Counter, "drop_offs", "DropOffs that began.", whole(totals.drop_offs))?;
-    page.single(Counter, "kernel_oom_kills", "Processes that the kernel's OOM killer ended.", whole(totals.kernel_oom_kills))?;
-    page.single(Counter, "node_oom_kills", "Those of them for which the node, or a shared limit, had run out.", whole(totals.node_oom_kills))?;
+    page.single(Counter, "kernel_oom_kills", "Processes that the kernel's OOM killer killed.", whole(totals.kernel_oom_kills))?;
+    page.single(Counter, "node_oom_kills", "Kernel OOM kills for which the node, or a shared limit, had run out.", whole(totals.node_oom_kills))?;
     page.single(Counter, "no_reliefs", "Times that a rule found that evicting does not help.", whole(totals.no_reliefs))?;
     let taints = Taint::ALL.map(|taint| {
         (vec![("taint", taint.to_string())], whole(taints.iter().any(|active| active.taint == taint)))
@@ -152,9 +152,9 @@ fn capacity(page: &mut Page<'_>, status: &Status) -> fmt::Result {
         page.single(Gauge, &format!("{name}_bytes"), help, bytes(amounts.memory_bytes))
     };
     both("capacity", "What the node offers for offline work.", capacity.offered)?;
-    both("capacity_earned", "What it would offer without plans and taints.", capacity.earned)?;
+    both("capacity_earned", "What the node would offer without plans and taints.", capacity.earned)?;
     both("offline_use", "What offline work uses.", capacity.offline_use)?;
-    both("gain", "The part of that use which is owed to overcommit.", gain)?;
+    both("gain", "The part of offline work's use that is owed to overcommit.", gain)?;
     let verdicts = [("cpu", capacity.cpu_verdict), ("memory", capacity.memory_verdict)].into_iter().flat_map(|(resource, latest)| {
         Verdict::ALL.map(|it| (vec![("resource", resource.into()), ("verdict", it.to_string())], whole(it == latest)))
     });
@@ -202,7 +202,7 @@ fn workloads(page: &mut Page<'_>, samples: &[&Sample]) -> fmt::Result {
     family(Counter, "workload_cpu_seconds", "CPU time used.", |it| Some(Value::Real(it.cpu?.used_seconds)))?;
     family(Counter, "workload_stalled_seconds", "Thread time in memory stalls.", |it| it.signals.stalled_seconds.map(Value::Real))?;
     family(Counter, "workload_waited_seconds", "Thread time on a run queue.", |it| it.signals.waited_seconds.map(Value::Real))?;
-    family(Counter, "workload_waited_behind_offline_seconds", "The part of that behind offline work.", |it| it.signals.waited_behind_offline_seconds.map(Value::Real))?;
+    family(Counter, "workload_waited_behind_offline_seconds", "Time that the workload waited for a CPU behind offline work.", |it| it.signals.waited_behind_offline_seconds.map(Value::Real))?;
     family(Counter, "workload_wait_caused_seconds", "Time that online work waited behind it.", |it| it.signals.wait_caused_seconds.map(Value::Real))?;
     family(Counter, "workload_oom_kills", "Its processes that the kernel killed.", |it| it.signals.oom_kills.map(whole))
 }

@@ -34,9 +34,9 @@ const TRIAL_GAP: Duration = Duration::from_secs(60);
 /// How busy a disk must be for an eviction. It is more than a throttle needs by default.
 const CONGESTED: Percent = Percent(50.0);
 /// The seconds that each second of good latency takes off the time for which slowness has lasted.
-const FORGIVENESS: f64 = 0.34;
+const RECOVERY_PER_SECOND: f64 = 0.34;
 /// A duration counts as reached at this share of it, since intervals are never exactly a second long.
-const NEARLY: f64 = 0.9;
+const SHARE_THAT_COUNTS_AS_REACHED: f64 = 0.9;
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -142,7 +142,7 @@ pub fn step(
     }
     for (device, disk) in &mut state.0 {
         let traffic = &traffic.remove(device.as_str()).unwrap_or_default();
-        disk.step(&Scene { settings, interval, context, device, traffic }, &mut outcome);
+        disk.step(&DiskInputs { settings, interval, context, device, traffic }, &mut outcome);
     }
     state
         .0
@@ -150,7 +150,7 @@ pub fn step(
     outcome
 }
 
-struct Scene<'a> {
+struct DiskInputs<'a> {
     settings: &'a Settings,
     interval: &'a Interval<'a>,
     context: &'a EvictionContext<'a>,
@@ -180,8 +180,8 @@ struct Disk {
 }
 
 impl Disk {
-    fn step(&mut self, scene: &Scene<'_>, outcome: &mut Outcome) {
-        let Scene { settings, interval, traffic, .. } = scene;
+    fn step(&mut self, scene: &DiskInputs<'_>, outcome: &mut Outcome) {
+        let DiskInputs { settings, interval, traffic, .. } = scene;
         let now = interval.now();
         let loaded = settings.is_loaded(traffic.offline_share(|_| true));
         let busy = traffic.busy >= settings.min_busy;
@@ -206,7 +206,7 @@ impl Disk {
             let slow = slow.filter(|it| loaded && busy && (it.baseline.is_some() || may_try));
             self.escalation.watch(slow.is_some(), now);
             self.suspect(scene, slow, loaded && busy);
-            let enough = settings.lasting.0.as_secs_f64() * NEARLY;
+            let enough = settings.lasting.0.as_secs_f64() * SHARE_THAT_COUNTS_AS_REACHED;
             if let Some(suspicion) =
                 self.suspicion.take_if(|it| loaded && busy && it.lasted >= enough)
             {
@@ -222,8 +222,8 @@ impl Disk {
     }
 
     /// Drops the caps of jobs that have ended, and gives the learned caps to jobs that have begun.
-    fn follow_jobs(&mut self, scene: &Scene<'_>, outcome: &mut Outcome) {
-        let Scene { interval, traffic, device, .. } = scene;
+    fn follow_jobs(&mut self, scene: &DiskInputs<'_>, outcome: &mut Outcome) {
+        let DiskInputs { interval, traffic, device, .. } = scene;
         let runs = |id| interval.offline().any(|pair| pair.after.workload.id == id);
         self.search.caps.retain(|(id, _), _| runs(*id));
         self.search.pass_on(interval);
@@ -240,7 +240,7 @@ impl Disk {
     /// here, once.
     fn is_uncapped(
         &mut self,
-        scene: &Scene<'_>,
+        scene: &DiskInputs<'_>,
         stream: &Stream<'_>,
         figures: &Figures,
         outcome: &mut Outcome,
@@ -269,7 +269,7 @@ impl Disk {
     /// Updates how long slowness has lasted. A starved stream completes nothing, so its silence on
     /// a contended disk counts as slowness. Writeback comes in bursts, so a good interval only
     /// shortens the time, and does not reset it.
-    fn suspect(&mut self, scene: &Scene<'_>, slow: Option<Slow>, contended: bool) {
+    fn suspect(&mut self, scene: &DiskInputs<'_>, slow: Option<Slow>, contended: bool) {
         let (seconds, online) = (scene.interval.seconds, &scene.traffic.online);
         let earlier = self.suspicion.take();
         let is_silent = |it: &Slow| online.iter().all(|stream| stream.id() != it.id);
@@ -278,14 +278,14 @@ impl Disk {
         let (lasted, mut writes) =
             earlier.as_ref().map(|it| (it.lasted, it.writes)).unwrap_or_default();
         writes.add(scene.traffic.online_writes(), seconds);
-        let lasted = lasted + if lasts { seconds } else { -seconds * FORGIVENESS };
+        let lasted = lasted + if lasts { seconds } else { -seconds * RECOVERY_PER_SECOND };
         let slow = slow.or(earlier.map(|it| it.slow)).filter(|_| lasted > 0.0);
         self.suspicion = slow.map(|slow| Suspicion { slow, lasted, writes });
     }
 
-    fn answer(&mut self, scene: &Scene<'_>, suspicion: Suspicion, outcome: &mut Outcome) {
+    fn answer(&mut self, scene: &DiskInputs<'_>, suspicion: Suspicion, outcome: &mut Outcome) {
         let Suspicion { slow, writes, .. } = suspicion;
-        let Scene { settings, traffic, context, device, .. } = scene;
+        let DiskInputs { settings, traffic, context, device, .. } = scene;
         let now = scene.interval.now();
         let share = |stream: &Stream<'_>| stream.flow.share_of(traffic.total);
         let least = material(traffic.offline.iter().map(share));
@@ -348,7 +348,7 @@ impl Disk {
         }
     }
 
-    fn judge_trial(&mut self, scene: &Scene<'_>, outcome: &mut Outcome) {
+    fn judge_trial(&mut self, scene: &DiskInputs<'_>, outcome: &mut Outcome) {
         let Some(trial) = &self.trial else { return };
         let stream = scene.traffic.online.iter().find(|stream| stream.id() == trial.id);
         let Some(latency) = stream.and_then(|stream| stream.latency) else { return };
@@ -362,8 +362,8 @@ impl Disk {
         self.trial = None;
     }
 
-    fn lift_the_needless(&mut self, scene: &Scene<'_>, outcome: &mut Outcome) {
-        let Scene { settings, interval, traffic, .. } = scene;
+    fn lift_the_needless(&mut self, scene: &DiskInputs<'_>, outcome: &mut Outcome) {
+        let DiskInputs { settings, interval, traffic, .. } = scene;
         let now = interval.now();
         if !traffic.online.is_empty() {
             self.online_at = now;
@@ -382,14 +382,14 @@ impl Disk {
         }
     }
 
-    fn fail_trial(&mut self, scene: &Scene<'_>, outcome: &mut Outcome) {
+    fn fail_trial(&mut self, scene: &DiskInputs<'_>, outcome: &mut Outcome) {
         self.search.learned.clear();
         self.lift(scene, |_| true, Lift::NoHelp, outcome);
     }
 
     fn lift(
         &mut self,
-        scene: &Scene<'_>,
+        scene: &DiskInputs<'_>,
         picks: impl Fn(StreamId) -> bool,
         why: Lift,
         outcome: &mut Outcome,

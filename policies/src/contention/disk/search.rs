@@ -35,7 +35,7 @@ const LEAST_RATE: f64 = 64.0 * 1024.0;
 const DRAIN: f64 = 4.0;
 const LONGEST_DRAIN_SECONDS: f64 = 10.0;
 /// A cap is judged to have no effect if its stream is this many requests a second beyond twice the cap.
-const OVERDRAFT: f64 = 4.0;
+const TOLERATED_EXCESS: f64 = 4.0;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Cap {
@@ -160,7 +160,7 @@ impl Search {
     pub fn is_ignored_by(&self, stream: &Stream<'_>) -> bool {
         let Flow { bytes, operations } = stream.flow;
         let cap = self.rate(stream.id()).filter(|_| self.is_announced(stream.id()));
-        cap.is_some_and(|cap| bytes > 2.0 * cap + OVERDRAFT * bytes / operations)
+        cap.is_some_and(|cap| bytes > 2.0 * cap + TOLERATED_EXCESS * bytes / operations)
     }
 
     /// Whether an interval that began at `start` shows the effect of the last cut.

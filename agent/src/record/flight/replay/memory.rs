@@ -19,8 +19,8 @@ pub(super) fn replay(recording: &Recording, configs: &Configs) -> Decisions {
     let sightings = Sightings::of(recording, configs);
     let mut has_diverged = recorded.memory != other.memory;
     let (mut decisions, mut states) = (Vec::new(), BTreeMap::new());
-    // `victims` are all that the replay has chosen. `ghosts` are those among them that really kept running.
-    let (mut victims, mut ghosts) = (BTreeSet::new(), BTreeSet::new());
+    // `victims` are all that the replay has chosen. `replay_only_victims` are those among them that really kept running.
+    let (mut victims, mut replay_only_victims) = (BTreeSet::new(), BTreeSet::new());
     let mut node_size = Bytes::ZERO;
     for original in recording.passes() {
         let state = states.entry(&original.pool.name).or_insert_with(|| original.state.clone());
@@ -56,16 +56,17 @@ pub(super) fn replay(recording: &Recording, configs: &Configs) -> Decisions {
             limit.is_none_or(|limit| Path::new(it.workload.name.as_str()).starts_with(limit))
         };
         let around = || sightings.around(original.at).filter(is_within);
-        if !ghosts.is_empty() {
-            let freed =
-                around().filter(|it| ghosts.contains(&it.workload.id)).filter_map(|it| it.relief());
+        if !replay_only_victims.is_empty() {
+            let freed = around()
+                .filter(|it| replay_only_victims.contains(&it.workload.id))
+                .filter_map(|it| it.relief());
             pool.available_bytes = pool.available_bytes + freed.sum::<Bytes>();
         }
 
         let living = || around().filter(|it| !victims.contains(&it.workload.id));
         let candidates = || match original.candidates.clone() {
             Some(mut all) => {
-                all.retain(|it| !ghosts.contains(&it.workload.id));
+                all.retain(|it| !replay_only_victims.contains(&it.workload.id));
                 all.iter_mut().for_each(|it| configs.classes.apply(&mut it.workload));
                 all.extend(living().filter(|it| configs.classes.is_newly_offline(&it.workload)));
                 all
@@ -78,10 +79,10 @@ pub(super) fn replay(recording: &Recording, configs: &Configs) -> Decisions {
         for eviction in &outcome.evictions {
             let id = eviction.victim.workload.id;
             victims.insert(id);
-            ghosts.extend(is_new(eviction, &original.decisions).then_some(id));
+            replay_only_victims.extend(is_new(eviction, &original.decisions).then_some(id));
         }
         let new = Decision::of_outcome(&outcome, other.memory.mode);
-        has_diverged |= !ghosts.is_empty() || new.len() != original.decisions.len();
+        has_diverged |= !replay_only_victims.is_empty() || new.len() != original.decisions.len();
         decisions.extend(new.into_iter().map(|it| (pass.at, it)));
     }
     decisions

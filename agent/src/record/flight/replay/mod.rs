@@ -106,8 +106,8 @@ impl Configs {
 
 fn replay_ticks(recording: &Recording, configs: &Configs) -> Decisions {
     let (mut engine, settings) = (recording.start.engine(), &configs.other.rules());
-    // `ghosts` are the victims that only the replay has chosen, and that really kept running.
-    let (mut decisions, mut ghosts) = (Vec::new(), Vec::new());
+    // `replay_only_victims` are the victims that only the replay has chosen, and that really kept running.
+    let (mut decisions, mut replay_only_victims) = (Vec::new(), Vec::new());
     for (before, after, tick) in recording.ticks() {
         let [before, after] = [before, after].map(|it| configs.classes.apply_to_snapshot(it));
         let (Some(interval), recorded) = (Interval::between(&before, &after), &tick.inputs) else {
@@ -120,7 +120,7 @@ fn replay_ticks(recording: &Recording, configs: &Configs) -> Decisions {
         let (more_states, inode_scans): (Vec<_>, Vec<_>) =
             recorded.inode_scans.iter().cloned().unzip();
         engine.scratch = states.into_iter().chain(more_states).next().unwrap_or_default();
-        let leaving = [&recorded.reflex.leaving[..], &ghosts].concat();
+        let leaving = [&recorded.reflex.leaving[..], &replay_only_victims].concat();
         let input = TickInput {
             interval: &interval,
             snapshot: &after,
@@ -130,9 +130,10 @@ fn replay_ticks(recording: &Recording, configs: &Configs) -> Decisions {
             inode_scans: &inode_scans,
         };
         let mut plan = engine.tick(settings, &input);
-        plan.evictions.retain(|eviction| !ghosts.contains(&eviction.victim.workload.id));
+        plan.evictions
+            .retain(|eviction| !replay_only_victims.contains(&eviction.victim.workload.id));
         let new = plan.evictions.iter().filter(|eviction| is_new(eviction, &recorded.decisions));
-        ghosts.extend(new.map(|eviction| eviction.victim.workload.id));
+        replay_only_victims.extend(new.map(|eviction| eviction.victim.workload.id));
         plans.push(plan);
         let made = plans.iter().flat_map(|plan| Decision::of_plan(plan, settings));
         decisions.extend(made.map(|decision| (after.at, decision)));
