@@ -6,7 +6,6 @@ use levee_policies::contention::describe_harm;
 use levee_policies::decision::{Case, Eviction, Figures, Rule};
 use levee_policies::engine::OfferChange;
 use levee_policies::eviction;
-use levee_policies::memory::drop_off::Cause;
 use levee_policies::settings::Mode;
 use levee_policies::snapshot::Workload;
 use levee_policies::taints::{Taint, TaintChange, TaintDecision};
@@ -16,7 +15,6 @@ use levee_policies::units::{Bytes, Name};
 use super::grounds::{reason, standing};
 use super::{Action, Record};
 use crate::model::audit::Undone;
-use crate::model::status::{BackingOff, PoolStatus};
 
 impl Record {
     pub fn of_eviction(eviction: &Eviction, reaction: Option<Duration>) -> Self {
@@ -52,31 +50,6 @@ impl Record {
             dry_run: mode != Mode::Enforce,
             rule: Some(Rule::Reserve.to_string()),
             ..Self::new(Action::NoRelief, summary).on(case)
-        }
-    }
-
-    pub fn of_drop_off(PoolStatus { pool, outlook, .. }: &PoolStatus) -> Self {
-        let falling = outlook.falling_bytes_per_second;
-        let why = match outlook.drop_off {
-            None => "memory is no longer short".into(),
-            Some(Cause::Reserve) => "the reserve is reached".into(),
-            Some(Cause::HighUse) => format!("{} of memory is in use", pool.used()),
-            Some(Cause::Slope) => format!(
-                "at {falling} a second the reserve is {:.1} s away",
-                outlook.seconds_left.unwrap_or_default()
-            ),
-        };
-        let action =
-            if outlook.drop_off.is_some() { Action::DropOff } else { Action::DropOffEnded };
-        let figures = Figures {
-            pool: Some(pool.clone()),
-            falling_bytes_per_second: Some(falling),
-            ..Figures::default()
-        };
-        Self {
-            rule: outlook.drop_off.map(|cause| cause.to_string()),
-            figures,
-            ..Self::new(action, format!("{why}: {pool}"))
         }
     }
 
@@ -182,11 +155,6 @@ impl Record {
         let made =
             Self::of_notice(&Notice::Throttled(throttle.clone(), case.clone()), Mode::Enforce);
         Self { action: Action::NotThrottled, summary, ..made }
-    }
-
-    pub fn of_back_off(waiting: &BackingOff) -> Self {
-        let (workload, job) = (Some(waiting.workload.clone()), Some(waiting.job.clone()));
-        Self { workload, job, ..Self::new(Action::BackOff, waiting.to_string()) }
     }
 
     pub fn of_left_behind(workload: &Workload, left: Bytes, is_surprise: bool) -> Self {

@@ -2,6 +2,7 @@
 
 mod memory;
 mod probes;
+mod records;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

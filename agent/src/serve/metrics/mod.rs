@@ -204,7 +204,7 @@ fn workloads(page: &mut Page<'_>, samples: &[&Sample]) -> fmt::Result {
     family(Counter, "workload_waited_seconds", "Thread time on a run queue.", |it| it.signals.waited_seconds.map(Value::Real))?;
     family(Counter, "workload_waited_behind_offline_seconds", "Time that the workload waited for a CPU behind offline work.", |it| it.signals.waited_behind_offline_seconds.map(Value::Real))?;
     family(Counter, "workload_wait_caused_seconds", "Time that online work waited behind it.", |it| it.signals.wait_caused_seconds.map(Value::Real))?;
-    family(Counter, "workload_oom_kills", "Its processes that the kernel killed.", |it| it.signals.oom_kills.map(whole))
+    family(Counter, "workload_oom_kills", "The workload's processes that the kernel killed.", |it| it.signals.oom_kills.map(whole))
 }
 
 #[rustfmt::skip]
