@@ -287,7 +287,13 @@ impl Roster {
     /// Returns the offline workloads, including those created below a root since the roster was made. The
     /// reflex must not blame an older workload for a new one's growth, however late the control loop is.
     pub fn offline_now(&self) -> Vec<Member> {
-        self.offline().cloned().chain(self.newborns(false)).collect()
+        self.offline_and_new(|_| true)
+    }
+
+    /// Returns the roster's offline workloads, and those of the newer ones that `is_wanted` accepts.
+    /// Each newer one holds a file descriptor, and there may be more of them than the agent can open.
+    pub(crate) fn offline_and_new(&self, is_wanted: impl Fn(&Cgroup) -> bool) -> Vec<Member> {
+        self.offline().cloned().chain(self.newborns(false, is_wanted)).collect()
     }
 
     /// Finds an offline workload by the id that the probe uses for it. For work in a slice that was
@@ -295,7 +301,7 @@ impl Roster {
     pub fn find_offline(&self, id: CgroupId) -> Option<Member> {
         match self.member(id) {
             Some(member) => member.workload.offline.is_some().then(|| member.clone()),
-            None => self.newborns(true).into_iter().find(|member| member.workload.id == id),
+            None => self.newborns(true, |cgroup| cgroup.id() == id).pop(),
         }
     }
 
@@ -304,7 +310,7 @@ impl Roster {
         self.member(cgroup.id()).is_none() && self.top_of(cgroup) != cgroup.id()
     }
 
-    fn newborns(&self, with_slices: bool) -> Vec<Member> {
+    fn newborns(&self, with_slices: bool, is_wanted: impl Fn(&Cgroup) -> bool) -> Vec<Member> {
         let workloads = self.members.iter().map(|member| member.workload.id);
         let known: HashSet<_> =
             workloads.chain(self.roots.iter().map(|it| it.cgroup.id())).collect();
@@ -312,14 +318,20 @@ impl Roster {
         for root in &self.roots {
             let children = root.cgroup.children().unwrap_or_default();
             let unknown = children.into_iter().filter(|(id, _)| !known.contains(id));
-            let mut unseen: Vec<_> = unknown.flat_map(|(_, name)| root.cgroup.open(name)).collect();
-            while let Some(cgroup) = unseen.pop() {
+            let mut note = |cgroup: Cgroup, slices: &mut Vec<Cgroup>| {
                 if !with_slices && (root.is_nested_root)(cgroup.path()) {
-                    unseen.extend(cgroup.open_children());
-                } else {
+                    slices.push(cgroup);
+                } else if is_wanted(&cgroup) {
                     let policy = (root.describe)(cgroup.path());
                     newborns.push(Member::new(Arc::new(cgroup), Some(policy)));
                 }
+            };
+            let mut slices = Vec::new();
+            unknown
+                .flat_map(|(_, name)| root.cgroup.open(name))
+                .for_each(|child| note(child, &mut slices));
+            while let Some(slice) = slices.pop() {
+                slice.open_children().for_each(|child| note(child, &mut slices));
             }
         }
         newborns

@@ -9,6 +9,7 @@ use levee_policies::units::{Bytes, CgroupId, Moment};
 
 use super::pass::{MemoryGuard, Round};
 use super::pool::{Measurement, PoolState};
+use crate::cgroup::Cgroup;
 use crate::model::roster::Member;
 use crate::observe::swap;
 use crate::record::flight::PoolKind;
@@ -64,7 +65,7 @@ impl MemoryGuard {
         now: Moment,
     ) -> (Vec<Measured>, Swap) {
         let (mut measured, swap) = (Vec::new(), swap::read());
-        for member in self.roster.offline_now() {
+        for member in self.roster.offline_and_new(Cgroup::is_populated) {
             // With thousands of workloads, this loop takes far longer than a growing one may be
             // left running.
             self.freeze_what_is_asked();

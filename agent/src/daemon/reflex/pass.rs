@@ -384,7 +384,8 @@ impl MemoryGuard {
     /// Evicts the rest of a workload in which the probe has killed one process, since a workload is
     /// killed as a unit.
     pub fn finish_last_resort(&mut self, id: CgroupId, deficit: Bytes) {
-        let member = self.roster.offline_now().into_iter().find(|member| member.workload.id == id);
+        let members = self.roster.offline_and_new(|cgroup| cgroup.id() == id);
+        let member = members.into_iter().find(|member| member.workload.id == id);
         let victim = match &member {
             Some(Member { workload, cgroup, .. }) => Candidate {
                 usage: cgroup.usage(),
