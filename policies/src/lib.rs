@@ -1,10 +1,11 @@
 //! Every decision that Levee makes, with its settings.
 //!
 //! Nothing here does IO or reads a clock. The agent passes in measurements and the time, and
-//! carries out what comes back. There are three entry points:
+//! carries out what comes back. There are four entry points:
 //!
 //! - [`memory::step_with`] answers a memory shortage. The agent's reflex thread calls it.
 //! - [`eviction::ledger::EvictionLedger`] follows each eviction from its choice to its end.
+//! - [`admission::Queue`] decides when a new job may start.
 //! - [`engine::Engine`] runs all the slower rules, about once a second.
 //!
 //! A module imports only from those that are listed above it.
@@ -24,6 +25,8 @@ pub mod throttle;
 pub mod eviction;
 
 pub mod memory;
+
+pub mod admission;
 
 pub mod contention;
 

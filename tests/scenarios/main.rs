@@ -3,6 +3,7 @@
 //! The guest has 2 GiB and two CPUs. Those in `systemd` and `operate` boot with systemd, those in `psi_off`
 //! with `psi=0`, and the rest with no service manager.
 
+mod admission;
 mod cache;
 mod capacity;
 mod control;

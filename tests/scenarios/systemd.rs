@@ -107,3 +107,36 @@ fn exec_starts_a_scope_in_the_slice_and_idle_priority_outlasts_a_daemon_reload()
     job.kill()?;
     Ok(job.wait().map(drop)?)
 }
+
+#[test]
+fn a_unit_and_a_scope_wait_for_room_and_the_unit_then_has_it_kept() -> Result<()> {
+    let config = "taints.low_resource.mode = 'off'";
+    let node = Node::new()?.with_headroom(mib(600))?.guard_with("", config, "")?;
+    node.at_end("systemctl stop first second");
+    let admission = |key: &str| anyhow::Ok(node.agent()?.status()?["admission"][key].clone());
+    start_and_fill("first", "offline.slice", 350)?;
+    let mut second = Command::new("systemd-run");
+    second.args([
+        "--no-block",
+        "--unit=second",
+        "--slice=offline.slice",
+        "-pDefaultDependencies=no",
+    ]);
+    second.arg(format!("-pExecStartPre={PROGRAMS}/levee wait --memory 400MiB"));
+    assert!(second.args(["sleep", "600"]).status()?.success());
+    wait_until("the unit to wait", || {
+        Ok(admission("waiting")?[0]["workload"] == "offline.slice/second.service")
+    })?;
+
+    run("systemctl stop first")?;
+
+    wait_until("the unit to run", || Ok(property("second", "SubState")? == "running"))?;
+    node.agent()?.watch_for(7)?;
+    assert!(admission("promised_bytes")?.as_i64() > Some(mib(350)));
+    let exec = "exec --memory 400MiB --wait --retry 1 -- busybox true".split(' ');
+    let mut scope = Command::new(format!("{PROGRAMS}/levee")).args(exec).spawn()?;
+    wait_until("the scope to wait", || Ok(!admission("waiting")?[0].is_null()))?;
+    run("systemctl stop second")?;
+    assert!(levee_tests::wait_for("the scope to end", || Ok(scope.try_wait()?))?.success());
+    Ok(())
+}

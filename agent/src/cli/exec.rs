@@ -1,44 +1,52 @@
 //! `levee exec`
 //!
 //! It ends by becoming the command, so signals, input, output and the exit status are the
-//! command's own.
+//! command's own. With `--retry` it is a child of `levee exec` that does so.
 
 use std::ffi::OsString;
 use std::fs;
+use std::hash::BuildHasher;
 use std::io::ErrorKind;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{self, ExitCode};
-use std::thread::sleep;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use levee_policies::units::Span;
+use nix::sys::prctl::set_pdeathsig;
+use nix::sys::signal::Signal;
+use rustc_hash::FxBuildHasher;
 
-use super::Location;
+use super::wait::{NOT_STARTED, Needs, await_admission, describe_taints};
+use super::{Location, retry};
 use crate::cgroup::Cgroup;
 use crate::cgroup::systemd::slice_path;
 use crate::model::command::Command;
 use crate::model::config::host::PathPattern;
-use crate::model::status::Status;
 use crate::serve::socket;
-use crate::sys::state_dir::StateDir;
 
-/// The exit codes: `EX_TEMPFAIL`, then the shell's for a command that cannot be run or found.
-const TAINTED: u8 = 75;
+/// The shell's exit codes for a command that cannot be run or found.
 const CANNOT_RUN: u8 = 126;
 const NOT_FOUND: u8 = 127;
 const PREFIX: &str = "levee-exec-";
-const RETRY: Duration = Duration::from_secs(1);
 
 #[derive(Args)]
 pub struct Arguments {
     #[command(flatten)]
     location: Location,
-    /// If the node is tainted, wait until it is not. Give a limit as in --wait=10m
+    #[command(flatten)]
+    needs: Needs,
+    /// Wait until the node has room for the job, and no taint. Give a limit as in --wait=10m
     #[arg(long, value_name = "DURATION", num_args = 0..=1, require_equals = true)]
     wait: Option<Option<Span>>,
+    /// If Levee evicts the job, wait for room and run it again, up to this many times
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    retry: u32,
+    /// Set by --retry for each run of the job, counting from 0
+    #[arg(long, hide = true)]
+    attempt: Option<u32>,
     /// The offline cgroup to run the command under, if the agent has several [default: the first]
     #[arg(long, value_name = "CGROUP")]
     offline: Option<PathPattern>,
@@ -56,12 +64,17 @@ fn plain_name(text: &str) -> Result<String, &'static str> {
     valid.then(|| text.into()).ok_or("use up to 200 letters, digits, `-` and `_`")
 }
 
-pub fn run(Arguments { location, wait, offline, name, command }: Arguments) -> Result<ExitCode> {
-    let status = await_admission(&location.resolve(), wait)?;
-    if !status.taints.is_empty() {
-        eprintln!("levee: not started, as the node is tainted: {}", taints(&status));
-        return Ok(TAINTED.into());
+pub fn run(arguments: Arguments) -> Result<ExitCode> {
+    let Arguments { location, needs, wait, retry, attempt, offline, name, command } = arguments;
+    let dir = location.resolve();
+    let name_of = |pid: u32| name.clone().unwrap_or(format!("{PREFIX}{pid}"));
+    if attempt.is_some() {
+        // Whoever stops the supervising parent means to stop the job.
+        set_pdeathsig(Signal::SIGTERM)?;
+    } else if retry > 0 {
+        return retry::supervise(&dir, retry, name_of);
     }
+    let status = socket::ask(&dir, &Command::Status)?;
     let roots = &status.offline_roots;
     let root =
         roots.iter().find(|it| offline.as_ref().is_none_or(|chosen| chosen.matches(it.as_ref())));
@@ -70,11 +83,30 @@ pub fn run(Arguments { location, wait, offline, name, command }: Arguments) -> R
             "the agent has no such offline root (`--offline` or `children_of`); it has {roots:?}"
         )
     })?;
-    let name = name.unwrap_or(format!("{PREFIX}{}", process::id()));
+    let slice = root.rsplit('/').next().filter(|last| last.ends_with(".slice"));
+    let slice = slice.filter(|_| Path::new("/run/systemd/system").exists());
+    let job =
+        name.clone().unwrap_or_else(|| format!("command {:x}", FxBuildHasher.hash_one(&command)));
+    let name = name_of(process::id());
+
+    let patience = match wait {
+        Some(Some(limit)) => Some(limit.0),
+        Some(None) => Some(Duration::MAX),
+        None if attempt > Some(0) => Some(Duration::MAX),
+        None => needs.memory.map(|_| Duration::ZERO),
+    };
+    if let Some(patience) = patience {
+        let cgroup = format!("{root}/{name}{}", if slice.is_some() { ".scope" } else { "" });
+        if !await_admission(&dir, &needs.request(&cgroup, job.into(), true), patience)? {
+            return Ok(NOT_STARTED.into());
+        }
+    } else if !status.taints.is_empty() {
+        eprintln!("levee: not started, as {}", describe_taints(&status.taints));
+        return Ok(NOT_STARTED.into());
+    }
 
     let (program, arguments) = command.split_first().context("no command")?;
-    let slice = root.rsplit('/').next().filter(|last| last.ends_with(".slice"));
-    let error = match slice.filter(|_| Path::new("/run/systemd/system").exists()) {
+    let error = match slice {
         Some(slice) => in_scope(root, slice, &name)?.args(&command).exec(),
         None => {
             enter(root, &name).with_context(|| format!("cannot enter the cgroup {root}/{name}"))?;
@@ -83,26 +115,6 @@ pub fn run(Arguments { location, wait, offline, name, command }: Arguments) -> R
     };
     eprintln!("levee: cannot run {program:?}: {error}");
     Ok(if error.kind() == ErrorKind::NotFound { NOT_FOUND } else { CANNOT_RUN }.into())
-}
-
-fn taints(status: &Status) -> String {
-    let taints = status.taints.iter().map(|it| format!("{} ({})", it.taint, it.cause));
-    taints.collect::<Vec<_>>().join("; ")
-}
-
-/// Returns the first status without a taint, or the last status if the wait runs out.
-fn await_admission(dir: &StateDir, wait: Option<Option<Span>>) -> Result<Status> {
-    let (began, mut status) = (Instant::now(), socket::ask(dir, &Command::Status)?);
-    let may_wait = || wait.is_some_and(|most| most.is_none_or(|most| began.elapsed() < most.0));
-    if !status.taints.is_empty() && may_wait() {
-        eprintln!("levee: waiting, as the node is tainted: {}", taints(&status));
-    }
-    while !status.taints.is_empty() && may_wait() {
-        sleep(RETRY);
-        // The agent may be restarting, and its taints last through that.
-        status = socket::ask(dir, &Command::Status).unwrap_or(status);
-    }
-    Ok(status)
 }
 
 /// systemd owns its slices, so it is the one to make the cgroup.

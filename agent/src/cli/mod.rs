@@ -8,10 +8,12 @@ mod doctor;
 mod exec;
 mod explain;
 mod replay;
+mod retry;
 mod run;
 mod status;
 pub(crate) mod top;
 mod uninstall;
+mod wait;
 
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
@@ -56,8 +58,11 @@ enum Command {
     Explain(explain::Arguments),
     /// Run a recorded incident through a configuration, and show which decisions would differ
     Replay(replay::Arguments),
-    /// Run a command as offline (batch) work. Exits with 75, and runs nothing, while the node is tainted
+    /// Run a command as offline (batch) work. Exits with 75, and runs nothing, if the node is tainted
+    /// or has no room for --memory
     Exec(exec::Arguments),
+    /// Wait until the node has room for a job, as in a unit's ExecStartPre=
+    Wait(wait::Arguments),
     /// Set or clear a taint, which keeps new offline work off the node
     Taint(change::TaintArguments),
     /// Tell an agent that runs with --scope how much CPU and memory its scope may use
@@ -121,6 +126,7 @@ fn dispatch(cli: Cli) -> Result<ExitCode> {
     match cli.command.unwrap_or(Command::Run(run::Arguments::default())) {
         Command::Status(arguments) => return status::run(arguments, out),
         Command::Exec(arguments) => return exec::run(arguments),
+        Command::Wait(arguments) => return wait::run(arguments),
         Command::Doctor(arguments) => return doctor::run(arguments, out),
         Command::Allow(arguments) => change::allow(arguments, out),
         Command::Attributes(arguments) => attributes::run(arguments, out),

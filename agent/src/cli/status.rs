@@ -7,6 +7,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::Args;
 use comfy_table::{Table, presets};
+use levee_policies::admission::{Summary, WaitingJob};
 use levee_policies::snapshot::{OfflinePolicy, Sample};
 
 use super::Location;
@@ -51,6 +52,18 @@ fn write(status: Status, out: &mut impl Write) -> io::Result<()> {
         .unreadable_pools
         .iter()
         .try_for_each(|name| writeln!(out, "Memory:  {name} cannot be read"))?;
+    if let Some(Summary { room_bytes, promised_bytes, waiting }) = &status.admission {
+        writeln!(
+            out,
+            "Room:    {room_bytes} for new jobs; admitted jobs have yet to take {promised_bytes}"
+        )?;
+        for WaitingJob { workload, need_bytes, priority, waited_seconds, .. } in waiting {
+            writeln!(
+                out,
+                "Queued:  {workload} needs {need_bytes}, has priority {priority}, and has waited {waited_seconds:.0} s"
+            )?;
+        }
+    }
     if let Some(it) = &status.capacity {
         writeln!(
             out,

@@ -1,5 +1,6 @@
 //! The data that the rest of the agent passes around.
 
+pub(crate) mod admission;
 pub mod audit;
 pub(crate) mod command;
 pub mod config;

@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use anyhow::Result;
+use levee_policies::admission::JobSizes;
 use levee_policies::capacity::Resources;
 use levee_policies::engine::StoredTaints;
 use levee_policies::taints::{Cause, Taint, TaintChange, TaintDecision};
@@ -29,6 +30,9 @@ pub struct Checkpoint {
     pub stop_command_ran: bool,
     #[serde(default)]
     pub allowance: Allowance,
+    /// How much memory the jobs that went through admission have needed.
+    #[serde(default)]
+    pub job_sizes: JobSizes,
 }
 
 impl Checkpoint {
@@ -85,7 +89,7 @@ impl Checkpoint {
         match command {
             Command::Status | Command::Reset { all: false } => Vec::new(),
             Command::Reset { all: true } => {
-                (self.capacity, self.allowance) = Default::default();
+                (self.capacity, self.allowance, self.job_sizes) = Default::default();
                 let clear = |taint| self.clear(taint, "an operator ran `levee reset --all`");
                 Taint::ALL.into_iter().filter_map(clear).collect()
             }

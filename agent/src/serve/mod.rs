@@ -10,6 +10,7 @@ use std::time::Duration;
 use anyhow::Result;
 use tokio::sync::{mpsc, oneshot, watch};
 
+use crate::model::admission::{Question, Reply};
 use crate::model::command::Command;
 use crate::model::status::Status;
 
@@ -22,6 +23,12 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 pub struct CommandRequest {
     pub command: Command,
     pub done: oneshot::Sender<()>,
+}
+
+/// A job's question on its way to the control loop.
+pub(crate) struct QuestionRequest {
+    pub question: Question,
+    pub reply: oneshot::Sender<Reply>,
 }
 
 /// The handle through which the servers read the status and send commands to the control loop.

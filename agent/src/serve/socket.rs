@@ -1,4 +1,5 @@
-//! The control socket. A client sends one line of JSON, and gets the agent's status in reply.
+//! The control socket. A client sends one line of JSON, which is a command or a job's question. The
+//! reply to a command is the agent's status.
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, Write};
@@ -8,11 +9,15 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
+use tokio::sync::{mpsc, oneshot};
 use tokio::time::{sleep, timeout};
 
-use super::{ACCEPT_PAUSE, ControlHandle};
+use super::{ACCEPT_PAUSE, ControlHandle, QuestionRequest};
+use crate::model::admission::{Question, Reply};
 use crate::model::status::Status;
 use crate::sys::state_dir::StateDir;
 
@@ -21,6 +26,13 @@ pub use crate::model::command::Command;
 const NAME: &str = "control.sock";
 const MAX_REQUEST_BYTES: u64 = 4096;
 const DEADLINE: Duration = Duration::from_secs(10);
+
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum Message {
+    Command(Command),
+    Question(Question),
+}
 
 /// Runs `action` on the socket's path. The path goes through the open directory, since a socket's
 /// path may have only 107 bytes.
@@ -44,28 +56,64 @@ pub fn unbind(dir: &StateDir) {
     let _ = fs::remove_file(dir.runtime.join(NAME));
 }
 
+/// Serves commands alone.
 pub async fn serve(listener: UnixListener, control: ControlHandle) {
+    serve_with_questions(listener, control, mpsc::channel(1).0).await;
+}
+
+pub(crate) async fn serve_with_questions(
+    listener: UnixListener,
+    control: ControlHandle,
+    questions: mpsc::Sender<QuestionRequest>,
+) {
     loop {
         match listener.accept().await {
-            Ok((stream, _)) => {
-                drop(tokio::spawn(timeout(DEADLINE, answer(stream, control.clone()))))
-            }
+            Ok((stream, _)) => drop(tokio::spawn(timeout(
+                DEADLINE,
+                answer(stream, control.clone(), questions.clone()),
+            ))),
             Err(_) => sleep(ACCEPT_PAUSE).await,
         }
     }
 }
 
-async fn answer(mut stream: UnixStream, control: ControlHandle) -> Result<()> {
-    let peer = stream.peer_cred()?.uid();
-    ensure!(peer == 0 || peer == nix::unistd::geteuid().as_raw(), "a stranger");
+async fn answer(
+    mut stream: UnixStream,
+    control: ControlHandle,
+    questions: mpsc::Sender<QuestionRequest>,
+) -> Result<()> {
+    let peer = stream.peer_cred()?;
+    ensure!(peer.uid() == 0 || peer.uid() == nix::unistd::geteuid().as_raw(), "a stranger");
     let mut line = String::new();
     BufReader::new((&mut stream).take(MAX_REQUEST_BYTES)).read_line(&mut line).await?;
-    let reply = serde_json::to_vec(&*control.after(serde_json::from_str(&line)?).await?)?;
+    let reply = match serde_json::from_str(&line)? {
+        Message::Command(command) => serde_json::to_vec(&*control.after(command).await?)?,
+        Message::Question(mut question) => {
+            // The client may be in another PID namespace, and so know itself by another number.
+            if let (Question::Admit { request, .. }, Some(pid)) = (&mut question, peer.pid()) {
+                request.pid = pid.cast_unsigned();
+            }
+            let (reply, replied) = oneshot::channel();
+            questions.send(QuestionRequest { question, reply }).await?;
+            serde_json::to_vec(&replied.await?)?
+        }
+    };
     Ok(stream.write_all(&reply).await?)
 }
 
 /// Sends a command to the running agent, and returns its status. This is the client's side of the socket.
 pub fn ask(dir: &StateDir, command: &Command) -> Result<Status> {
+    exchange(dir, command)
+}
+
+pub(crate) fn ask_question(dir: &StateDir, question: &Question) -> Result<Reply> {
+    exchange(dir, question)
+}
+
+fn exchange<Response: DeserializeOwned>(
+    dir: &StateDir,
+    message: &impl Serialize,
+) -> Result<Response> {
     let place = dir.runtime.display();
     let connected = at_socket(dir, |path| std::os::unix::net::UnixStream::connect(path));
     let mut stream = connected.map_err(|error| match error.kind() {
@@ -76,7 +124,7 @@ pub fn ask(dir: &StateDir, command: &Command) -> Result<Status> {
         _ => anyhow!("cannot reach the agent in {place}: {error}"),
     })?;
     stream.set_read_timeout(Some(DEADLINE))?;
-    writeln!(stream, "{}", serde_json::to_string(command)?)?;
+    writeln!(stream, "{}", serde_json::to_string(message)?)?;
     serde_json::from_reader(io::BufReader::new(stream))
         .with_context(|| format!("the agent in {place} gave no answer within {DEADLINE:?}"))
 }

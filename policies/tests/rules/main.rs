@@ -1,5 +1,6 @@
 //! The rules' tests: tables of cases, and seeded properties.
 
+mod admission;
 mod available;
 mod backoff;
 mod cache;

@@ -51,6 +51,9 @@ impl Control {
             Event::Evicted { failure: Some(_), .. } if !self.actuators.gate.is_open() => {}
             Event::Evicted { eviction, asked, failure, .. } if eviction.mode == Mode::Enforce => {
                 *failure = self.tell_platform(eviction, *asked).err().or(failure.take());
+                if failure.is_none() {
+                    self.admission.note_eviction(&eviction.victim.workload.name);
+                }
             }
             Event::Refused { eviction, .. } if eviction.rule == Rule::Scratch => {
                 self.tell_engine(EngineEvent::ScratchVictimRefused(eviction.victim.workload.id));

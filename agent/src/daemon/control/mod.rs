@@ -3,6 +3,7 @@
 //! About once a second it measures the node, has the engine decide, and applies the plan. In
 //! between it passes on what the reflex, the platforms and the operator have to say.
 
+mod admission;
 mod commands;
 mod configuration;
 mod discovery;
@@ -26,6 +27,7 @@ use tokio::sync::{Notify, mpsc, watch};
 use tokio::time::{Instant, MissedTickBehavior, interval, sleep_until};
 use tracing::info;
 
+use self::admission::Admission;
 use self::configuration::Configuration;
 use self::discovery::Discovery;
 use self::records::Records;
@@ -37,7 +39,7 @@ use crate::model::status::{Report, Status};
 use crate::observe::observer::Observer;
 use crate::observe::probes::KernelLog;
 use crate::platform::PlatformEvent;
-use crate::serve::CommandRequest;
+use crate::serve::{CommandRequest, QuestionRequest};
 use crate::sys;
 
 pub use configuration::Source;
@@ -54,6 +56,7 @@ struct Control {
     discovery: Discovery,
     observer: Observer,
     engine: Engine,
+    admission: Admission,
     actuators: Actuators,
     records: Records,
     reflex: Reflex,
@@ -65,6 +68,7 @@ struct Control {
 /// The channels and signals that the loop waits on, besides its timer, the reflex and the cgroups.
 struct Inbox {
     commands: mpsc::Receiver<CommandRequest>,
+    questions: mpsc::Receiver<QuestionRequest>,
     platform_events: mpsc::UnboundedReceiver<PlatformEvent>,
     /// Notified when a platform or the inspector has learned something that a new survey would show.
     survey_is_stale: Arc<Notify>,
@@ -74,7 +78,8 @@ struct Inbox {
 impl Control {
     /// Runs until a signal asks the agent to stop, or the reflex fails.
     async fn serve(&mut self, status: &watch::Sender<Arc<Status>>, inbox: Inbox) -> Result<()> {
-        let Inbox { mut commands, mut platform_events, survey_is_stale, mut hangup } = inbox;
+        let Inbox { mut commands, mut questions, mut platform_events, survey_is_stale, mut hangup } =
+            inbox;
         let reflex_events = sys::watch(&self.reflex.link.to_control)?;
         let cgroups = sys::watch(&*self.discovery.changes)?;
         if let Some(log) = self.observer.probes.log.take() {
@@ -139,6 +144,13 @@ impl Control {
                     }
                     _ => self.handle_command(request, &finish_command),
                 },
+                Some(QuestionRequest { question, reply }) = questions.recv() => {
+                    let _ = reply.send(self.reply_to(question));
+                    // Waiting jobs ask often, so the status is left to the next tick.
+                    if self.records.store.unpublished.is_empty() {
+                        continue;
+                    }
+                }
                 Some(done) = finished_commands.recv() => drop(done.send(())),
                 _ = hangup.recv() => self.reload(),
                 _ = terminate.recv() => break,

@@ -89,7 +89,7 @@ pub async fn run((config, origin): (Config, Origin), source: Source) -> Result<(
     control.actuators.set_oom_priority(&control.discovery.roster, &control.configuration.rules);
 
     let (status, latest) = watch::channel(control.status());
-    let (orders, commands) = mpsc::channel(4);
+    let ((orders, commands), (asker, questions)) = (mpsc::channel(4), mpsc::channel(4));
     let purpose = match control.configuration.rules.memory.mode {
         _ if control.configuration.is_paused => "paused by an operator, with",
         Mode::Enforce => "guarding",
@@ -98,10 +98,11 @@ pub async fn run((config, origin): (Config, Origin), source: Source) -> Result<(
     info!("{purpose} a reserve of {reserve}; metrics are on http://{}/metrics", http.local_addr()?);
     let handle = serve::ControlHandle { latest, orders };
     tokio::spawn(serve::http::serve(http, handle.clone()));
-    tokio::spawn(serve::socket::serve(socket, handle));
+    tokio::spawn(serve::socket::serve_with_questions(socket, handle, asker));
     supervisor::tell(Ready);
-    let outcome =
-        control.serve(&status, Inbox { commands, platform_events, survey_is_stale, hangup }).await;
+    let outcome = control
+        .serve(&status, Inbox { commands, questions, platform_events, survey_is_stale, hangup })
+        .await;
 
     supervisor::tell(Stopping);
     serve::socket::unbind(&dir);
@@ -197,6 +198,7 @@ fn arm(parts: Parts, dir: &StateDir) -> Result<Control> {
     let inspector =
         Inspector::start(move |found| link.send_shared_memories(found), survey_is_stale)?;
     Ok(Control {
+        admission: Default::default(),
         observer: Observer::start(probes, inspector)?,
         engine: Engine::restored(
             &configuration.rules,

@@ -60,6 +60,7 @@ impl Control {
             config_ok: configuration.reload_error.is_none(),
             taints: records.store.checkpoint.taints.clone(),
             memory: self.report.clone(),
+            admission: self.admission_summary(),
             // A plain host has no scheduler to say what is allocated, so the offered capacity is
             // used instead.
             gain: capacity.as_ref().map(|capacity| {

@@ -77,6 +77,7 @@ impl Control {
         let ends_idle_spell = std::mem::take(&mut self.pace.skipped_ticks) > 0 && is_active;
 
         let previous = self.observe(totals, now, ends_idle_spell);
+        self.observe_admitted_jobs();
         let snapshot = self.observer.snapshot.clone();
         if let Some(interval) = Interval::between(&previous, &snapshot) {
             self.observer.check_health(&interval);
@@ -95,6 +96,7 @@ impl Control {
                 .engine
                 .may_skip_tick(&self.configuration.rules, now.since(self.observer.snapshot.at))
             && Probe::ALL.into_iter().all(|probe| self.observer.probes.runs(probe))
+            && self.admission.queue.is_idle()
             && self.discovery.is_settled()
             && self.report.victims.is_empty()
             && !self.records.recorder.is_recording()

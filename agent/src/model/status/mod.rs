@@ -7,6 +7,7 @@ mod records;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use levee_policies::admission;
 use levee_policies::capacity::{Capacity, Resources};
 use levee_policies::decision::Rule;
 use levee_policies::settings::Mode;
@@ -37,6 +38,9 @@ pub struct Status {
     pub config_ok: bool,
     pub taints: Vec<ActiveTaint>,
     pub memory: Report,
+    /// The room for new jobs, and the jobs that wait for it. `None` while memory cannot be read.
+    #[serde(default)]
+    pub admission: Option<admission::Summary>,
     pub capacity: Option<Capacity>,
     pub gain: Option<Resources>,
     pub load_per_core: f64,

@@ -1,0 +1,135 @@
+//! `levee exec` starts a job only when there is room for it, and runs an evicted one again.
+
+use std::fs;
+use std::process::{Child, Command};
+
+use anyhow::Result;
+use levee_tests::{
+    Load, Node, PROGRAMS, kernel, levee, mib, text, try_levee, wait_for, wait_until,
+};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+
+const STARTS: &str = "/tmp/starts";
+
+/// A guarded node with this much headroom, on which no job has started yet.
+fn node_with_headroom(mebibytes: i64) -> Result<Node> {
+    fs::write(STARTS, "")?;
+    Node::new()?.with_headroom(mib(mebibytes))?.guard("taints.low_resource.mode = 'off'")
+}
+
+/// Runs a script through `levee exec` with these flags, and notes its name each time it starts.
+fn exec(node: &Node, name: &str, flags: &str, script: &str) -> Result<Child> {
+    node.at_end(&format!("busybox rmdir /sys/fs/cgroup/batch/{name}"));
+    let mut command = Command::new(format!("{PROGRAMS}/levee"));
+    command.args(["exec", "--name", name]).args(flags.split_whitespace());
+    Ok(command
+        .args(["--", "busybox", "sh", "-c", &format!("echo {name} >> {STARTS}; {script}")])
+        .spawn()?)
+}
+
+/// A script that takes this much memory, and keeps it for this long.
+fn holding(mebibytes: u32, seconds: u32) -> String {
+    format!(
+        "dd if=/dev/zero bs={mebibytes}M count=1 iflag=fullblock status=none | (head -c1 >/dev/null; sleep {seconds})"
+    )
+}
+
+fn starts() -> Result<Vec<String>> {
+    Ok(kernel::read(STARTS)?.lines().map(Into::into).collect())
+}
+
+fn exit_code(job: &mut Child) -> Result<Option<i32>> {
+    Ok(wait_for("the job to end", || Ok(job.try_wait()?))?.code())
+}
+
+fn wait_for_queue(node: &Node, names: &[&str]) -> Result<()> {
+    wait_until(&format!("a queue of {names:?}"), || {
+        let status = node.agent()?.status()?;
+        let waiting = status["admission"]["waiting"].as_array().into_iter().flatten();
+        Ok(waiting
+            .map(|job| text(&job["workload"]))
+            .eq(names.iter().map(|name| format!("batch/{name}"))))
+    })
+}
+
+#[test]
+fn jobs_that_need_twice_the_room_all_finish_and_none_is_evicted() -> Result<()> {
+    let node = node_with_headroom(450)?;
+    let start =
+        |number| exec(&node, &format!("job{number}"), "--memory 160M --wait", &holding(150, 3));
+    let mut jobs = (0..6).map(start).collect::<Result<Vec<_>>>()?;
+
+    for job in &mut jobs {
+        assert_eq!(exit_code(job)?, Some(0));
+    }
+    assert_eq!(starts()?.len(), 6);
+    node.agent()?.ensure_no_action()
+}
+
+#[test]
+fn a_newcomer_waits_for_a_large_job_and_waiters_keep_their_order_through_a_restart() -> Result<()> {
+    let node = node_with_headroom(690)?;
+    let old = node.after("batch/old", Load::resident(mib(630)))?;
+    let mut unknown = exec(&node, "unknown", "--wait", &holding(100, 1))?;
+    wait_for_queue(&node, &["unknown"])?;
+    let mut small = exec(&node, "small", "--wait --memory 1M", "true")?;
+    wait_for_queue(&node, &["unknown", "small"])?;
+    let mut urgent = exec(&node, "urgent", "--wait --memory 600M --priority 5", "sleep 2")?;
+    wait_for_queue(&node, &["urgent", "unknown", "small"])?;
+    assert!(levee("status")?.contains("Queued:  batch/urgent needs"));
+
+    assert_eq!(try_levee("exec --memory 300M -- busybox true")?.code, Some(75));
+    assert_eq!(try_levee("wait --memory 300M --timeout 1s")?.code, Some(75));
+    let too_large = try_levee("exec --memory 64G --wait -- busybox true")?;
+    assert!(too_large.code == Some(1) && too_large.errors.contains("can never start"));
+
+    let node = node.guard("taints.low_resource.mode = 'off'")?;
+    wait_for_queue(&node, &["urgent", "unknown", "small"])?;
+    assert!(old.is_running() && starts()?.is_empty());
+
+    old.signal(Signal::SIGKILL)?;
+
+    for job in [&mut urgent, &mut unknown, &mut small] {
+        assert_eq!(exit_code(job)?, Some(0));
+    }
+    assert_eq!(starts()?[0], "urgent");
+    assert!(node.agent()?.victims()?.is_empty());
+    Ok(())
+}
+
+#[test]
+fn a_jobs_size_is_remembered_through_a_restart_and_a_pause_lets_it_start() -> Result<()> {
+    let node = node_with_headroom(800)?;
+    assert_eq!(exit_code(&mut exec(&node, "report", "--wait", &holding(500, 4))?)?, Some(0));
+    node.agent()?.watch_for(2)?;
+    let node = node.guard("taints.low_resource.mode = 'off'")?;
+    let _other = node.after("batch/other", Load::resident(mib(400)))?;
+
+    let mut again = exec(&node, "report", "--wait", "true")?;
+
+    wait_for_queue(&node, &["report"])?;
+    let need = &node.agent()?.status()?["admission"]["waiting"][0]["need_bytes"];
+    assert!(need.as_i64().is_some_and(|need| need > mib(500)), "{need}");
+    levee("pause")?;
+    assert_eq!(exit_code(&mut again)?, Some(0));
+    levee("resume").map(drop)
+}
+
+#[test]
+fn an_evicted_job_is_run_again_and_one_that_fails_or_is_killed_by_others_is_not() -> Result<()> {
+    let node = node_with_headroom(300)?;
+    let leaks_once = format!("[ $(wc -l < {STARTS}) = 2 ] || {{ {}; }}", holding(600, 60));
+    assert_eq!(exit_code(&mut exec(&node, "leak", "--retry 3", &leaks_once)?)?, Some(0));
+    assert_eq!(exit_code(&mut exec(&node, "failing", "--retry 3", "exit 7")?)?, Some(7));
+    assert_eq!(exit_code(&mut exec(&node, "killed", "--retry 3", "kill -9 $$")?)?, Some(137));
+    assert_eq!(starts()?, ["leak", "leak", "failing", "killed"]);
+    assert_eq!(node.agent()?.victims()?, ["batch/leak"]);
+
+    let mut stopped = exec(&node, "stopped", "--retry 3", "exec sleep 600")?;
+    wait_until("the job to start", || Ok(starts()?.len() == 5))?;
+    kill(Pid::from_raw(stopped.id().cast_signed()), Signal::SIGTERM)?;
+    stopped.wait()?;
+    let processes = kernel::cgroup("batch/stopped/cgroup.procs");
+    wait_until("the job to end with its parent", || Ok(kernel::read(&processes)?.is_empty()))
+}
