@@ -55,7 +55,9 @@ fn finds_the_offender_while_cgroups_come_and_go() -> Result<()> {
     let agent = node.agent()?;
     assert_eq!(agent.victims()?, ["batch/offender"]);
     assert!(uncontrolled.is_running() && bystanders.iter().all(Workload::is_running));
-    assert!(!agent.get("/metrics")?.1.contains("fleeting"));
+    wait_until("the removed cgroups' series to go", || {
+        Ok(!agent.get("/metrics")?.1.contains("fleeting"))
+    })?;
     assert_eq!(agent.status()?["warnings"], serde_json::json!([]));
 
     // Without the controller, a runaway is weighed by its processes.
