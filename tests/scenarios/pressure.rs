@@ -6,6 +6,8 @@ use nix::sys::signal::Signal;
 
 use crate::line::is_still_guarded;
 
+const LRU_GEN: &str = "/sys/kernel/mm/lru_gen/enabled";
+
 #[test]
 fn ignores_a_service_that_thrashes_and_dies_at_its_own_limit() -> Result<()> {
     let node = Node::new()?.guard("memory.stall.above = '2%'")?;
@@ -53,11 +55,15 @@ fn evicts_a_grower_that_pushes_a_service_into_swap() -> Result<()> {
     let node = Node::new()?;
     run("fallocate --length 3G /scratch/swap")?;
     node.swap_to("/scratch/swap")?;
-    // Cache that the kernel keeps in preference to anonymous memory. It counts as available, so
+    // The multi-generational LRU would take the protected cache below and swap nothing.
+    kernel::write("/tmp/lru_gen", kernel::read(LRU_GEN)?)?;
+    node.at_end(&format!("busybox dd if=/tmp/lru_gen of={LRU_GEN}"));
+    kernel::write(LRU_GEN, "n")?;
+    // Active cache that the kernel keeps in preference to anonymous memory. It counts as available, so
     // the reserve is never reached and only the stalls tell of the shortage.
     let cache = node.idle("cache")?;
     cache.set("memory.low", mib(1000))?;
-    cache.run(Load::Read(node.sparse_file(mib(900))?, 1))?;
+    cache.run(Load::Read(node.sparse_file(mib(900))?, 3))?;
     let bystander = node.after("batch/bystander", Load::resident(mib(30)))?;
     let service = node.after("service", Load::resident(mib(400)))?;
     let node = node.guard("")?;
