@@ -149,7 +149,7 @@ impl Guest {
     /// Runs every job, and returns a line on each that did not end as it should. A failure
     /// may leave a guest in any state, so unless it was expected the next job gets a new one.
     pub fn run_all(&self, boot: Boot<'_>, mut jobs: &[Job]) -> Result<Vec<String>> {
-        let mut wrong = Vec::new();
+        let (mut wrong, mut has_repeated) = (Vec::new(), false);
         while !jobs.is_empty() {
             self.announce(boot);
             let (qemu, console) = self.boot(boot, jobs)?;
@@ -158,14 +158,27 @@ impl Guest {
                 wrong.extend(jobs.iter().map(|job| format!("{} {why}", job.name)));
                 break;
             }
-            while let Some(job) = jobs.split_off_first() {
+            while let Some((job, later_jobs)) = jobs.split_first() {
                 let (began, mut output) = (Instant::now(), String::new());
                 let verdict = verdict::await_for(
                     job.deadline,
                     |by| qemu.next_line(by),
                     |line| output.extend([line, "\n"]),
                 );
-                let verdict = verdict.with_console(&fs::read(&console)?);
+                let console_text = fs::read(&console)?;
+                if !self.kvm
+                    && verdict::is_emulator_fault(&console_text)
+                    && !std::mem::replace(&mut has_repeated, true)
+                {
+                    println!(
+                        "{} ... is run again, as QEMU crashed the guest: see {}",
+                        job.name,
+                        console.display()
+                    );
+                    break;
+                }
+                jobs = later_jobs;
+                let verdict = verdict.with_console(&console_text);
                 fs::write(Self::log(&job.name), &output)?;
                 println!("{} ... {verdict} in {} s", job.name, began.elapsed().as_secs());
                 let is_right = match job.unguarded {

@@ -37,6 +37,12 @@ impl Verdict {
     }
 }
 
+/// The kernel patches its own code by way of a breakpoint. On rare occasions QEMU runs a stale
+/// translation of that breakpoint after the kernel has removed it, which the kernel cannot survive.
+pub fn is_emulator_fault(console: &[u8]) -> bool {
+    String::from_utf8_lossy(console).contains("Oops: int3:")
+}
+
 /// Passes lines to `output` until a verdict comes, the guest stops, or time runs out.
 pub fn await_for(
     patience: Duration,
@@ -100,6 +106,12 @@ mod tests {
         ] {
             assert_eq!(failed_its_own_check(output), is_own, "{output}");
         }
+    }
+
+    #[test]
+    fn only_a_stale_breakpoint_is_blamed_on_the_emulator() {
+        assert!(is_emulator_fault(b"[ 33.9] Oops: int3: 0000 [#1] PREEMPT SMP NOPTI"));
+        assert!(!is_emulator_fault(b"[ 33.9] Oops: 0002 [#1] PREEMPT SMP NOPTI"));
     }
 
     #[test]
