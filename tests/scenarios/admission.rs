@@ -56,14 +56,19 @@ fn wait_for_queue(node: &Node, names: &[&str]) -> Result<()> {
 #[test]
 fn jobs_that_need_twice_the_room_all_finish_and_none_is_evicted() -> Result<()> {
     let node = node_with_headroom(450)?;
-    let start =
-        |number| exec(&node, &format!("job{number}"), "--memory 160M --wait", &holding(150, 3));
+    let script = format!("{}; echo end >> {STARTS}", holding(150, 3));
+    let start = |number| exec(&node, &format!("job{number}"), "--memory 160M --wait", &script);
     let mut jobs = (0..6).map(start).collect::<Result<Vec<_>>>()?;
 
     for job in &mut jobs {
         assert_eq!(exit_code(job)?, Some(0));
     }
-    assert_eq!(starts()?.len(), 6);
+    let lines = starts()?;
+    let running = lines.iter().scan(0, |count, line| {
+        *count += if line == "end" { -1 } else { 1 };
+        Some(*count)
+    });
+    assert!(lines.len() == 12 && running.max() <= Some(3), "{lines:?}");
     node.agent()?.ensure_no_action()
 }
 
