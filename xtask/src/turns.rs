@@ -25,7 +25,7 @@ const ALWAYS: &[&str] = &[
     "field::recovery::a_freeze_is_undone",
     // Protection needs nothing remote or slow.
     "faults::storage::a_hung_state_disk",
-    "lifecycle::guards_through_a_restart_while_the_api_server_hangs",
+    "eviction::guards_through_a_restart_while_the_api_server_hangs",
     // Pressure alone justifies nothing.
     "cpu::threads_that_their_own_quota_holds_back",
     "disk::leaves_a_flood_on_another_disk_alone",
