@@ -1,5 +1,6 @@
 //! What the rules decide. Each decision carries its own explanation.
 
+use std::collections::BTreeMap;
 use std::fmt::{self, Display};
 use std::sync::Arc;
 use std::time::Duration;
@@ -229,6 +230,32 @@ pub struct Figures {
     /// Whether the job has had the limit since it started, because of harm that earlier jobs did.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub inherited: Option<bool>,
+    /// The work that each listed candidate had done, in seconds, if they were ranked by that.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub work_done: BTreeMap<Name, f64>,
+    /// The workload whose growth led to the shortage, if that was not the victim.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub grower: Option<Grower>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub job: Option<JobFacts>,
+}
+
+/// A workload that has grown, by how much, and in what time.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Grower {
+    pub name: Name,
+    pub grown_bytes: Bytes,
+    pub within_seconds: f64,
+}
+
+/// What tells a person which job was acted on, and what it had done.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct JobFacts {
+    /// The start of the command line of the job's oldest process, if that was read in time.
+    pub command: Option<Name>,
+    pub uid: Option<u32>,
+    pub age_seconds: f64,
+    pub cpu_seconds: f64,
 }
 
 /// One offline workload that a rule weighed.

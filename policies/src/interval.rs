@@ -61,6 +61,11 @@ impl<'a> Interval<'a> {
         self.pairs.iter().filter(|pair| pair.after.workload.offline.is_none())
     }
 
+    /// Returns the online workloads that [matter](Snapshot::is_service).
+    pub fn services(&self) -> impl Iterator<Item = &Pair<'a>> {
+        self.pairs.iter().filter(|pair| self.after.is_service(&pair.after.workload))
+    }
+
     /// Returns the offline workloads that still have processes.
     pub fn offline(&self) -> impl Iterator<Item = &Pair<'a>> {
         self.pairs.iter().filter(|it| it.after.workload.offline.is_some() && it.after.populated)

@@ -1,9 +1,10 @@
 //! Every decision that Levee makes, with its settings.
 //!
 //! Nothing here does IO or reads a clock. The agent passes in measurements and the time, and
-//! carries out what comes back. There are four entry points:
+//! carries out what comes back. There are five entry points:
 //!
-//! - [`memory::step_with`] answers a memory shortage. The agent's reflex thread calls it.
+//! - [`memory::parking::Parking`] makes jobs wait for memory, so that none need be evicted.
+//! - [`memory::step_with`] answers a memory shortage. The agent's reflex thread calls both.
 //! - [`eviction::ledger::EvictionLedger`] follows each eviction from its choice to its end.
 //! - [`admission::Queue`] decides when a new job may start.
 //! - [`engine::Engine`] runs all the slower rules, about once a second.
@@ -15,6 +16,8 @@ pub mod units;
 pub mod snapshot;
 
 pub mod interval;
+
+pub mod jobs;
 
 pub mod settings;
 

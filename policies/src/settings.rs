@@ -142,6 +142,11 @@ pub struct Memory {
     /// Whether offline processes get the highest `oom_score_adj`, so that the kernel's OOM killer
     /// picks them first.
     pub oom_priority: bool,
+    /// Whether offline work's page cache is reclaimed before free memory runs out.
+    pub reclaim_cache: bool,
+    #[serde(deserialize_with = "parsed")]
+    pub victim_order: VictimOrder,
+    pub parking: Parking,
     pub extreme_kill: ExtremeKill,
     pub drop_off: DropOff,
     pub stall: Stall,
@@ -157,6 +162,9 @@ impl Default for Memory {
             return_time: Span::millis(100),
             return_deadline: Span::secs(10),
             oom_priority: true,
+            reclaim_cache: true,
+            victim_order: VictimOrder::LeastWork,
+            parking: Parking::default(),
             extreme_kill: ExtremeKill::default(),
             drop_off: DropOff::default(),
             stall: Stall::default(),
@@ -173,6 +181,45 @@ impl Memory {
     /// of the limit, since a reserve that suits the node could be more than a small limit holds.
     pub fn shared_reserve(&self, limit: Bytes) -> Bytes {
         self.node_reserve(limit).min(Bytes(limit.0 / 3))
+    }
+}
+
+/// Which of several workloads of equal priority is evicted first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum VictimOrder {
+    /// The one that frees most memory for each second of work that is lost.
+    LeastWork,
+    Largest,
+}
+
+impl FromStr for VictimOrder {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let name = |order: &Self| match order {
+            Self::LeastWork => "least-work".into(),
+            Self::Largest => "largest".into(),
+        };
+        one_of([Self::LeastWork, Self::Largest], name, text)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Parking {
+    #[serde(deserialize_with = "parsed")]
+    pub mode: Mode,
+    /// The longest that a growing job waits for memory.
+    #[serde(deserialize_with = "parsed")]
+    pub max_wait: Span,
+    /// The longest that a job stays paged out.
+    #[serde(deserialize_with = "parsed")]
+    pub max_paged_out: Span,
+}
+
+impl Default for Parking {
+    fn default() -> Self {
+        Self { mode: Mode::Enforce, max_wait: Span::secs(30), max_paged_out: Span::secs(600) }
     }
 }
 

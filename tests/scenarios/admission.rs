@@ -2,10 +2,12 @@
 
 use std::fs;
 use std::process::{Child, Command};
+use std::thread::sleep;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use levee_tests::{
-    Load, Node, PROGRAMS, kernel, levee, mib, text, try_levee, wait_for, wait_until,
+    Load, Node, PROGRAMS, expect, kernel, levee, mib, text, try_levee, wait_for, wait_until,
 };
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -13,13 +15,13 @@ use nix::unistd::Pid;
 const STARTS: &str = "/tmp/starts";
 
 /// A guarded node with this much headroom, on which no job has started yet.
-fn node_with_headroom(mebibytes: i64) -> Result<Node> {
+pub fn node_with_headroom(mebibytes: i64) -> Result<Node> {
     fs::write(STARTS, "")?;
-    Node::new()?.with_headroom(mib(mebibytes))?.guard("taints.low_resource.mode = 'off'")
+    Node::new()?.with_headroom(mib(mebibytes))?.guard("")
 }
 
 /// Runs a script through `levee exec` with these flags, and notes its name each time it starts.
-fn exec(node: &Node, name: &str, flags: &str, script: &str) -> Result<Child> {
+pub fn exec(node: &Node, name: &str, flags: &str, script: &str) -> Result<Child> {
     node.at_end(&format!("busybox rmdir /sys/fs/cgroup/batch/{name}"));
     let mut command = Command::new(format!("{PROGRAMS}/levee"));
     command.args(["exec", "--name", name]).args(flags.split_whitespace());
@@ -29,7 +31,7 @@ fn exec(node: &Node, name: &str, flags: &str, script: &str) -> Result<Child> {
 }
 
 /// A script that takes this much memory, and keeps it for this long.
-fn holding(mebibytes: u32, seconds: u32) -> String {
+pub fn holding(mebibytes: u32, seconds: u32) -> String {
     format!(
         "dd if=/dev/zero bs={mebibytes}M count=1 iflag=fullblock status=none | (head -c1 >/dev/null; sleep {seconds})"
     )
@@ -39,7 +41,7 @@ fn starts() -> Result<Vec<String>> {
     Ok(kernel::read(STARTS)?.lines().map(Into::into).collect())
 }
 
-fn exit_code(job: &mut Child) -> Result<Option<i32>> {
+pub fn exit_code(job: &mut Child) -> Result<Option<i32>> {
     Ok(wait_for("the job to end", || Ok(job.try_wait()?))?.code())
 }
 
@@ -89,7 +91,7 @@ fn a_newcomer_waits_for_a_large_job_and_waiters_keep_their_order_through_a_resta
     let too_large = try_levee("exec --memory 64G --wait -- busybox true")?;
     assert!(too_large.code == Some(1) && too_large.errors.contains("can never start"));
 
-    let node = node.guard("taints.low_resource.mode = 'off'")?;
+    let node = node.guard("")?;
     wait_for_queue(&node, &["urgent", "unknown", "small"])?;
     assert!(old.is_running() && starts()?.is_empty());
 
@@ -108,7 +110,7 @@ fn a_jobs_size_is_remembered_through_a_restart_and_a_pause_lets_it_start() -> Re
     let node = node_with_headroom(800)?;
     assert_eq!(exit_code(&mut exec(&node, "report", "--wait", &holding(500, 4))?)?, Some(0));
     node.agent()?.watch_for(2)?;
-    let node = node.guard("taints.low_resource.mode = 'off'")?;
+    let node = node.guard("")?;
     let _other = node.after("batch/other", Load::resident(mib(400)))?;
 
     let mut again = exec(&node, "report", "--wait", "true")?;
@@ -137,4 +139,56 @@ fn an_evicted_job_is_run_again_and_one_that_fails_or_is_killed_by_others_is_not(
     stopped.wait()?;
     let processes = kernel::cgroup("batch/stopped/cgroup.procs");
     wait_until("the job to end with its parent", || Ok(kernel::read(&processes)?.is_empty()))
+}
+
+#[test]
+fn an_endless_queue_drains_for_a_service_that_swells_and_loses_no_job() -> Result<()> {
+    // Five jobs leave next to no headroom, so the service is in the reserve almost at once.
+    let node = node_with_headroom(1040)?;
+    let service = node.idle("service")?;
+    let submit =
+        |number| exec(&node, &format!("job{number}"), "--memory 202M --wait", &holding(200, 5));
+    let (mut jobs, mut submitted) = ((0..7).map(submit).collect::<Result<Vec<_>>>()?, 7);
+    let (began, mut grown, mut finished) = (Instant::now(), 0, 0);
+    while grown < 600 {
+        for job in &mut jobs {
+            if let Some(status) = job.try_wait()? {
+                expect!(status.success(), "a job ended with {status}");
+                (*job, submitted, finished) = (submit(submitted)?, submitted + 1, finished + 1);
+            }
+        }
+        if (began.elapsed().as_secs_f64() - 15.0) * 30.0 > f64::from(grown) {
+            service.run(Load::resident(mib(3)))?;
+            grown += 3;
+        } else {
+            sleep(Duration::from_millis(20));
+        }
+    }
+    println!("{finished} jobs finished");
+    service.run(Load::Free)?;
+    for job in &mut jobs {
+        expect!(exit_code(job)? == Some(0), "a job failed");
+    }
+    let lines = starts()?;
+    expect!(node.agent()?.metric("levee_drop_offs_total", &[])? > 0.0, "memory was never short");
+    assert!(finished >= 10 && lines.len() == submitted && node.agent()?.victims()?.is_empty());
+    Ok(())
+}
+
+#[test]
+fn work_is_let_in_once_a_service_that_started_with_the_agent_has_loaded_its_data() -> Result<()> {
+    let node = Node::new()?;
+    let service = node.after("service", Load::spinners(4))?;
+    let node = node.guard("")?;
+    service.run(Load::bulk(mib(200)))?;
+    node.agent()?.watch_for(8)?;
+    service.run(Load::Rest)?;
+
+    // The taint would be set after 30 seconds with too little capacity.
+    node.agent()?.wait_for_taint("low-resource", false)?;
+    wait_until("the offer to rise", || {
+        Ok(node.agent()?.metric("levee_capacity_cores", &[])? > 1.0)
+    })?;
+    assert!(node.agent()?.records(&["taint"])?.is_empty());
+    Ok(())
 }

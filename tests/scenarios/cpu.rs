@@ -182,3 +182,22 @@ fn a_process_directly_in_an_offline_root_is_online_and_not_made_idle() -> Result
     assert_eq!(stray.get("cpu.idle")?, "0");
     Ok(())
 }
+
+#[test]
+fn once_a_service_is_named_a_busy_shell_is_no_reason_for_a_quota() -> Result<()> {
+    let node = guarded("cpu.lasting = '1s'\nhost.online = [{ cgroup = 'service' }]")?;
+    let (service, job) = (node.idle("service")?, node.after("jobs/spinners", Load::spinners(4))?);
+    let shell = node.after("shell", Load::spinners(2))?;
+    let waited =
+        || node.agent()?.metric("levee_workload_waited_behind_offline_seconds_total", &["shell"]);
+    node.agent()?.watch_for(6)?;
+    wait_until("the shell to have waited", || Ok(waited()? > 2.0))?;
+    node.agent()?.ensure_no_action()?;
+
+    shell.run(Load::Rest)?;
+    service.run(Load::spinners(2))?;
+
+    wait_until_squeezed(&job)?;
+    assert_eq!(node.agent()?.wait_for_record("throttle")?["figures"]["harmed_workload"], "service");
+    Ok(())
+}

@@ -20,3 +20,8 @@ fn a_hundred_thousand_workloads() -> Result<()> {
 fn five_minutes_of_random_workloads() -> Result<()> {
     chaos::soak(Duration::from_secs(300))
 }
+
+#[test]
+fn nothing_stays_frozen_after_a_hundred_kills_while_parking() -> Result<()> {
+    crate::parking::kill_while_parking(100)
+}

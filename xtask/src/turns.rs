@@ -22,6 +22,7 @@ const ALWAYS: &[&str] = &[
     "lifecycle::leaves_alone_a_process_that_reuses_a_held_pid",
     // No hold or throttle outlives its reason.
     "faults::crashes::nothing_outlives_a_kill",
+    "parking::nothing_stays_parked",
     "field::recovery::a_freeze_is_undone",
     // Protection needs nothing remote or slow.
     "faults::storage::a_hung_state_disk",
@@ -31,6 +32,7 @@ const ALWAYS: &[&str] = &[
     "disk::leaves_a_flood_on_another_disk_alone",
     // It does the least harm that works.
     "victims::evicts_in_order_only_as_many",
+    "parking::six_jobs",
     "field::holds::a_wrapper_that_stopped_itself",
     // What cannot be measured is reported, and never taken as zero.
     "victims::an_unreadable_workload",

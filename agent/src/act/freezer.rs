@@ -1,5 +1,5 @@
-//! The workloads that the reflex has frozen, either because the probe asked for it at a memory
-//! line, or because their job is backing off. A workload stays frozen while either reason applies.
+//! The workloads that the reflex has frozen: because the probe asked for it at a memory line, because
+//! their job is backing off, or because they are parked. A workload stays frozen while any reason applies.
 
 use std::collections::BTreeMap;
 
@@ -17,9 +17,15 @@ struct Entry {
     frozen: Option<(Member, usize)>,
     request: Option<FreezeRequest>,
     is_backing_off: bool,
+    is_parked: bool,
 }
 
 impl Entry {
+    /// Whether the workload stays frozen for longer than a hold.
+    fn is_kept_frozen(&self) -> bool {
+        self.is_backing_off || self.is_parked
+    }
+
     /// Freezes the workload, and returns whether this call froze it. If freezing fails, the probe's
     /// `SIGSTOP` still enforces the line.
     fn freeze(&mut self, member: &Member, gate: &Gate) -> bool {
@@ -98,6 +104,23 @@ impl Freezer {
         self.entries.get(&id).is_some_and(|entry| entry.is_backing_off)
     }
 
+    /// Whether the workload is parked, or is backing off.
+    pub fn is_kept_frozen(&self, id: CgroupId) -> bool {
+        self.entries.get(&id).is_some_and(Entry::is_kept_frozen)
+    }
+
+    pub fn park(&mut self, member: &Member) {
+        let entry = self.entries.entry(member.workload.id).or_default();
+        entry.freeze(member, &self.gate);
+        entry.is_parked = true;
+    }
+
+    /// Resumes the parked workloads that `is_due` picks.
+    pub fn unpark(&mut self, is_due: impl Fn(CgroupId) -> bool) {
+        self.entries.iter_mut().for_each(|(id, entry)| entry.is_parked &= !is_due(*id));
+        self.thaw_the_unneeded();
+    }
+
     /// Freezes the workload for a back-off, and returns whether Levee now has it frozen.
     pub fn begin_back_off(&mut self, member: &Member) -> bool {
         let entry = self.entries.entry(member.workload.id).or_default();
@@ -124,7 +147,7 @@ impl Freezer {
             // Remove the request before the thaw, so that the workload's next charge can make a new one.
             self.requests.iter_mut().for_each(|requests| drop(requests.remove(&id.0)));
             released.extend(
-                (entry.frozen.is_some() && !entry.is_backing_off).then_some((*id, request)),
+                (entry.frozen.is_some() && !entry.is_kept_frozen()).then_some((*id, request)),
             );
         }
         self.thaw_the_unneeded();
@@ -135,14 +158,14 @@ impl Freezer {
     /// the same cgroup at once. systemd blocks until that process has begun to run.
     pub fn thaw_the_killed(&mut self, was_killed: impl Fn(CgroupId) -> bool) {
         for (_, entry) in self.entries.iter_mut().filter(|(id, _)| was_killed(**id)) {
-            entry.is_backing_off = false;
+            (entry.is_backing_off, entry.is_parked) = (false, false);
             entry.thaw();
         }
     }
 
     fn thaw_the_unneeded(&mut self) {
         self.entries.retain(|_, entry| {
-            let is_needed = entry.request.is_some() || entry.is_backing_off;
+            let is_needed = entry.request.is_some() || entry.is_kept_frozen();
             if !is_needed {
                 entry.thaw();
             }

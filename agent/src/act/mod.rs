@@ -9,6 +9,7 @@ pub(crate) mod gate;
 pub(crate) mod holds;
 pub mod journal;
 mod oom_priority;
+pub(crate) mod reclaimer;
 mod stop_command;
 pub(crate) mod throttler;
 pub(crate) mod victim;

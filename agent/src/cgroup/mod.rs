@@ -157,6 +157,11 @@ impl Cgroup {
             write(&self.dir, file, value)
         }
     }
+
+    /// Writes a file of cgroup v2, and does not try again if a signal interrupts that.
+    pub(crate) fn write_once(&self, file: &str, value: &str) -> io::Result<()> {
+        open_file(&self.dir, file, OFlag::O_WRONLY)?.write(value.as_bytes()).map(drop)
+    }
 }
 
 fn read(dir: &OwnedFd, file: &str) -> io::Result<String> {

@@ -26,6 +26,9 @@ pub struct Arguments {
     /// Show only these actions, with commas between them
     #[arg(long, value_enum, value_delimiter = ',', ignore_case = true)]
     action: Vec<Action>,
+    /// Show only evictions, of every kind
+    #[arg(long, conflicts_with = "action")]
+    evictions: bool,
     /// Start at this time: 10m for ten minutes ago, or 2026-05-04 13:00 (UTC, unless a zone is given)
     #[arg(long, value_name = "TIME", value_parser = time)]
     since: Option<Timestamp>,
@@ -38,7 +41,7 @@ pub struct Arguments {
 }
 
 pub fn run(
-    Arguments { location, job, action, since, until, json }: Arguments,
+    Arguments { location, job, action, evictions, since, until, json }: Arguments,
     out: &mut impl Write,
 ) -> Result<()> {
     let mut records = read(&location.resolve())?;
@@ -49,6 +52,7 @@ pub fn run(
     records.retain(|record| {
         let time = record.time.parse::<Timestamp>().ok();
         (action.is_empty() || action.contains(&record.action))
+            && (!evictions || record.action.is_eviction())
             && since.is_none_or(|since| time >= Some(since))
             && until.is_none_or(|until| time <= Some(until))
     });
@@ -59,22 +63,35 @@ pub fn run(
             if is_empty { "Nothing has been recorded." } else { "No record matches." }
         )?;
     }
-    for record in records {
+    for record in &records {
         match json {
             true => writeln!(out, "{}", serde_json::to_string(&record)?)?,
             false => write!(out, "{record}")?,
         }
     }
+    let count = records.iter().filter(|record| record.action.is_eviction()).count();
+    if !json && action.is_empty() && (1..records.len()).contains(&count) {
+        let all = records.len();
+        writeln!(
+            out,
+            "\nEvictions make up {count} of these {all} records. Add --evictions to see only those."
+        )?;
+    }
     Ok(())
 }
 
-/// Reads the whole log. A line that cannot be understood is reported, and skipped.
-pub fn read(dir: &StateDir) -> Result<Vec<Record>> {
+pub fn ensure_exists(dir: &StateDir) -> Result<()> {
     ensure!(
         [&dir.durable, &dir.runtime].iter().any(|dir| dir.try_exists().unwrap_or(true)),
         "no agent has kept its files in {}: name its --state-dir",
         dir.durable.display()
     );
+    Ok(())
+}
+
+/// Reads the whole log. A line that cannot be understood is reported, and skipped.
+pub fn read(dir: &StateDir) -> Result<Vec<Record>> {
+    ensure_exists(dir)?;
     let report =
         |line: Result<Record>| line.inspect_err(|it| eprintln!("levee: skipped {it:#}")).ok();
     Ok(audit_log::read(&dir.audit_log())?.into_iter().filter_map(report).collect())
@@ -90,7 +107,7 @@ fn keep_job(records: &mut Vec<Record>, wanted: &str) {
     records.retain(|it| it.workload.as_ref().is_some_and(|name| workloads.contains(name)));
 }
 
-fn time(text: &str) -> Result<Timestamp, String> {
+pub fn time(text: &str) -> Result<Timestamp, String> {
     let text = text.trim();
     let ago =
         || Timestamp::now().checked_sub(text.trim_end_matches("ago").parse::<Span>().ok()?.0).ok();

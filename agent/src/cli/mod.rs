@@ -8,6 +8,7 @@ mod doctor;
 mod exec;
 mod explain;
 mod replay;
+mod report;
 mod retry;
 mod run;
 mod status;
@@ -54,6 +55,9 @@ enum Command {
     Top(top::Arguments),
     /// List what Levee has done on this host, and why
     Audit(audit::Arguments),
+    /// Sum up a period: the batch work that was done, what was parked and evicted, and how long
+    /// services were delayed
+    Report(report::Arguments),
     /// Explain one action: its rule, the measurements, and why each workload was chosen or spared
     Explain(explain::Arguments),
     /// Run a recorded incident through a configuration, and show which decisions would differ
@@ -133,6 +137,7 @@ fn dispatch(cli: Cli) -> Result<ExitCode> {
         Command::Run(arguments) => run::run(arguments),
         Command::Check(arguments) => check::run(arguments, out),
         Command::Audit(arguments) => audit::run(arguments, out),
+        Command::Report(arguments) => report::run(arguments, out),
         Command::Top(arguments) => top::run(arguments, out),
         Command::Explain(arguments) => explain::run(arguments, out),
         Command::Replay(arguments) => replay::run(arguments, out),

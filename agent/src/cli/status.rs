@@ -8,11 +8,11 @@ use anyhow::Result;
 use clap::Args;
 use comfy_table::{Table, presets};
 use levee_policies::admission::{Summary, WaitingJob};
-use levee_policies::snapshot::{OfflinePolicy, Sample};
+use levee_policies::snapshot::{OfflinePolicy, Sample, Snapshot};
 
 use super::Location;
 use crate::model::command::Command;
-use crate::model::status::{InForce, PoolStatus, Status};
+use crate::model::status::{InForce, ParkedJob, PoolStatus, Status};
 use crate::serve::socket;
 
 const TAINTED: u8 = 3;
@@ -85,6 +85,12 @@ fn write(status: Status, out: &mut impl Write) -> io::Result<()> {
         )?;
     }
     memory.backing_off.iter().try_for_each(|waiting| writeln!(out, "Waiting: {waiting}"))?;
+    for ParkedJob { workload, reason, waited_seconds, needs_bytes } in &memory.parked {
+        writeln!(
+            out,
+            "Parked:  {workload} has waited {waited_seconds:.0} s ({reason}), and needs about {needs_bytes}"
+        )?;
+    }
     for InForce { cgroup, limit } in &status.throttles {
         writeln!(out, "Limit:   {cgroup} has {limit}")?;
     }
@@ -111,7 +117,7 @@ fn write(status: Status, out: &mut impl Write) -> io::Result<()> {
     let (holds, held) = (memory.holds_total, memory.held_processes);
     writeln!(out, "Held:    {holds} time(s) since the agent started; {held} process(es) now")?;
     status.warnings.iter().try_for_each(|warning| writeln!(out, "Warning: {warning}"))?;
-    writeln!(out, "\n{}", workloads(status.snapshot.workloads.clone()))
+    writeln!(out, "\n{}", workloads(&status.snapshot))
 }
 
 fn describe(PoolStatus { pool, outlook, unrelieved, .. }: &PoolStatus) -> String {
@@ -129,7 +135,8 @@ fn describe(PoolStatus { pool, outlook, unrelieved, .. }: &PoolStatus) -> String
 }
 
 /// Makes the table of workloads: the offline ones first, and then by their memory.
-fn workloads(mut samples: Vec<Sample>) -> String {
+fn workloads(snapshot: &Snapshot) -> String {
+    let mut samples = Vec::from_iter(&snapshot.workloads);
     samples.sort_by_key(|it| {
         (it.workload.offline.is_none(), Reverse(it.memory.map(|usage| usage.total())))
     });
@@ -139,9 +146,11 @@ fn workloads(mut samples: Vec<Sample>) -> String {
         .set_header(["WORKLOAD", "CLASS", "MEMORY", "STALLED", "WAITED"]);
     let seconds = |time: Option<f64>| time.map_or("?".into(), |time| format!("{time:.2} s"));
     for Sample { workload, memory, signals, .. } in samples {
+        let is_named = snapshot.named_services.is_some() && snapshot.is_service(workload);
+        let online = if is_named { "online, a named service" } else { "online" };
         table.add_row([
             workload.name.to_string(),
-            workload.offline.as_deref().map_or("online".into(), class),
+            workload.offline.as_deref().map_or(online.into(), class),
             memory.map_or("?".into(), |usage| usage.total().to_string()),
             seconds(signals.stalled_seconds),
             seconds(signals.waited_seconds),

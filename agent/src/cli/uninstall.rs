@@ -13,7 +13,7 @@ use super::{Location, block_on, change};
 use crate::act::journal;
 use crate::platform::{PLATFORMS, kubernetes};
 use crate::record::audit_log::AuditLog;
-use crate::record::flight;
+use crate::record::{flight, usage_log};
 use crate::sys::state_dir::{self, HOST_LOCK, Lock, StateDir};
 
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -22,7 +22,7 @@ const PATIENCE: Duration = Duration::from_secs(60);
 pub struct Arguments {
     #[command(flatten)]
     location: Location,
-    /// Keep this host's audit log and recordings
+    /// Keep this host's audit log, recordings and history of usage
     #[arg(long)]
     keep_audit_log: bool,
     /// Instead of cleaning this host, remove Levee's taints, labels, conditions and resources from
@@ -49,6 +49,7 @@ pub fn run(arguments: Arguments, out: &mut impl Write) -> Result<()> {
     files.extend(PLATFORMS[1..].iter().map(|platform| dir.platform_checkpoint(platform.name)));
     if !arguments.keep_audit_log {
         files.extend(AuditLog::new(dir.audit_log()).files());
+        files.extend(usage_log::files(&dir));
         files.extend(flight::list(&dir.recordings())?);
     }
     files.iter().try_for_each(|file| state_dir::remove(file))?;

@@ -22,6 +22,8 @@ pub const NOT_STARTED: u8 = 75;
 /// The first few jobs in the queue ask this often, and the others five times less often.
 const ASK_EVERY: Duration = Duration::from_millis(200);
 const FIRST_FEW: usize = 4;
+/// Even a job that does not wait for room gives an agent that has just started this long.
+const READY_WITHIN: Duration = Duration::from_secs(10);
 
 /// What a job says of itself.
 #[derive(Args, Clone, Copy)]
@@ -74,16 +76,20 @@ pub fn run(Arguments { location, needs, timeout }: Arguments) -> Result<ExitCode
 
 /// Returns whether the job was admitted within `patience`. It tells the user why it waits or gives up.
 pub fn await_admission(dir: &StateDir, request: &Request, patience: Duration) -> Result<bool> {
-    let (began, mut is_first_try) = (Instant::now(), true);
+    let (began, mut has_been_answered, mut has_explained) = (Instant::now(), false, false);
     loop {
         let will_wait = began.elapsed() < patience;
         let question = Question::Admit { request: request.clone(), will_wait };
         let (reason, ahead) = match socket::ask_question(dir, &question) {
             Ok(Reply::Admission { answer, taints }) => match answer {
                 Answer::Start => return Ok(true),
-                Answer::NotReady => {
+                Answer::NotReady if began.elapsed() < READY_WITHIN => {
+                    has_been_answered = true;
                     sleep(ASK_EVERY);
                     continue;
+                }
+                Answer::NotReady => {
+                    ("the agent cannot tell how much room there is".into(), FIRST_FEW)
                 }
                 Answer::Wait { need, room, ahead } => (why_not(&taints, need, room, ahead), ahead),
                 Answer::NeverFits { most } => bail!(
@@ -92,7 +98,7 @@ pub fn await_admission(dir: &StateDir, request: &Request, patience: Duration) ->
                 ),
             },
             Ok(Reply::WasEvicted(_)) => bail!("the agent answered another question"),
-            Err(error) if is_first_try => return Err(error),
+            Err(error) if !has_been_answered => return Err(error),
             // The agent may be restarting.
             Err(error) => (format!("{error:#}"), FIRST_FEW),
         };
@@ -100,7 +106,8 @@ pub fn await_admission(dir: &StateDir, request: &Request, patience: Duration) ->
             eprintln!("levee: not started, as {reason}");
             return Ok(false);
         }
-        if std::mem::take(&mut is_first_try) {
+        has_been_answered = true;
+        if !std::mem::replace(&mut has_explained, true) {
             eprintln!("levee: waiting, as {reason}");
         }
         sleep(if ahead < FIRST_FEW { ASK_EVERY } else { 5 * ASK_EVERY });

@@ -21,7 +21,7 @@ use crate::daemon::reflex::{Link, Reflex, UsageCache};
 use crate::model::audit::Record;
 use crate::model::command::Command;
 use crate::model::config::Config;
-use crate::model::roster::Roster;
+use crate::model::roster::{Member, Roster};
 use crate::observe::probes::{Probes, Totals};
 use crate::platform::{Outbox, Platforms};
 use crate::record::checkpoint::Checkpoint;
@@ -120,5 +120,12 @@ impl UsageCache {
     pub fn has_surged(&self, id: CgroupId, now: Usage) -> bool {
         let size = growth::Size { footprint: now.total(), shared: now.shared_bytes };
         self.history.is_growing(&growth::Reading { id, size, is_active: true }, Bytes::mib(8))
+    }
+}
+
+impl Roster {
+    /// Returns the offline workloads, including those created below a root since the roster was made.
+    pub fn offline_now(&self) -> Vec<Member> {
+        self.offline_and_new(|_| true)
     }
 }

@@ -10,3 +10,4 @@ pub mod roster;
 pub(crate) mod scope;
 pub mod status;
 pub mod survey;
+pub(crate) mod usage;

@@ -1,9 +1,10 @@
 //! The roster: an immutable list of the workloads, and of the limits that they share.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use levee_common::{MAX_LINES, NODE_LINE};
 use levee_policies::contention::Controller;
@@ -68,6 +69,14 @@ impl Member {
         }
     }
 
+    /// The processes that an eviction would kill.
+    pub(crate) fn pids(&self) -> BTreeSet<i32> {
+        match self.parts() {
+            Some(parts) => parts.iter().flat_map(Cgroup::pids).flatten().collect(),
+            None => self.cgroup.pids().unwrap_or_default(),
+        }
+    }
+
     fn parts(&self) -> Option<Vec<Cgroup>> {
         (self.terms.as_ref()?.parts)(&self.cgroup)
     }
@@ -122,6 +131,10 @@ pub struct Roster {
     pub online_limits: Vec<Arc<Cgroup>>,
     /// The cgroups among [`Self::offline_tops`] that the undo journal covers. Nothing else may be held.
     pub journalled: HashSet<CgroupId>,
+    /// The online workloads that the operator has named as services, or `None` if none is named.
+    pub named_services: Option<BTreeSet<CgroupId>>,
+    /// How long each running platform's workloads may stay parked.
+    longest_parks: Vec<Duration>,
 }
 
 impl Roster {
@@ -131,7 +144,17 @@ impl Roster {
         let (members, roots) =
             (std::mem::take(&mut survey.members), std::mem::take(&mut survey.roots));
         let branches = survey.branches.clone();
-        let mut roster = Self { members, roots, branches, scope, ..Self::default() };
+        let (named_services, longest_parks) =
+            (survey.named_services.take(), survey.longest_parks.clone());
+        let mut roster = Self {
+            members,
+            roots,
+            branches,
+            scope,
+            named_services,
+            longest_parks,
+            ..Self::default()
+        };
         let standalone = roster.offline().filter(|member| roster.root_of(member).is_none());
         roster.standalone = standalone.map(|member| member.cgroup.clone()).collect();
         // The root of the hierarchy is the node itself.
@@ -213,6 +236,11 @@ impl Roster {
             && self.journalled.contains(&self.top_of(&member.cgroup))
     }
 
+    /// The longest that the workload's platform lets it stay frozen.
+    pub(crate) fn longest_park(&self, member: &Member) -> Duration {
+        self.longest_parks.get(member.platform).copied().unwrap_or(Duration::MAX)
+    }
+
     pub fn root_of(&self, member: &Member) -> Option<&OfflineRoot> {
         self.roots.iter().find(|root| member.cgroup.path().parent() == Some(root.cgroup.path()))
     }
@@ -234,7 +262,7 @@ impl Roster {
 
     /// Returns the outermost cgroups that contain only offline work. Processes directly in a root are
     /// online. So a root that has any is replaced by its children, and so is each root above it.
-    fn wholly_offline(&self) -> Vec<&Arc<Cgroup>> {
+    pub(crate) fn wholly_offline(&self) -> Vec<&Arc<Cgroup>> {
         let has_direct_processes = |cgroup: &Cgroup| {
             self.roots
                 .iter()
@@ -284,13 +312,8 @@ impl Roster {
         places
     }
 
-    /// Returns the offline workloads, including those created below a root since the roster was made. The
-    /// reflex must not blame an older workload for a new one's growth, however late the control loop is.
-    pub fn offline_now(&self) -> Vec<Member> {
-        self.offline_and_new(|_| true)
-    }
-
     /// Returns the roster's offline workloads, and those of the newer ones that `is_wanted` accepts.
+    /// The reflex must not blame an older workload for a new one's growth, however late the control loop is.
     /// Each newer one holds a file descriptor, and there may be more of them than the agent can open.
     pub(crate) fn offline_and_new(&self, is_wanted: impl Fn(&Cgroup) -> bool) -> Vec<Member> {
         self.offline().cloned().chain(self.newborns(false, is_wanted)).collect()

@@ -1,5 +1,6 @@
 //! What a platform says of its workloads. The roster is made from the surveys of all platforms.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -7,7 +8,7 @@ use std::time::Duration;
 use levee_policies::capacity::Resources;
 use levee_policies::engine::SchedulerSize;
 use levee_policies::snapshot::{Limit, OfflinePolicy};
-use levee_policies::units::{Bytes, Name};
+use levee_policies::units::{Bytes, CgroupId, Name};
 
 use super::roster::Member;
 use crate::cgroup::Cgroup;
@@ -33,6 +34,10 @@ pub struct Survey {
     pub configured: Option<Option<Resources>>,
     /// The directories in which the platform's jobs keep their files.
     pub scratch_dirs: Vec<PathBuf>,
+    /// The online workloads that the operator has named as services, or `None` if none is named.
+    pub named_services: Option<BTreeSet<CgroupId>>,
+    /// How long each running platform's workloads may stay parked. No single platform fills it in.
+    pub longest_parks: Vec<Duration>,
     /// Why the platform cannot yet tell which work is offline.
     pub not_ready: Option<String>,
     /// Cgroups that were declared offline and must not be, with the reason.
@@ -55,6 +60,8 @@ impl Survey {
             allocated,
             configured,
             scratch_dirs,
+            named_services,
+            longest_parks: _,
             not_ready,
             refusals,
             warnings,
@@ -67,6 +74,9 @@ impl Survey {
         self.host_limits.extend(host_limits);
         self.entrances.extend(entrances);
         self.scratch_dirs.extend(scratch_dirs);
+        if let Some(named) = named_services {
+            self.named_services.get_or_insert_default().extend(named);
+        }
         self.refusals.extend(refusals);
         self.warnings.extend(warnings);
         self.allocated = self.allocated.or(allocated);

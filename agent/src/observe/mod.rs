@@ -2,6 +2,7 @@
 
 pub mod holdings;
 pub mod host;
+pub(crate) mod identities;
 pub(crate) mod inspector;
 pub mod machine;
 pub mod meminfo;

@@ -159,6 +159,7 @@ impl Sampler {
             cpu: machine::cpu(roster, roster.members.iter().filter(does_io)),
             devices,
             workloads,
+            named_services: roster.named_services.clone(),
             ..Snapshot::default()
         }
     }

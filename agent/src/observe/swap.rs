@@ -9,8 +9,10 @@ pub fn read() -> Swap {
     let mut swap = Swap::default();
     for line in fs::read_to_string("/proc/swaps").unwrap_or_default().lines().skip(1) {
         let columns: Vec<_> = line.split_whitespace().collect();
-        if let [path, _, _, used, ..] = columns[..] {
-            swap.used = swap.used + Bytes(used.parse::<u64>().unwrap_or(0) * 1024);
+        if let [path, _, size, used, ..] = columns[..] {
+            let [size, used] =
+                [size, used].map(|kib| Bytes(kib.parse::<u64>().unwrap_or(0) * 1024));
+            (swap.used, swap.free) = (swap.used + used, swap.free + (size - used));
             swap.zram = swap.zram + zram_memory(path).unwrap_or_default();
         }
     }

@@ -14,6 +14,7 @@ pub mod yarn;
 use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Result;
 use futures_util::future::{BoxFuture, LocalBoxFuture};
@@ -85,6 +86,11 @@ pub trait Platform {
     /// Recordings store it.
     fn selector_input(&self, _workload: CgroupId) -> Option<Value> {
         None
+    }
+
+    /// The longest that a workload may stay frozen before the platform would take it for dead.
+    fn longest_park(&self) -> Duration {
+        Duration::MAX
     }
 
     /// Whether an operator has paused the node through the platform.

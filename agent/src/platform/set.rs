@@ -58,6 +58,8 @@ impl Platforms {
             one.members.iter_mut().for_each(|member| member.platform = index);
             all.merge(one);
         }
+        all.longest_parks =
+            self.running.iter().map(|(_, platform)| platform.longest_park()).collect();
         spare_vital(&mut all, &vital_cgroups(root));
         all
     }

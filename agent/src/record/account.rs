@@ -1,10 +1,10 @@
 //! A record in full, for a person: its rule, each figure, and each candidate's fate.
 
-use levee_policies::decision::{Considered, Rule, Verdict};
+use levee_policies::decision::{Considered, Figures, Rule, Verdict};
 use levee_policies::units::{Bytes, Name, Percent};
 use serde_json::{Value, json};
 
-use crate::model::audit::grounds::{milliseconds, part};
+use crate::model::audit::grounds::{duration, part};
 use crate::model::audit::{Action, Record};
 
 pub struct Account {
@@ -24,11 +24,16 @@ impl Account {
             None => Name::new(name).to_string(),
         });
         let mut figures = Vec::new();
-        list("", &json!(record.figures), &mut figures);
-        let reaction = record.reaction_seconds.map(|it| ("reaction".into(), milliseconds(it)));
+        // The candidates' table has the work, and the record's own text has the job.
+        let work_done = &record.figures.work_done;
+        let rest = Figures { work_done: Default::default(), job: None, ..record.figures.clone() };
+        list("", &json!(rest), &mut figures);
+        let reaction = record.reaction_seconds.map(|it| ("reaction".into(), duration(it)));
         figures.extend(reaction);
         let row = |it: &Considered| {
-            [it.name.to_string(), it.priority.to_string(), part(it), why(it, record)]
+            let work = work_done.get(&it.name).map(|work| format!(", {} of work", duration(*work)));
+            let size = part(it) + &work.unwrap_or_default();
+            [it.name.to_string(), it.priority.to_string(), size, why(it, record)]
         };
         Self { rule, figures, candidates: record.candidates.iter().map(row).collect() }
     }
@@ -37,6 +42,9 @@ impl Account {
 fn purpose(action: Action, rule: &str) -> Option<&'static str> {
     Some(match (action, rule) {
         (Action::DropOff | Action::Taint | Action::Untaint | Action::Capacity, _) => return None,
+        (Action::Park, _) => {
+            "freezes a job until there is room for it, so that none need be evicted"
+        }
         (Action::Throttle | Action::Unthrottle | Action::NotThrottled, "cpu") => {
             "limits offline work that online work waits behind"
         }
@@ -79,7 +87,7 @@ fn list(name: &str, value: &Value, figures: &mut Vec<(String, String)>) {
         }
         (stem, "bytes") => (stem.into(), bytes(number)),
         (stem, "percent") => (stem.into(), Percent(number).to_string()),
-        (stem, "seconds") => (stem.into(), milliseconds(number)),
+        (stem, "seconds") => (stem.into(), duration(number)),
         _ => (name.into(), number.to_string()),
     };
     let (name, text): (String, _) = match value {
@@ -111,6 +119,7 @@ fn why(one: &Considered, record: &Record) -> String {
         || (rule == "extreme-kill" && record.candidates.iter().any(was_passed_over));
     let by_size = ["extreme-kill", "scratch"].contains(&rule);
     let figures = &record.figures;
+    let by_work = !figures.work_done.is_empty();
     let has_grown = |it: &Considered| figures.grown_workload.as_ref() == Some(&it.name);
     let reason = match one.verdict {
         Verdict::Chosen if is_throttle => "it causes a real share of the harm",
@@ -134,9 +143,15 @@ fn why(one: &Considered, record: &Record) -> String {
         Verdict::Chosen if has_grown(one) => {
             "lowest priority first, then the one whose growth is the cause"
         }
+        Verdict::Chosen if by_work => {
+            "lowest priority first, then most memory for the least work lost"
+        }
         Verdict::Chosen => "lowest priority first, then the largest",
         Verdict::NotNeeded if chosen().all(|it| it.priority < one.priority) => {
             "its priority is higher"
+        }
+        Verdict::NotNeeded if by_work && !chosen().any(has_grown) => {
+            "another loses less work for the memory that it frees"
         }
         Verdict::NotNeeded if chosen().any(is_smaller) => "a larger one was enough",
         Verdict::NotNeeded if chosen().any(has_grown) => {

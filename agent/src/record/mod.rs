@@ -1,7 +1,11 @@
-//! What the agent writes down: the audit log, the checkpoint, and recordings of incidents.
+//! What the agent writes down: the audit log, the checkpoint, the history of usage, and recordings
+//! of incidents.
 
 pub(crate) mod account;
 pub mod audit_log;
 pub mod checkpoint;
 pub mod flight;
+pub(crate) mod html;
+mod rotating_log;
 pub(crate) mod store;
+pub(crate) mod usage_log;

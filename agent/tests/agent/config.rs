@@ -1,6 +1,7 @@
 use levee::model::config::Config;
 use levee_policies::capacity::Model;
 use levee_policies::settings::Mode;
+use levee_policies::units::Bytes;
 use levee_policies::units::Span;
 
 use crate::{read_config, repository};
@@ -93,12 +94,13 @@ fn a_plans_times_read_the_same_without_quotes() {
 #[test]
 fn each_preset_loads_and_means_what_it_says() {
     let dir = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("../policies/presets");
-    let presets = ["kubernetes", "yarn", "database"];
-    let [kubernetes, yarn, database] =
+    let presets = ["kubernetes", "yarn", "database", "dense"];
+    let [kubernetes, yarn, database, dense] =
         presets.map(|it| Config::read(&dir.join(format!("{it}.toml"))).unwrap());
     assert_eq!(dir.read_dir().unwrap().count(), presets.len());
     assert_eq!((kubernetes.capacity.model, yarn.capacity.model), (Model::Reclaimed, Model::Ratio));
     assert!(database.host.offline[0].traits.never_hold);
+    assert_eq!(dense.memory.node_reserve(Bytes::mib(4000)), Bytes::mib(100));
 }
 
 #[test]
@@ -109,6 +111,6 @@ fn a_pause_restrains_what_acts_on_work_and_a_dry_run_every_rule() {
         [paused.memory.mode, paused.cpu.mode, paused.taints.oom.mode],
         [Mode::Observe, Mode::Observe, Mode::Enforce]
     );
-    // ExtremeKill and the stall rule go no further than `memory.mode`.
-    assert_eq!(enforcing(Config { dry_run: true, ..Config::default() }.in_effect(false)), 2);
+    // Parking, ExtremeKill and the stall rule go no further than `memory.mode`.
+    assert_eq!(enforcing(Config { dry_run: true, ..Config::default() }.in_effect(false)), 3);
 }

@@ -136,3 +136,44 @@ fn batch_work_that_is_online_by_a_likely_mistake_is_pointed_out_with_the_fix() {
         assert!(warnings.iter().any(|it| it.contains(&fix)), "{fix}: {warnings:?}");
     }
 }
+
+#[test]
+fn the_named_services_are_the_online_workloads_that_an_entry_matches() {
+    let tree = [
+        "offline.slice/job",
+        "system.slice/db.service",
+        "system.slice/ssh.service",
+        "web.slice/a",
+        "vms/one",
+        "vms/two",
+    ];
+    let named = |config: &str| {
+        let survey = survey(config, &[], &tree).unwrap();
+        let ids = survey.named_services?;
+        let members = survey.members.iter().filter(|member| ids.contains(&member.workload.id));
+        let mut names = Vec::from_iter(members.map(|member| member.workload.name.to_string()));
+        names.sort();
+        Some((names.join(" "), survey.warnings.join("; ")))
+    };
+    let only = |names: &str| Some((names.to_owned(), String::new()));
+    assert_eq!(named(""), None);
+    assert_eq!(
+        named("host.online = [{ unit = 'db' }, { cgroup = 'vms/one' }]"),
+        only("system.slice/db.service vms/one")
+    );
+    assert_eq!(
+        named("host.online = [{ children_of = 'vms' }, { cgroup = 'web.slice' }]"),
+        only("vms/one vms/two web.slice/a")
+    );
+    assert_eq!(
+        named("host.online = [{ children_of = 'system.slice' }]"),
+        only("system.slice/db.service system.slice/ssh.service")
+    );
+    for (entry, warning) in
+        [("unit = 'redis'", "matches nothing"), ("cgroup = 'offline.slice/job'", "stays offline")]
+    {
+        let (names, warnings) = named(&format!("[[host.online]]\n{entry}")).unwrap();
+        assert!(names.is_empty() && warnings.contains(warning), "{warnings}");
+    }
+    assert!(read_config("[[host.online]]\nunit = 'db'\npriority = 1").is_err());
+}

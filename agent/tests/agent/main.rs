@@ -15,6 +15,8 @@ mod node;
 mod parsers;
 #[cfg(test)]
 mod references;
+#[cfg(test)]
+mod report;
 mod scratch;
 mod stacks;
 mod stored;

@@ -1,7 +1,7 @@
 //! Admission: starting a job only when there is room for it.
 //!
 //! The room is the headroom, less what admitted jobs have yet to take and what online work will
-//! take if it keeps growing. A waiting job asks again and again. It is admitted once the room
+//! take before finishing jobs can make up for it. A waiting job asks again and again. It is admitted once the room
 //! covers it and every job ahead of it, so small jobs cannot keep a large one out. Only a job that
 //! would not fit even with all offline work gone lets the others pass.
 
@@ -13,6 +13,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::jobs::Turnover;
 use crate::memory::slope::Slope;
 use crate::snapshot::{Sample, Snapshot};
 use crate::units::{Bytes, Headroom, Moment, Name};
@@ -64,7 +65,7 @@ pub enum Answer {
         room: Bytes,
         ahead: usize,
     },
-    /// The agent has only just started, so the job should ask again in a moment.
+    /// The agent has only just started, or cannot read the node's memory. The job should ask again.
     NotReady,
     /// The job needs more than the node's memory less its reserve, which is `most`.
     NeverFits {
@@ -128,15 +129,15 @@ pub struct Queue {
     greatest_room: Bytes,
     first_tick: Option<Moment>,
     online_trend: Slope,
-    online_growth_per_second: Bytes,
+    /// The memory that is kept for online work's growth.
+    kept_for_online: Bytes,
 }
 
 impl Default for Queue {
     fn default() -> Self {
-        let (waiters, grants, greatest_room, first_tick, online_growth_per_second) =
-            Default::default();
+        let (waiters, grants, greatest_room, first_tick, kept_for_online) = Default::default();
         let online_trend = Slope::over(TREND_WINDOW);
-        Self { waiters, grants, greatest_room, first_tick, online_trend, online_growth_per_second }
+        Self { waiters, grants, greatest_room, first_tick, online_trend, kept_for_online }
     }
 }
 
@@ -147,6 +148,7 @@ impl Queue {
         &mut self,
         snapshot: &Snapshot,
         headroom: Headroom,
+        turnover: &Turnover,
         workload_in: impl Fn(&Path) -> Option<&'a Sample>,
         is_running: impl Fn(u32) -> bool,
         sizes: &mut JobSizes,
@@ -156,7 +158,12 @@ impl Queue {
         let without_offline = headroom + snapshot.running_offline().filter_map(used).sum();
         self.greatest_room = without_offline.surplus();
         self.first_tick.get_or_insert(now);
-        self.online_growth_per_second = self.online_trend.step(without_offline, now);
+        let online = snapshot.workloads.iter().filter(|sample| sample.workload.offline.is_none());
+        let growth = self.online_trend.step(Headroom::ZERO - online.filter_map(used).sum(), now);
+        // Where jobs often finish, starting fewer new ones makes room as fast as they give it back.
+        let unaided = (2 * turnover.longest_gap(now)).min(TREND_HORIZON);
+        self.kept_for_online = growth.times(unaided.as_secs_f64())
+            + (growth - turnover.rate(now)).times((TREND_HORIZON - unaided).as_secs_f64());
         self.waiters.retain(|waiter| {
             now.since(waiter.asked_at) < SILENCE && is_running(waiter.request.pid)
         });
@@ -235,6 +242,12 @@ impl Queue {
         self.waiters.retain(|waiter| waiter.request.pid != pid);
     }
 
+    /// The cgroup of each admitted job whose size is known, and that size.
+    pub fn grants(&self) -> impl Iterator<Item = (&Path, Bytes)> {
+        let known = self.grants.iter().filter(|grant| !grant.is_guess);
+        known.map(|grant| (grant.request.cgroup.as_path(), grant.memory))
+    }
+
     /// Whether no job waits, and no admitted job is running.
     pub fn is_idle(&self) -> bool {
         self.waiters.is_empty() && self.grants.is_empty()
@@ -268,7 +281,6 @@ impl Queue {
     }
 
     fn room(&self, memory: Memory) -> Bytes {
-        let online_growth = self.online_growth_per_second.times(TREND_HORIZON.as_secs_f64());
-        (memory.headroom - self.promised() - online_growth).surplus()
+        (memory.headroom - self.promised() - self.kept_for_online).surplus()
     }
 }

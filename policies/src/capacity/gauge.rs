@@ -13,6 +13,9 @@ use crate::units::{Moment, Percent};
 const RECLAIMED_FLOOR: f64 = 0.5;
 /// An increase is calculated from at least this share of the node, so that a capacity of zero can grow.
 const LEAST_BASE: f64 = 0.1;
+/// For this many seconds after a start, the reclaimed model goes by the latest period alone.
+/// Services load their data at such a time, and would make up most of so short a history.
+const WARM_UP_SECONDS: f64 = 120.0;
 
 /// A resource's bounds, with every default and share worked out.
 pub struct Limits {
@@ -42,6 +45,9 @@ pub struct Gauge {
     alarm: Option<Alarm>,
     answered: Option<Alarm>,
     online: VecDeque<(Moment, f64)>,
+    /// The time that has been measured since the start.
+    #[serde(default)]
+    age_seconds: f64,
 }
 
 impl Gauge {
@@ -60,18 +66,26 @@ impl Gauge {
     ) -> f64 {
         self.sum = self.sum.zip(used, |sum, used| sum + used * seconds);
         self.seconds += seconds;
+        self.age_seconds += seconds;
         self.alarm = self.alarm.max(alarm);
         let is_due = self.seconds >= settings.period.0.as_secs_f64();
         if is_due || self.verdict.is_none() || self.alarm > self.answered {
             let sum = std::mem::take(&mut self.sum);
             self.used = sum.zip(sum, |sum, _| sum / self.seconds);
             (self.seconds, self.answered) = (0.0, self.alarm.take());
+            if is_due && self.is_warming_up(settings) {
+                self.online.clear();
+            }
             // Only a whole period is a fair sample of online use.
             self.online.extend(is_due.then_some((now, self.used.online())));
             self.online.retain(|(at, _)| now.since(*at) < settings.window.0);
             self.judge(settings, limits, now);
         }
         self.earned.unwrap_or_default()
+    }
+
+    fn is_warming_up(&self, settings: &Settings) -> bool {
+        settings.model == Model::Reclaimed && self.age_seconds <= WARM_UP_SECONDS
     }
 
     fn judge(&mut self, settings: &Settings, limits: &Limits, now: Moment) {
@@ -101,7 +115,8 @@ impl Gauge {
             return;
         };
         let ratio = settings.change_ratio.0 / 100.0;
-        let may_rise = now.since(self.changed_at) >= settings.interval.0;
+        let may_rise =
+            now.since(self.changed_at) >= settings.interval.0 || self.is_warming_up(settings);
         let wanted = match verdict {
             Verdict::OverCommit if may_rise => {
                 let base = current.max(floor).max(limits.physical * LEAST_BASE);

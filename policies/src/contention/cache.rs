@@ -275,8 +275,8 @@ fn threat(
     free: Bytes,
     allowance: Bytes,
 ) -> Option<Figures> {
-    let at_stake: Bytes = interval.online().map(cached).sum();
-    let largest = interval.online().max_by_key(|pair| cached(pair))?;
+    let at_stake: Bytes = interval.services().map(cached).sum();
+    let largest = interval.services().max_by_key(|pair| cached(pair))?;
     (wanted > free && at_stake > allowance).then(|| Figures {
         harmed_workload: Some(largest.after.workload.name.clone()),
         cached_bytes: Some(cached(largest)),
@@ -289,14 +289,14 @@ impl State {
     fn worst_refaults(&mut self, interval: &Interval<'_>, above: Bytes) -> Option<Figures> {
         let now = interval.now();
         self.reclaimed_from_at.retain(|_, at| now.since(*at) < LATELY);
-        for pair in interval.online() {
+        for pair in interval.services() {
             if pair.hit_memory_limit() {
                 self.reclaimed_from_at.remove(&pair.after.workload.id);
             } else if pair.rate(|it| Some(it.cache?.reclaimed_bytes.0 as f64)) > Some(0.0) {
                 self.reclaimed_from_at.insert(pair.after.workload.id, now);
             }
         }
-        let (rate, name) = (interval.online())
+        let (rate, name) = (interval.services())
             .filter(|pair| self.reclaimed_from_at.contains_key(&pair.after.workload.id))
             .map(|pair| (refaults(pair), &pair.after.workload.name))
             .max()?;

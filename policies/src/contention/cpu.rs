@@ -117,7 +117,7 @@ pub fn step(
     state.quotas.retain(|id, _| offline.contains_key(id));
     state.pass_on(&offline, &mut outcome);
 
-    let waits = interval.online().filter_map(|pair| Some((pair, wait(pair)?)));
+    let waits = interval.services().filter_map(|pair| Some((pair, wait(pair)?)));
     let worst = waits.max_by(|(_, a), (_, b)| a.0.total_cmp(&b.0));
     let harmed = worst.filter(|(_, share)| *share > settings.above);
     let calm = worst.is_none_or(|(_, share)| share.0 <= settings.above.0 / 2.0);

@@ -1,9 +1,9 @@
 //! Choosing whom to evict.
 //!
 //! The problem is to cover a need, in bytes, with the least harm. Candidates are taken by lowest
-//! priority, then those whose growth caused the shortage, then largest relief, until the need is
-//! covered. Any that the others make unnecessary is then dropped. Online workloads are never
-//! looked at.
+//! priority, then those whose growth caused the shortage, then most relief for the work that is
+//! lost, until the need is covered. Any that the others make unnecessary is then dropped. Online
+//! workloads are never looked at.
 
 use std::cmp::Reverse;
 
@@ -14,6 +14,8 @@ use crate::units::Bytes;
 
 /// A decision lists no more candidates than this, which bounds an audit record.
 pub(crate) const MAX_LISTED: usize = 32;
+/// Any eviction costs at least this much, so jobs that have done less are ranked by size alone.
+const LEAST_WORK_SECONDS: f64 = 1.0;
 
 /// How much memory evictions must free.
 #[derive(Clone, Copy, Debug)]
@@ -29,25 +31,29 @@ impl Need {
     }
 }
 
-/// The unprotected workloads to evict, in order. Empty if evicting would not help.
+/// The unprotected workloads to evict, in order, with no regard to the work that they have done.
+/// Empty if evicting would not help.
 pub fn ordinary<'a>(all: &'a [Candidate], protect: &Protect, need: Need) -> Vec<&'a Candidate> {
-    ordinary_among(all, |_| true, protect, need)
+    ordinary_among(all, |_| true, |_| 0.0, protect, need)
 }
 
 /// Chooses victims like [`ordinary`], but only among the candidates that `picks` accepts.
+/// `work` gives the seconds of work that a candidate has done.
 pub(crate) fn ordinary_among<'a>(
     all: &'a [Candidate],
     picks: impl Fn(&Candidate) -> bool,
+    work: impl Fn(&Candidate) -> f64,
     protect: &Protect,
     need: Need,
 ) -> Vec<&'a Candidate> {
     let is_open = |candidate, policy| picks(candidate) && !protect.covers(policy);
     let mut ranked: Vec<_> = measured(all).filter(|(it, policy, _)| is_open(it, policy)).collect();
-    ranked.sort_by_key(|(candidate, policy, relief)| {
+    ranked.sort_by_cached_key(|(candidate, policy, relief)| {
         // Halving moves an often evicted job behind its equals, but not behind small bystanders.
         let Candidate { evicted_often, culprit, workload, .. } = candidate;
         let size = if *evicted_often && !culprit { relief.times(0.5) } else { *relief };
-        (candidate.goes_last(), policy.priority, !culprit, Reverse(size), workload.id)
+        let worth = size.times(1.0 / work(candidate).max(LEAST_WORK_SECONDS));
+        (candidate.goes_last(), policy.priority, !culprit, Reverse(worth), workload.id)
     });
     let all_of_them: Bytes = ranked.iter().map(|(_, _, relief)| *relief).sum();
     if all_of_them < need.least() {

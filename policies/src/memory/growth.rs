@@ -9,7 +9,8 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
-use crate::snapshot::{Sample, Snapshot};
+use crate::decision::Grower;
+use crate::snapshot::{Sample, Snapshot, Workload};
 use crate::units::{Bytes, CgroupId, Moment};
 
 /// The windows over which growth is measured. Each spans between one and two times its length here.
@@ -100,7 +101,33 @@ impl History {
 
     /// Whether a workload still grows, and has grown by `least` within the last ten or twenty seconds.
     pub fn is_growing(&self, reading: &Reading, least: Bytes) -> bool {
-        reading.is_active && self.starts().take(2).any(|start| growth(start, reading) >= least)
+        reading.is_active && self.recent_growth(reading) >= least
+    }
+
+    /// How much a workload has grown within the last ten or twenty seconds.
+    pub fn recent_growth(&self, reading: &Reading) -> Bytes {
+        self.starts().take(2).map(|start| growth(start, reading)).max().unwrap_or_default()
+    }
+
+    /// Returns the workload that has grown most in the shortest window in which any has grown by
+    /// `least`, with all that it has grown since it began to. `footprints` are the sizes now.
+    pub fn top_grower(
+        &self,
+        footprints: &[(Workload, Bytes)],
+        least: Bytes,
+        now: Moment,
+    ) -> Option<Grower> {
+        let grown = |start: &Baseline, (workload, footprint): &(Workload, Bytes)| {
+            start.of(workload.id).map_or(Bytes::ZERO, |(size, _)| *footprint - size.footprint)
+        };
+        let top = self.starts().find_map(|start| {
+            let top = footprints.iter().max_by_key(|workload| grown(start, workload))?;
+            (grown(start, top) >= least).then_some(top)
+        })?;
+        let most = self.starts().map(|start| grown(start, top)).max()?;
+        let start = self.starts().find(|start| grown(start, top) >= most.times(0.9))?;
+        let (name, within_seconds) = (top.0.name.clone(), now.since(start.at).as_secs_f64());
+        Some(Grower { name, grown_bytes: grown(start, top), within_seconds })
     }
 
     /// Whether a workload's shared memory has just grown, or may have.

@@ -1,7 +1,7 @@
 //! The memory line for one pool: how much credit to grant, and whom to evict when it is gone.
 //!
 //! The line lies at the reserve. Offline work that is still growing is frozen a little ahead of
-//! it, and has then reached it. When headroom falls below the line, and the memory on its way back
+//! it, and has then reached it, unless [`parking`] has made it wait. When headroom falls below the line, and the memory on its way back
 //! from earlier victims will not make up for that, the rule tries in turn:
 //!
 //! 1. evicting unprotected workloads;
@@ -15,15 +15,18 @@ pub mod drop_off;
 pub mod growth;
 pub mod holds;
 pub mod margins;
+pub mod parking;
 pub mod reclaim;
 pub mod relief;
 mod selection;
 pub mod silence;
 pub mod slope;
+pub mod spare_cache;
 pub mod stall;
 pub mod surge;
 mod unaccounted;
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -31,6 +34,7 @@ use serde::{Deserialize, Serialize};
 use self::selection::VictimSelection;
 use crate::decision::{Case, Eviction, Rule};
 use crate::eviction::ledger::Pending;
+use crate::jobs::Work;
 use crate::memory::slope::Slope;
 use crate::settings::{self, Mode, Protect};
 use crate::snapshot::{Candidate, Pool};
@@ -46,6 +50,7 @@ const SLOPE_WINDOW: Duration = Duration::from_millis(100);
 /// How often victims are looked for again in a lasting deficit. `REPORT_AGAIN` is how often it is reported.
 const RECONSIDER: Duration = Duration::from_secs(1);
 const REPORT_AGAIN: Duration = Duration::from_secs(60);
+const MAX_SPARED: usize = 64;
 
 /// What can stop growth before it reaches the reserve.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -71,7 +76,7 @@ pub struct Input<'a> {
     pub stranded: bool,
 }
 
-/// What the probe says of a pool, beside its size.
+/// What the probe and the parking rule say of a pool, beside its size.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Alerts {
@@ -81,6 +86,8 @@ pub struct Alerts {
     pub is_holding: bool,
     /// Whether allocations are waiting for reclaim that frees next to nothing.
     pub reclaim_fails: bool,
+    /// How far below the reserve [`parking`] has put the line for the moment.
+    pub tolerance: Bytes,
 }
 
 impl Alerts {
@@ -111,6 +118,10 @@ pub struct Evidence {
     pub unaccounted: Option<Bytes>,
     /// The candidate that is likeliest to be taking that memory.
     pub suspect: Option<CgroupId>,
+    /// What the candidates have done so far. One that is not listed has only just started.
+    pub work: BTreeMap<CgroupId, Work>,
+    /// How much each culprit has grown within the last ten or twenty seconds.
+    pub culprits_growth: BTreeMap<CgroupId, Bytes>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -127,6 +138,9 @@ pub struct State {
     asked_at: Option<Headroom>,
     #[serde(default)]
     unaccounted: unaccounted::State,
+    /// The latest culprits for whose growth another workload was evicted.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    spared: Vec<CgroupId>,
 }
 
 impl State {
@@ -164,6 +178,7 @@ impl Default for State {
             reported: None,
             asked_at: None,
             unaccounted: unaccounted::State::default(),
+            spared: Vec::new(),
         }
     }
 }
@@ -204,6 +219,7 @@ pub fn step_with(
     let imagined = if mode == Mode::Observe { input.pending.imagined } else { Bytes::ZERO };
     let headroom = input.pool.headroom() + imagined;
     let falling = state.slope.step(headroom, now);
+    let headroom = headroom + alerts.tolerance;
     state.line_lowered_by = state.line_lowered_by.min(lowering_needed(headroom, alerts));
     state.unaccounted.expire(now);
 
@@ -229,6 +245,7 @@ pub fn step_with(
             counted: input.pending.returning + imagined,
             falling,
             written_off: state.unaccounted.written_off(reading),
+            spared: state.spared.clone(),
             evidence: Evidence {
                 suspect: evidence.suspect.filter(|_| state.unaccounted.may_try_suspect()),
                 ..evidence
@@ -239,6 +256,8 @@ pub fn step_with(
             let relief = outcome.evictions.iter().filter_map(|it| it.victim.relief()).sum();
             state.unaccounted.note_eviction(reading, relief, first.rule == Rule::Suspect);
             state.slope.forget();
+            state.spared.extend(selection.evidence.culprits_growth.keys());
+            state.spared.drain(..state.spared.len().saturating_sub(MAX_SPARED));
         } else if matches!(shortage, Some(Shortage::Reached(_) | Shortage::MemoryNotFreed))
             && input.pending.dying == 0
         {
@@ -285,7 +304,7 @@ fn shortage(
         let meanwhile = falling.times(input.settings.return_time.0.as_secs_f64());
         let left = match input.brake {
             Brake::Hold { unholdable } => {
-                expected + input.pool.reserve_bytes - unholdable.of(meanwhile)
+                expected + input.pool.reserve_bytes - alerts.tolerance - unholdable.of(meanwhile)
             }
             Brake::None => expected - meanwhile,
         };

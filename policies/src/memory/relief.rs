@@ -29,6 +29,7 @@ pub struct SharedMemory {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Swap {
     pub used: Bytes,
+    pub free: Bytes,
     /// The RAM that zram devices take to store their part of `used`.
     pub zram: Bytes,
 }

@@ -6,13 +6,16 @@ use std::time::Duration;
 use super::{Alerts, Evidence, Input, Shortage};
 use crate::decision::{Case, Eviction, Figures, Rule};
 use crate::eviction::victims::{self, Need};
-use crate::settings::Mode;
+use crate::jobs::Work;
+use crate::settings::{Mode, VictimOrder};
 use crate::snapshot::Candidate;
-use crate::units::Bytes;
+use crate::units::{Bytes, CgroupId};
 
 /// The least memory that evictions aim to free. An allocator stopped exactly at the line leaves a
 /// deficit of a few pages, and covering just that would kill workloads that hold next to nothing.
 const LEAST_NEED: Bytes = Bytes::mib(1);
+/// A job is a newcomer beside one that is this many times older, and has done as much more work.
+const NEWCOMER_RATIO: f64 = 10.0;
 
 pub struct VictimSelection<'a> {
     pub input: &'a Input<'a>,
@@ -27,6 +30,8 @@ pub struct VictimSelection<'a> {
     pub falling: Bytes,
     /// The memory that earlier victims gave back and something unknown has taken.
     pub written_off: Option<Bytes>,
+    /// The culprits for whose growth another workload has been evicted already.
+    pub spared: Vec<CgroupId>,
 }
 
 impl VictimSelection<'_> {
@@ -79,7 +84,38 @@ impl VictimSelection<'_> {
             let largest = victims::extreme(&self.candidates, self.need());
             return (Rule::ExtremeKill, largest.into_iter().collect());
         }
-        (rule, chosen)
+        (rule, self.newcomers_instead_of(&chosen).unwrap_or(chosen))
+    }
+
+    /// Returns the newcomers to evict in place of a long-running job whose growth met the line,
+    /// if they have more memory than it has lately taken. A job is spared so only once, since it
+    /// may be leaking.
+    fn newcomers_instead_of(&self, chosen: &[&Candidate]) -> Option<Vec<&Candidate>> {
+        let [veteran] = chosen else { return None };
+        let (id, own) = (veteran.workload.id, self.work(veteran));
+        let growth = *self.evidence.culprits_growth.get(&id)?;
+        if own.seconds() < NEWCOMER_RATIO || self.spared.contains(&id) {
+            return None;
+        }
+        let priority =
+            |job: &Candidate| job.workload.offline.as_ref().map(|policy| policy.priority);
+        let newcomers = self.ordinary(|job| {
+            let work = self.work(job);
+            priority(job) == priority(veteran)
+                && work.age_seconds * NEWCOMER_RATIO <= own.age_seconds
+                && work.seconds() * NEWCOMER_RATIO <= own.seconds()
+        });
+        let relief: Bytes = newcomers.iter().filter_map(|job| job.relief()).sum();
+        (relief >= growth.max(self.need().deficit)).then_some(newcomers)
+    }
+
+    fn ranks_by_work(&self) -> bool {
+        self.input.settings.victim_order == VictimOrder::LeastWork && !self.evidence.work.is_empty()
+    }
+
+    fn work(&self, candidate: &Candidate) -> Work {
+        let work = self.evidence.work.get(&candidate.workload.id);
+        work.copied().filter(|_| self.ranks_by_work()).unwrap_or_default()
     }
 
     fn overrunner(&self) -> Option<(Rule, Vec<&Candidate>)> {
@@ -103,7 +139,8 @@ impl VictimSelection<'_> {
     }
 
     fn ordinary(&self, picks: impl Fn(&Candidate) -> bool) -> Vec<&Candidate> {
-        victims::ordinary_among(&self.candidates, picks, self.input.protect, self.need())
+        let work = |candidate: &Candidate| self.work(candidate).seconds();
+        victims::ordinary_among(&self.candidates, picks, work, self.input.protect, self.need())
     }
 
     fn allows_extreme(&self) -> bool {
@@ -130,8 +167,14 @@ impl VictimSelection<'_> {
         let is_repeater = |it: &&Candidate| {
             it.culprit && self.evidence.repeat_offenders.contains(&it.workload.id)
         };
+        let candidates = victims::explain(&self.candidates, self.input.protect, chosen);
+        let is_listed = |job: &&Candidate| {
+            self.ranks_by_work() && candidates.iter().any(|listed| listed.name == job.workload.name)
+        };
+        let work_done = |job: &Candidate| (job.workload.name.clone(), self.work(job).seconds());
         Case {
             figures: Figures {
+                work_done: self.candidates.iter().filter(is_listed).map(work_done).collect(),
                 pool: Some(self.input.pool.clone()),
                 needed_bytes: Some(self.need().deficit),
                 returning_bytes: Some(self.counted),
@@ -149,7 +192,7 @@ impl VictimSelection<'_> {
                     .map(|it| it.workload.job().clone()),
                 ..Figures::default()
             },
-            candidates: victims::explain(&self.candidates, self.input.protect, chosen),
+            candidates,
         }
     }
 }

@@ -103,7 +103,7 @@ fn worst_stall<'a>(
     above: Percent,
 ) -> Option<(&'a Sample, Percent)> {
     Interval::between(before, after)?
-        .online()
+        .services()
         .filter(|pair| !pair.hit_memory_limit())
         .filter_map(|pair| Some((pair.after, stalled_share(pair, above)?)))
         .max_by(|(_, a), (_, b)| a.0.total_cmp(&b.0))

@@ -3,7 +3,7 @@
 mod limit;
 mod volume;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::{self, Display};
 use std::sync::Arc;
 
@@ -291,9 +291,19 @@ pub struct Snapshot {
     /// The limits that rules have asked for and that could not be set.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub failed_limits: Vec<(CgroupId, Limit)>,
+    /// The online workloads that the operator has named as services, or `None` if none is named.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub named_services: Option<BTreeSet<CgroupId>>,
 }
 
 impl Snapshot {
+    /// Whether harm to the workload is grounds for acting on offline work. That is so for all
+    /// online work, unless the operator has named the services that matter.
+    pub fn is_service(&self, workload: &Workload) -> bool {
+        workload.offline.is_none()
+            && self.named_services.as_ref().is_none_or(|named| named.contains(&workload.id))
+    }
+
     /// Whether a limit of this kind could not be set on the workload, whatever its value.
     pub fn has_failed(&self, workload: CgroupId, limit: &Limit) -> bool {
         self.failed_limits.iter().any(|(id, failed)| *id == workload && failed.is_like(limit))
@@ -304,6 +314,7 @@ impl Snapshot {
         Self {
             devices: self.devices.clone(),
             failed_limits: self.failed_limits.clone(),
+            named_services: self.named_services.clone(),
             workloads,
             ..*self
         }

@@ -2,6 +2,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use levee_policies::admission::{Answer, JobSizes, MAX_WAITERS, Memory, Queue, Request};
+use levee_policies::jobs::Turnover;
 use levee_policies::snapshot::{OfflinePolicy, Sample, Snapshot};
 use levee_policies::units::{Bytes, Headroom, Name};
 
@@ -12,6 +13,7 @@ use crate::fixtures::{at, private, sample};
 struct Node {
     queue: Queue,
     sizes: JobSizes,
+    turnover: Turnover,
     seconds: f64,
     online: u64,
     /// The size of each running job.
@@ -59,13 +61,21 @@ impl Node {
             memory: private(*size),
             ..sample(&pid.to_string(), Some(OfflinePolicy::default()))
         };
-        let workloads = self.jobs.iter().map(running).collect();
+        let service = Sample { memory: private(self.online), ..sample("service", None) };
+        let workloads = self.jobs.iter().map(running).chain([service]).collect();
         let snapshot = Snapshot { at: at(self.seconds), workloads, ..Snapshot::default() };
         let workload_in = |cgroup: &Path| {
             snapshot.workloads.iter().find(|it| cgroup == it.workload.name.as_str())
         };
         let (headroom, is_running) = (self.memory().headroom, |pid| !self.dead.contains(&pid));
-        self.queue.observe(&snapshot, headroom, workload_in, is_running, &mut self.sizes);
+        self.queue.observe(
+            &snapshot,
+            headroom,
+            &self.turnover,
+            workload_in,
+            is_running,
+            &mut self.sizes,
+        );
     }
 
     fn grow(&mut self, pid: u32, mebibytes: u64) {
@@ -203,4 +213,18 @@ fn offline_growth_since_the_last_tick_does_not_shrink_what_a_job_is_taken_to_nee
     node.jobs.insert(9, 940);
     let answer = node.answer(job(1, None));
     assert_eq!(answer, Answer::Wait { need: Bytes::mib(256), room: Bytes::mib(60), ahead: 0 });
+}
+
+#[test]
+fn less_is_kept_for_a_growing_service_where_jobs_often_finish() {
+    let room_with = |finishing: u64| {
+        let mut node = Node::default().started();
+        for _ in 0..25 {
+            node.turnover.note_finish(Bytes::mib(finishing), at(node.seconds + 1.0));
+            node.online += 20;
+            node.tick();
+        }
+        node.room()
+    };
+    assert_eq!((room_with(0), room_with(50)), (Bytes::mib(300), Bytes::mib(460)));
 }

@@ -184,3 +184,11 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn a_service_that_loads_its_data_as_the_agent_starts_lowers_capacity_only_meanwhile() {
+    let mut node = Node::new(Model::Reclaimed, size(100, 100));
+    assert_eq!(node.using(100.0, 0.0).cores(15), 0.0);
+    assert_eq!(node.using(10.0, 0.0).cores(20), 85.0);
+    assert_eq!((0..60).map(|_| node.cores(10)).reduce(f64::min), Some(85.0));
+}

@@ -249,3 +249,13 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn once_services_are_named_only_their_waits_lead_to_a_quota() {
+    for (named, is_throttled) in [("service", true), ("another", false)] {
+        let mut contest = Contest::new(World::of(&["job"]));
+        contest.world.now.named_services = Some([id(named)].into());
+        (0..10).for_each(|_| _ = contest.second(&[("job", 2.0)]));
+        assert_eq!(contest.quota("job").is_some(), is_throttled, "{named}");
+    }
+}

@@ -28,7 +28,7 @@ fn shared_memory_returns_if_it_has_no_name_whether_or_not_it_is_mapped() {
 
 #[test]
 fn zram_and_protected_cache_return_although_they_are_not_private() {
-    let swap = Swap { used: Bytes::mib(400), zram: Bytes::mib(200) };
+    let swap = Swap { free: Bytes::ZERO, used: Bytes::mib(400), zram: Bytes::mib(200) };
     let zram = swap.ram_behind(Bytes::mib(100));
     let holdings = Holdings { zram, protected_cache: Bytes::mib(30), shared: None };
     assert_eq!(Trust::default().correct(usage(10, 0, 0), holdings, at(0.0)), usage(90, 0, 0));

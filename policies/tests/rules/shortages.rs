@@ -7,7 +7,8 @@ use levee_policies::units::{Bytes, Headroom};
 
 use crate::fixtures::{Line, id, job, job_with, priority, protected, victims};
 
-const LEAD: Alerts = Alerts { lead: Bytes::mib(8), is_holding: false, reclaim_fails: false };
+const LEAD: Alerts =
+    Alerts { tolerance: Bytes::ZERO, lead: Bytes::mib(8), is_holding: false, reclaim_fails: false };
 
 fn culprit(candidate: Candidate) -> Candidate {
     Candidate { culprit: true, ..candidate }

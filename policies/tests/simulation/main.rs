@@ -6,9 +6,13 @@
 //!
 //! The kernel, the undo journal and the agent's two loops are stand-ins, which the guest scenarios
 //! cover. The agent's gate is left out, so here the rules alone must respect a pause.
+//!
+//! `full_node` is a second, finer model, of memory alone. It tests admission and parking.
 
 mod agent;
 mod events;
+mod filling;
+mod full_node;
 mod node;
 mod promises;
 mod reflex;

@@ -5,6 +5,7 @@ use std::path::Path;
 
 use levee_policies::admission::{Answer, Memory, Queue, Summary};
 use levee_policies::settings::Mode;
+use levee_policies::taints::Taint;
 use levee_policies::units::{Moment, Name};
 
 use super::Control;
@@ -39,8 +40,10 @@ impl Admission {
 fn memory(report: &Report) -> Option<Memory> {
     let pools = || report.pools.iter().filter(|status| !status.is_threshold);
     let node = report.node()?;
+    // Parked jobs come before new ones.
+    let parked = report.parked.iter().map(|job| job.needs_bytes).sum();
     Some(Memory {
-        headroom: pools().map(|status| status.pool.headroom()).min()?,
+        headroom: pools().map(|status| status.pool.headroom()).min()? - parked,
         most: node.total_bytes - node.reserve_bytes,
         is_short: report.is_short(),
     })
@@ -60,7 +63,22 @@ impl Control {
             procfs::process::Process::new(pid.cast_signed()).is_ok_and(|it| it.is_alive())
         };
         let sizes = &mut self.records.store.checkpoint.job_sizes;
-        self.admission.queue.observe(snapshot, memory.headroom, workload_in, is_running, sizes);
+        let turnover = &self.jobs.runs.turnover;
+        self.admission.queue.observe(
+            snapshot,
+            memory.headroom,
+            turnover,
+            workload_in,
+            is_running,
+            sizes,
+        );
+        self.send_grants();
+    }
+
+    /// Tells the reflex which growth has been announced, and so is no reason to take turns.
+    fn send_grants(&self) {
+        let grants = self.admission.queue.grants().map(|(cgroup, size)| (cgroup.to_owned(), size));
+        self.reflex.link.send_grants(grants.collect());
     }
 
     pub(super) fn admission_summary(&self) -> Option<Summary> {
@@ -76,22 +94,29 @@ impl Control {
             }
         };
         let (checkpoint, queue) = (&self.records.store.checkpoint, &mut self.admission.queue);
-        let (pid, is_tainted) = (request.pid, !checkpoint.taints.is_empty());
+        // LowResource goes by the last minutes, whereas the queue knows the room that there is now.
+        let mut taints = checkpoint.taints.clone();
+        taints.retain(|active| active.taint != Taint::LowResource);
+        let (pid, is_tainted) = (request.pid, !taints.is_empty());
         // A dry run, a pause and an observing memory rule all keep no job waiting for room.
         let enforces = self.configuration.rules.memory.mode == Mode::Enforce;
         let answer = match memory(&self.report) {
             Some(memory) if enforces => {
                 queue.ask(request, memory, is_tainted, &checkpoint.job_sizes, sys::now())
             }
-            _ if enforces || is_tainted => {
+            _ if is_tainted => {
                 let (need, room, ahead) = Default::default();
                 Answer::Wait { need, room, ahead }
             }
+            _ if enforces => Answer::NotReady,
             _ => Answer::Start,
         };
         if !will_wait {
             queue.withdraw(pid);
         }
-        Reply::Admission { answer, taints: checkpoint.taints.clone() }
+        if answer == Answer::Start {
+            self.send_grants();
+        }
+        Reply::Admission { answer, taints }
     }
 }

@@ -27,8 +27,10 @@ impl Control {
         while let Some(event) = self.reflex.link.next_event() {
             self.pace.mark_active();
             let event = self.answer(event);
+            let background = self.account_for(&event);
             let (roster, settings) = (&self.discovery.roster, &self.configuration.rules);
-            if let Some(noted) = self.records.tally.note(event, roster, settings) {
+            if let Some(mut noted) = self.records.tally.note(event, roster, settings) {
+                background.add_to(&mut noted.record);
                 self.audit_and_taint(noted);
             }
         }
@@ -58,7 +60,16 @@ impl Control {
             Event::Refused { eviction, .. } if eviction.rule == Rule::Scratch => {
                 self.tell_engine(EngineEvent::ScratchVictimRefused(eviction.victim.workload.id));
             }
-            Event::OomScore(workload) => self.actuators.oom_priority.check(vec![*workload]),
+            Event::OomScore(workload) => {
+                self.actuators.oom_priority.check(vec![*workload]);
+                // This is the first sign of a new job, which may be evicted before the next tick.
+                if self.jobs.runs.seen_for(*workload, sys::now()).is_none() {
+                    self.jobs
+                        .identities
+                        .request(Vec::from_iter(self.discovery.roster.find_offline(*workload)));
+                }
+            }
+            Event::KernelOom(_) => self.records.usage.period.kernel_oom_kills += 1,
             Event::DropOff(_) => self.observer.inspect(self.discovery.roster.clone(), &self.report),
             Event::Surge => {
                 self.pace.is_cache_surging = self.configuration.in_effect.cache.mode != Mode::Off

@@ -8,12 +8,14 @@ mod commands;
 mod configuration;
 mod discovery;
 mod events;
+mod jobs;
 mod records;
 mod start;
 mod status;
 mod supervisor;
 mod tally;
 mod tick;
+mod usage;
 
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
@@ -30,6 +32,7 @@ use tracing::info;
 use self::admission::Admission;
 use self::configuration::Configuration;
 use self::discovery::Discovery;
+use self::jobs::JobWatch;
 use self::records::Records;
 use self::tick::Pace;
 use super::reflex::{Reflex, Request};
@@ -56,6 +59,7 @@ struct Control {
     discovery: Discovery,
     observer: Observer,
     engine: Engine,
+    jobs: JobWatch,
     admission: Admission,
     actuators: Actuators,
     records: Records,

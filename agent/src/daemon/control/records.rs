@@ -4,9 +4,11 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::tally::Tally;
+use super::usage::UsageMeter;
 use crate::model::audit::Record;
 use crate::record::flight::Recorder;
 use crate::record::store::Store;
+use crate::record::usage_log::UsageLog;
 
 /// How many audit records the status shows.
 const MAX_RECENT: usize = 20;
@@ -15,6 +17,7 @@ pub struct Records {
     pub store: Store,
     pub recorder: Recorder,
     pub tally: Tally,
+    pub usage: UsageMeter,
     /// The latest audit records without their candidates, the newest last.
     pub recent: VecDeque<Arc<Record>>,
     /// Why some of what an earlier agent had in force could not be undone.
@@ -22,11 +25,12 @@ pub struct Records {
 }
 
 impl Records {
-    pub fn new(store: Store, recorder: Recorder) -> Self {
+    pub fn new(store: Store, recorder: Recorder, usage_log: UsageLog) -> Self {
         Self {
             store,
             recorder,
             tally: Tally::default(),
+            usage: UsageMeter::new(usage_log),
             recent: VecDeque::new(),
             undo_warning: None,
         }

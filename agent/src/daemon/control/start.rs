@@ -15,6 +15,7 @@ use tracing::{info, warn};
 
 use super::configuration::Configuration;
 use super::discovery::{Arming, Discovery};
+use super::jobs::JobWatch;
 use super::records::Records;
 use super::{Control, Inbox, Source, supervisor};
 use crate::act::actuators::Actuators;
@@ -33,6 +34,7 @@ use crate::platform::host::Host;
 use crate::platform::{Outbox, Platform, Platforms};
 use crate::record::flight::Recorder;
 use crate::record::store::Store;
+use crate::record::usage_log::UsageLog;
 use crate::serve;
 use crate::sys::privileges;
 use crate::sys::state_dir::{self, Lock, StateDir};
@@ -198,6 +200,7 @@ fn arm(parts: Parts, dir: &StateDir) -> Result<Control> {
     let inspector =
         Inspector::start(move |found| link.send_shared_memories(found), survey_is_stale)?;
     Ok(Control {
+        jobs: JobWatch::start()?,
         admission: Default::default(),
         observer: Observer::start(probes, inspector)?,
         engine: Engine::restored(
@@ -206,7 +209,7 @@ fn arm(parts: Parts, dir: &StateDir) -> Result<Control> {
             checkpoint.capacity,
         ),
         actuators: Actuators::start(gate, dir.throttle_journal(), reflex.thread_id)?,
-        records: Records::new(store, Recorder::start(dir.recordings())?),
+        records: Records::new(store, Recorder::start(dir.recordings())?, UsageLog::start(dir)?),
         report: reflex.link.new_report().unwrap_or_default(),
         pace: Default::default(),
         configuration,
@@ -233,5 +236,7 @@ fn disarm(mut control: Control, dir: &StateDir) -> Result<()> {
     }
     records.store.finish(PATIENCE);
     records.recorder.finish(PATIENCE);
+    // The others have already waited for a disk that hangs.
+    records.usage.finish(PATIENCE / 5);
     outcome
 }

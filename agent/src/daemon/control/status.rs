@@ -16,7 +16,7 @@ impl Control {
         let config = &configuration.in_effect;
         let mut totals = records.tally.totals.clone();
         totals.lost.insert("event".into(), self.reflex.link.dropped_events());
-        totals.lost.insert("record".into(), records.store.lost());
+        totals.lost.insert("record".into(), records.store.lost() + records.usage.log.lost());
         totals.lost.insert("recording".into(), records.recorder.lost());
         for (loss, kind) in Loss::ALL.into_iter().zip(["alarm", "counter", "hold", "depth"]) {
             let count =

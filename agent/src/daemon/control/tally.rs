@@ -10,7 +10,7 @@ use levee_policies::settings::Mode;
 use levee_policies::snapshot::Snapshot;
 use levee_policies::taints::Cause;
 use levee_policies::throttle::Notice;
-use levee_policies::units::{CgroupId, Moment, Name};
+use levee_policies::units::{Bytes, CgroupId, Moment, Name};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::daemon::reflex::Event;
@@ -24,6 +24,7 @@ use crate::sys;
 const HOLD_RECORD_GAP: Duration = Duration::from_secs(10);
 /// A refusal to evict one workload is recorded at most this often.
 const REFUSAL_RECORD_GAP: Duration = Duration::from_secs(60);
+const CACHE_RECLAIM_RECORD_GAP: Duration = Duration::from_secs(300);
 const MAX_DISK_HEAVY: usize = 32;
 /// How long a job stays listed as disk-heavy. It is long enough to cover a daily job's next run.
 const DISK_HEAVY_FOR: Duration = Duration::from_secs(48 * 3600);
@@ -35,6 +36,8 @@ pub struct Tally {
     pub disk_heavy: VecDeque<(Name, Moment)>,
     holds: RecordLimiter,
     refusals: RecordLimiter,
+    /// The total of reclaimed cache that has been recorded, and when that last was.
+    recorded_reclaim: (Bytes, Option<Moment>),
     /// The offline workloads that were running at the last tick, or have been evicted since.
     counted: FxHashSet<CgroupId>,
 }
@@ -66,6 +69,17 @@ impl Tally {
         self.totals.offline_workloads += running.difference(&self.counted).count() as u64;
         self.counted = running;
         self.disk_heavy.retain(|(_, at)| snapshot.at.since(*at) < DISK_HEAVY_FOR);
+    }
+
+    /// Returns a record of the cache that has been reclaimed, if one is due. `total` is since the start.
+    pub fn note_cache_reclaim(&mut self, total: Bytes) -> Option<Record> {
+        let ((recorded, at), now) = (self.recorded_reclaim, sys::now());
+        let is_due =
+            total > recorded && at.is_none_or(|at| now.since(at) >= CACHE_RECLAIM_RECORD_GAP);
+        is_due.then(|| {
+            self.recorded_reclaim = (total, Some(now));
+            Record::of_cache_reclaim(total - recorded)
+        })
     }
 
     fn count_eviction(&mut self, eviction: &Eviction) {
@@ -137,6 +151,11 @@ impl Tally {
             }
             Event::Asking(_) | Event::Surge | Event::OomScore(_) => return None,
             Event::BackingOff(waiting) => (Record::of_back_off(&waiting), None),
+            Event::Parking { change, pool, is_for_real } => {
+                let record = Record::of_parking(&change, pool.map(|pool| *pool), is_for_real)?;
+                self.totals.parks += u64::from(is_for_real && record.action == Action::Park);
+                (record, None)
+            }
             Event::LeftBehind { workload, left, is_surprise } => {
                 (Record::of_left_behind(&workload, left, is_surprise), None)
             }

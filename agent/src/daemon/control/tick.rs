@@ -77,10 +77,19 @@ impl Control {
         let ends_idle_spell = std::mem::take(&mut self.pace.skipped_ticks) > 0 && is_active;
 
         let previous = self.observe(totals, now, ends_idle_spell);
+        self.follow_jobs();
+        self.share_measurements();
         self.observe_admitted_jobs();
         let snapshot = self.observer.snapshot.clone();
         if let Some(interval) = Interval::between(&previous, &snapshot) {
             self.observer.check_health(&interval);
+            let enforces = self.configuration.rules.memory.mode == Mode::Enforce;
+            self.records.usage.note_tick(
+                &interval,
+                &self.discovery.roster,
+                self.report.node(),
+                enforces,
+            );
             let plan = self.tick_engine(&interval, &snapshot);
             self.apply(plan);
         }
@@ -121,7 +130,6 @@ impl Control {
             failed_limits: actuators.limit_results.failed(),
         });
         let snapshot = &observer.snapshot;
-        self.reflex.link.send_usage_cache(UsageCache::new(snapshot, observer.growth.clone()));
         observer.inspect(discovery.roster.clone(), report);
         if !observer.probes.runs(Probe::Memory) {
             actuators
@@ -129,11 +137,21 @@ impl Control {
                 .check(snapshot.running_offline().map(|it| it.workload.id).collect());
         }
         self.records.tally.note_tick(snapshot);
+        let reclaimed = self.records.tally.note_cache_reclaim(report.reclaimed_cache_bytes);
+        reclaimed.into_iter().for_each(|record| self.records.store.audit(record));
         if let Some(kills) = measurement.oom_kills {
+            self.records.usage.period.kernel_oom_kills += kills.count;
             let noted = self.records.tally.note_kills(kills);
             self.audit_and_taint(noted);
         }
         measurement.previous
+    }
+
+    /// Gives the reflex what the last snapshot says of the workloads.
+    fn share_measurements(&self) {
+        let (snapshot, growth) = (&self.observer.snapshot, self.observer.growth.clone());
+        let usage_cache = UsageCache::new(snapshot, growth).with_jobs(&self.jobs.runs, snapshot.at);
+        self.reflex.link.send_usage_cache(usage_cache);
     }
 
     /// Gathers the engine's input, runs it, and gives both input and plan to the recorder.

@@ -8,10 +8,9 @@ use std::time::Duration;
 
 use levee_policies::memory::backoff::{Backoff, Wait};
 use levee_policies::units::{Bytes, CgroupId, Moment};
-use nix::sys::signal::Signal;
-use procfs::process::{Process, StatFlags};
 
 use super::link::{Event, Link};
+use super::supervision::Processes;
 use crate::act::freezer::Freezer;
 use crate::model::roster::{Member, Roster};
 use crate::model::status::BackingOff;
@@ -20,8 +19,6 @@ use crate::model::status::BackingOff;
 /// the interval while every watched run is frozen or exempt.
 const LOOK_FOR_RETURN: Duration = Duration::from_millis(20);
 const LOOK_AT_FROZEN: Duration = Duration::from_millis(200);
-const MAX_PROCESSES: usize = 64;
-const END_SIGNALS: [Signal; 4] = [Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP, Signal::SIGQUIT];
 
 /// One run of a job that is being watched.
 #[derive(Default)]
@@ -131,7 +128,7 @@ impl BackOffWatch {
         let seen = Processes::of(member);
         let known = earlier.map_or_else(|| seen.spawned.clone(), |(_, known)| known);
         run.is_excused = seen.is_asked_to_end;
-        if run.is_excused || seen.blocks_its_parent || !seen.spawned.is_subset(&known) {
+        if seen.must_run(&known) {
             freezer.end_back_off(id);
         } else {
             freezer.begin_back_off(member);
@@ -144,36 +141,5 @@ impl BackOffWatch {
         let status =
             BackingOff { workload, job: job.clone(), evictions, seconds_left, leftover_bytes };
         run.waiting = Some((status, known));
-    }
-}
-
-/// What the processes of a frozen workload reveal about what its supervisor is trying to do.
-#[derive(Default)]
-struct Processes {
-    /// The processes whose parent is outside the workload. A new one is a command such as
-    /// `ExecStop=`, which must be allowed to run.
-    spawned: BTreeSet<i32>,
-    /// Whether a process in `spawned` has yet to exec, while its parent sleeps until it does.
-    /// Keeping it frozen would hang systemd.
-    blocks_its_parent: bool,
-    is_asked_to_end: bool,
-}
-
-impl Processes {
-    fn of(member: &Member) -> Self {
-        let end_signals: u64 = END_SIGNALS.into_iter().map(|it| 1 << (it as u64 - 1)).sum();
-        let (pids, mut seen) = (member.cgroup.pids().unwrap_or_default(), Self::default());
-        // The newest processes have the highest PIDs, unless PIDs have just wrapped around.
-        for process in pids.iter().rev().take(MAX_PROCESSES).flat_map(|pid| Process::new(*pid)) {
-            let (Ok(stat), Ok(status)) = (process.stat(), process.status()) else { continue };
-            seen.is_asked_to_end |= (status.shdpnd | status.sigpnd) & end_signals != 0;
-            if !pids.contains(&stat.ppid) {
-                let parent = || Process::new(stat.ppid).and_then(|parent| parent.stat());
-                seen.blocks_its_parent |= stat.flags & StatFlags::PF_FORKNOEXEC.bits() != 0
-                    && parent().is_ok_and(|parent| parent.state == 'D');
-                seen.spawned.insert(stat.pid);
-            }
-        }
-        seen
     }
 }

@@ -19,15 +19,21 @@ const ACTIVE: Duration = Duration::from_secs(1);
 /// If a victim turns out to be this much smaller than its cached size, the victims are chosen again.
 const SHRINKAGE: Bytes = Bytes::mib(1);
 
+/// The offline workloads that draw on a pool, and the host's swap when they were measured.
+pub struct OfflineWork {
+    pub measured: Vec<Measured>,
+    pub swap: Swap,
+}
+
 /// One offline workload that has processes.
 pub struct Measured {
     pub member: Member,
     /// The workload's memory usage, as its cgroup counts it.
-    usage: Option<Usage>,
-    swapped: Bytes,
+    pub usage: Option<Usage>,
+    pub swapped: Bytes,
     /// Whether the figures come from the usage cache, and so date from the last tick.
     is_from_cache: bool,
-    is_held: bool,
+    pub is_held: bool,
     is_active: bool,
 }
 
@@ -40,7 +46,7 @@ impl Measured {
                 || size(self.member.cgroup.usage()).map(|now| now + SHRINKAGE) < size(self.usage))
     }
 
-    fn reading(&self) -> growth::Reading {
+    pub fn reading(&self) -> growth::Reading {
         let usage = self.usage.unwrap_or_default();
         let size =
             growth::Size { footprint: usage.total() + self.swapped, shared: usage.shared_bytes };
@@ -59,11 +65,7 @@ pub struct Shortage<'a> {
 
 impl MemoryGuard {
     /// Measures the offline workloads that draw on the pool and are not victims already.
-    pub(super) fn measure_offline(
-        &mut self,
-        pool_state: &PoolState,
-        now: Moment,
-    ) -> (Vec<Measured>, Swap) {
+    pub(super) fn measure_offline(&mut self, pool_state: &PoolState, now: Moment) -> OfflineWork {
         let (mut measured, swap) = (Vec::new(), swap::read());
         for member in self.roster.offline_and_new(Cgroup::is_populated) {
             // With thousands of workloads, this loop takes far longer than a growing one may be
@@ -75,7 +77,7 @@ impl MemoryGuard {
                 measured.extend(self.measure_one(member, swap, now));
             }
         }
-        (measured, swap)
+        OfflineWork { measured, swap }
     }
 
     fn measure_one(&self, member: Member, swap: Swap, now: Moment) -> Option<Measured> {
@@ -93,7 +95,7 @@ impl MemoryGuard {
         };
         let is_held = self.held().any(|(held, _)| held == id);
         let has_charged = counters.is_none_or(|it| now.since(Moment(it.charged_at)) < ACTIVE);
-        let is_active = (is_held || has_charged) && !self.freezer.is_backing_off(id);
+        let is_active = (is_held || has_charged) && !self.freezer.is_kept_frozen(id);
         Some(Measured {
             member,
             usage,
@@ -108,7 +110,7 @@ impl MemoryGuard {
     pub(super) fn is_holding_a_grower_at(&self, line: u32) -> bool {
         let mut held: Vec<_> =
             self.held().filter(|(_, at)| *at == line).map(|(id, _)| id).collect();
-        held.retain(|id| !self.evictor.ledger.is_doomed(*id) && !self.freezer.is_backing_off(*id));
+        held.retain(|id| !self.evictor.ledger.is_doomed(*id) && !self.freezer.is_kept_frozen(*id));
         held.sort_unstable();
         held.dedup();
         let is_growing = |member: Member| {
@@ -129,10 +131,10 @@ impl MemoryGuard {
 
     pub(super) fn describe(
         &self,
-        measured: &[Measured],
-        swap: Swap,
+        offline: &OfflineWork,
         shortage: &Shortage<'_>,
     ) -> (Vec<Candidate>, Evidence) {
+        let (measured, swap) = (&offline.measured, offline.swap);
         let Shortage { pool_state, round, overrunning, .. } = shortage;
         let (history, least) = (&self.usage_cache.history, self.machine.least_growth());
         let readings: Vec<_> = measured.iter().map(Measured::reading).collect();
@@ -149,6 +151,10 @@ impl MemoryGuard {
             let is_growing = history.is_growing(reading, least);
             evidence.growers.extend(is_growing.then_some(id));
             evidence.repeat_offenders.extend((self.back_off.rule.evictions(job) > 0).then_some(id));
+            evidence.work.extend(self.usage_cache.work.get(&id).map(|work| (id, *work)));
+            if culprits.contains(&id) {
+                evidence.culprits_growth.insert(id, history.recent_growth(reading));
+            }
             candidates.push(Candidate {
                 workload: one.member.workload.clone(),
                 usage: self.usage_in_pool(one, swap, shortage),

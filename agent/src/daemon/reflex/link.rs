@@ -1,5 +1,6 @@
 //! What passes between the reflex and the control loop: queues, with no lock.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
@@ -10,9 +11,11 @@ use levee_common::Alarm;
 use levee_policies::decision::{Case, Eviction};
 use levee_policies::eviction::Permits;
 use levee_policies::memory::Outcome;
-use levee_policies::snapshot::Workload;
+use levee_policies::memory::parking::Change;
+use levee_policies::snapshot::{Pool, Workload};
 use levee_policies::units::{Bytes, CgroupId, Name};
 use nix::sys::eventfd::{EfdFlags, EventFd};
+use rustc_hash::FxHashMap;
 
 use super::UsageCache;
 use crate::model::config::Config;
@@ -23,6 +26,9 @@ use crate::record::flight::Pass;
 
 /// The most candidates that may be queued for the flight recorder. They take about a third of a megabyte.
 const MAX_QUEUED_CANDIDATES: usize = 4096;
+
+/// The memory that admission has set aside for each job, by the path of its cgroup.
+pub type Grants = FxHashMap<PathBuf, Bytes>;
 
 pub enum Request {
     Evict(Vec<Eviction>),
@@ -91,6 +97,12 @@ pub enum Event {
     },
     /// A run of a job has been frozen for a back-off.
     BackingOff(Box<BackingOff>),
+    /// A job has been parked or resumed, or would have been. `pool` is the memory that it waits for.
+    Parking {
+        change: Box<Change>,
+        pool: Option<Box<Pool>>,
+        is_for_real: bool,
+    },
     /// A victim has exited, and `left` bytes of its memory have not been freed.
     LeftBehind {
         workload: Workload,
@@ -106,9 +118,10 @@ pub enum Event {
 }
 
 pub struct Link {
-    /// The newest roster. This queue and the three after it each keep only their newest value.
+    /// The newest roster. This queue and the four after it each keep only their newest value.
     pub(super) roster: ArrayQueue<Arc<Roster>>,
     pub(super) usage_cache: ArrayQueue<UsageCache>,
+    pub(super) grants: ArrayQueue<Grants>,
     pub(super) report: ArrayQueue<Report>,
     pub(super) shared_memories: ArrayQueue<SharedMemories>,
     /// The control loop's requests. The queue is unbounded, because none may be lost. The agent
@@ -131,6 +144,7 @@ impl Link {
         Ok(Self {
             roster: ArrayQueue::new(1),
             usage_cache: ArrayQueue::new(1),
+            grants: ArrayQueue::new(1),
             report: ArrayQueue::new(1),
             shared_memories: ArrayQueue::new(1),
             requests: SegQueue::new(),
@@ -151,6 +165,10 @@ impl Link {
 
     pub fn send_usage_cache(&self, usage_cache: UsageCache) {
         self.usage_cache.force_push(usage_cache);
+    }
+
+    pub(crate) fn send_grants(&self, grants: Grants) {
+        self.grants.force_push(grants);
     }
 
     pub fn send_shared_memories(&self, found: SharedMemories) {

@@ -1,6 +1,6 @@
 //! The reflex: the thread that answers a memory shortage within milliseconds.
 //!
-//! It owns the credit, the holds, the memory rules and the ledger of evictions. It never logs,
+//! It owns the credit, the holds, the parked jobs, the memory rules and the ledger of evictions. It never logs,
 //! waits on a victim, or shares a lock with the control loop.
 
 mod back_off;
@@ -9,10 +9,12 @@ mod credit;
 mod evictor;
 mod idle_skip;
 mod link;
+mod parking;
 mod pass;
 mod pool;
 mod reclaim;
 mod release;
+mod supervision;
 mod usage_cache;
 
 use std::os::fd::AsFd;
@@ -29,12 +31,14 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::unistd::{Pid, gettid};
 
 use self::evictor::Evictor;
+use self::parking::ParkingState;
 use self::pass::{Kernel, MemoryGuard};
 use self::pool::PoolState;
 use self::reclaim::ReclaimWatch;
 use crate::act::freezer::Freezer;
 use crate::act::gate::Gate;
 use crate::act::holds::Holds;
+use crate::act::reclaimer::Reclaimer;
 use crate::model::config::Config;
 use crate::model::roster::Roster;
 use crate::model::status::Probe;
@@ -78,7 +82,10 @@ impl Reflex {
         let machine = this_machine();
         let mut evictor = Evictor::new(gate.clone(), link.clone(), machine);
         evictor.ledger.set_permits(config.rules().permits(false));
+        let bell = link.clone();
+        let reclaimer = Reclaimer::start(gate.clone(), move || link::ring(&bell.to_reflex))?;
         let mut guard = MemoryGuard {
+            parking: ParkingState::new(reclaimer),
             settings: config.memory.clone(),
             protect: config.protect.clone(),
             link: link.clone(),
@@ -195,6 +202,9 @@ impl Thread {
         if let Some(usage_cache) = link.usage_cache.pop() {
             self.guard.usage_cache = usage_cache;
         }
+        if let Some(grants) = link.grants.pop() {
+            self.guard.parking.grants = grants;
+        }
         let alarm = self.take_alarms();
         while let Some(request) = link.requests.pop() {
             self.serve(request);
@@ -303,7 +313,8 @@ impl Thread {
         // A probe can be attached and never run, if the kernel has inlined its function.
         let has_probe_run = guard.line(NODE_LINE).is_some_and(|line| line.spent.load(Relaxed) > 0);
         let shortest = if has_probe_run { SHORTEST_SLEEP } else { SHORTEST_POLL };
-        let longest = if guard.guards_commit() { SHORTEST_SLEEP } else { LONGEST_SLEEP };
+        let is_watchful = guard.guards_commit() || !guard.parking.is_idle();
+        let longest = if is_watchful { SHORTEST_SLEEP } else { LONGEST_SLEEP };
         Duration::from_secs_f64(guard.credit().0 as f64 / FASTEST_GROWTH.0 as f64)
             .clamp(shortest, longest)
     }

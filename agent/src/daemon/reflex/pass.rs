@@ -15,11 +15,12 @@ use levee_policies::snapshot::{Candidate, Pool, Workload};
 use levee_policies::units::{Bytes, CgroupId, Headroom, Moment, Percent};
 
 use super::back_off::BackOffWatch;
-use super::candidates::{Measured, Shortage};
+use super::candidates::{Measured, OfflineWork, Shortage};
 use super::credit::{self, Grant, Spent};
 use super::evictor::{Departure, Evictor};
 use super::idle_skip::IdlePassSkip;
 use super::link::{Event, Link};
+use super::parking::ParkingState;
 use super::pool::{Measurement, PoolState, Reading};
 use super::reclaim::ReclaimWatch;
 use super::usage_cache::{UncountedCharges, UsageCache};
@@ -53,6 +54,7 @@ pub struct MemoryGuard {
     pub holds: Holds,
     pub freezer: Freezer,
     pub back_off: BackOffWatch,
+    pub parking: ParkingState,
     pub evictor: Evictor,
     pub roster: Arc<Roster>,
     pub usage_cache: UsageCache,
@@ -74,6 +76,8 @@ pub struct Round {
     /// Whether a job has just been frozen to stop it adding to the shared memory that it left behind.
     has_left_memory: bool,
     reclaim_fails: bool,
+    /// The line of the pool that the parking rule runs for.
+    parking_line: Option<u32>,
 }
 
 impl MemoryGuard {
@@ -123,7 +127,13 @@ impl MemoryGuard {
             self.pools.iter().any(|it| it.kind() == PoolKind::Numa && it.dropping_off);
         let is_failing = |it: Reading| self.reclaim.is_failing(&it.host, Moment(failed_at), now);
         let reclaim_fails = reading.is_some_and(is_failing) && !is_confined;
+        let parking_line = self.line_for_parking();
+        self.parking.take_reclaimers_result(now);
+        if parking_line.is_none() {
+            self.resume_all_parked(now);
+        }
         let mut round = Round {
+            parking_line,
             now,
             alarm,
             reading,
@@ -139,7 +149,7 @@ impl MemoryGuard {
             match self.guard_pool(pool, spent[pool.line() as usize], &mut round) {
                 Some(status) => report.pools.push(status),
                 None => {
-                    pool.credit = None;
+                    (pool.credit, pool.headroom) = (None, None);
                     self.line(pool.line()).into_iter().for_each(credit::withdraw);
                     report.unreadable_pools.push(pool.name.clone());
                 }
@@ -148,7 +158,8 @@ impl MemoryGuard {
         self.pools = pools;
         self.release_due_holds(stops_made);
         let node = round.reading.map(|reading| reading.node);
-        if let Some(NodeMemory { pinned, free, .. }) = node {
+        if let Some(NodeMemory { pinned, free, total, .. }) = node {
+            self.keep_memory_free(free, self.settings.node_reserve(total), now);
             let charged = Bytes(spent[NODE_LINE as usize].unwrap_or_default().holdable);
             if surge::step(&mut self.surge, surge::Reading { charged, pinned, free }, now) {
                 self.link.emit(Event::Surge);
@@ -163,7 +174,8 @@ impl MemoryGuard {
 
         report.held_processes = self.holds.count().max(self.freezer.held_processes());
         report.holds_total = self.holds.total() + self.freezer.holds_total();
-        report.backing_off = self.back_off.waiting();
+        (report.backing_off, report.parked) = (self.back_off.waiting(), self.parked_jobs(now));
+        report.reclaimed_cache_bytes = self.parking.reclaimed_cache;
         let ledger = &self.evictor.ledger;
         (report.victims, report.dying) = (ledger.victims(), ledger.dying());
         (report.refused, report.stuck_victims) = (ledger.refused(), ledger.stuck());
@@ -197,6 +209,7 @@ impl MemoryGuard {
         known.is_some_and(|(still, line)| still.lasts(line.spent.load(Relaxed), sys::now()))
             && self.holds.count() == 0
             && self.freezer.is_idle()
+            && self.parking.is_idle()
             && self.evictor.ledger.victims().is_empty()
     }
 
@@ -215,12 +228,12 @@ impl MemoryGuard {
         let can_freeze = can_hold && kind != PoolKind::Commit && self.roster.can_freeze();
         let lead =
             if can_freeze { self.machine.lead(measurement.pool.total_bytes) } else { Bytes::ZERO };
-        let alerts = Alerts {
+        let mut alerts = Alerts {
             lead,
             is_holding: self.is_holding_a_grower_at(line),
             reclaim_fails: round.reclaim_fails && self.is_whole_host(kind),
+            tolerance: Bytes::ZERO,
         };
-        pool_state.advance = alerts.advance();
         let pending = self.evictor.pending_within(&path, line);
         if pool_state.memory.is_near_line(&measurement.pool, pending, alerts)
             && round.reading.is_some_and(|it| !it.host.is_exact)
@@ -230,7 +243,18 @@ impl MemoryGuard {
                 pool_state.measure(round.reading.as_ref(), &mut self.sensor, &self.settings)?;
         }
         let crowded = self.discount_offline_cache(pool_state, &mut measurement, alerts);
-        let pool = measurement.pool.clone();
+        let (pool, mut offline) = (measurement.pool.clone(), None);
+        // Memory that is on its way back from a victim needs no job to wait for it.
+        if round.parking_line == Some(line) {
+            let expected =
+                Pool { available_bytes: pool.available_bytes + pending.returning, ..pool.clone() };
+            (alerts.tolerance, offline) =
+                self.park(pool_state, &expected, alerts.is_holding, round.now);
+            if alerts.is_holding && !self.parking.is_idle() {
+                alerts.is_holding = self.is_holding_a_grower_at(line);
+            }
+        }
+        (pool_state.advance, pool_state.headroom) = (alerts.advance(), Some(pool.headroom()));
 
         // A platform's working set jumps as cache becomes active, and the committed total jumps
         // with each mapping, so their growth rates predict nothing.
@@ -260,7 +284,7 @@ impl MemoryGuard {
         };
         let shortage =
             Shortage { pool_state, measurement: &measurement, round, overrunning: &overrunning };
-        let (state, outcome, measured) = self.run_memory_rule(&shortage, pass);
+        let (state, outcome, measured) = self.run_memory_rule(&shortage, pass, offline);
         pool_state.memory = state;
         let is_ram = !matches!(kind, PoolKind::Numa | PoolKind::Commit);
         for eviction in outcome.evictions {
@@ -347,19 +371,23 @@ impl MemoryGuard {
     }
 
     /// Runs the memory rule. Returns its new state, its outcome, and the workloads that were
-    /// measured for it.
+    /// measured for it. `at_hand` are the workloads, if this pass has measured them already.
     fn run_memory_rule(
         &mut self,
         shortage: &Shortage<'_>,
         pass: Pass,
+        mut at_hand: Option<OfflineWork>,
     ) -> (memory::State, memory::Outcome, Vec<Measured>) {
         let (settings, protect) = (self.settings.clone(), self.protect.clone());
         loop {
             let (mut state, mut measured, mut seen) = (pass.state.clone(), Vec::new(), None);
             let investigate = || {
-                let swap;
-                (measured, swap) = self.measure_offline(shortage.pool_state, pass.at);
-                seen.insert(self.describe(&measured, swap, shortage)).clone()
+                let offline = at_hand
+                    .take()
+                    .unwrap_or_else(|| self.measure_offline(shortage.pool_state, pass.at));
+                let described = seen.insert(self.describe(&offline, shortage)).clone();
+                measured = offline.measured;
+                described
             };
             let input = pass.input(&settings, &protect);
             let outcome = memory::step_with(&mut state, &input, pass.alerts, investigate, pass.at);

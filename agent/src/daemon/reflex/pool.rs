@@ -30,6 +30,8 @@ pub struct PoolState {
     protected: ProtectedCache,
     /// The credit that was last granted, or `None` while the pool cannot be read.
     pub credit: Option<Headroom>,
+    /// The headroom at the last pass, or `None` while the pool cannot be read.
+    pub headroom: Option<Headroom>,
     /// How far ahead of the reserve the line lay when credit was last granted.
     pub advance: Bytes,
 }
@@ -66,6 +68,7 @@ impl PoolState {
             spending: SpendingHistory::default(),
             protected: ProtectedCache::default(),
             credit: None,
+            headroom: None,
             advance: Bytes::ZERO,
         }
     }

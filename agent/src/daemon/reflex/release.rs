@@ -64,15 +64,15 @@ impl MemoryGuard {
         let stops = self.holds.release(is_due, roster, now);
         let still_stopped: Vec<_> = self.holds.all().map(|(id, _)| id).collect();
         self.freezer.thaw_the_killed(|id| evictor.ledger.was_killed(id));
-        let backing_off: Vec<_> = self
+        let kept_frozen: Vec<_> = self
             .freezer
             .held()
             .map(|(id, _)| id)
-            .filter(|id| self.freezer.is_backing_off(*id))
+            .filter(|id| self.freezer.is_kept_frozen(*id))
             .collect();
         let freezes = self.freezer.release(|id, request| {
             let hold = hold(id, request.line as u32, request.asked_at);
-            backing_off.contains(&id)
+            kept_frozen.contains(&id)
                 || Hold { is_short: hold.is_short || still_stopped.contains(&id), ..hold }
                     .is_over(settings)
         });
@@ -86,7 +86,7 @@ impl MemoryGuard {
         self.repair(stops_made);
     }
 
-    /// Ends every hold and every back-off. Returns true if there were none to end.
+    /// Ends every hold and back-off, and resumes every parked job. Returns true if there were none to end.
     pub fn release_everything(&mut self) -> bool {
         let stops_made = self.stops_made();
         self.holds.refresh();
@@ -95,6 +95,7 @@ impl MemoryGuard {
         let had_none = self.holds.count() == 0 && self.freezer.is_idle();
         self.holds.release(|_| true, &self.roster, sys::now());
         self.back_off.rule = Default::default();
+        self.resume_all_parked(sys::now());
         self.keep_jobs_waiting(&[], sys::now());
         self.freezer.release(|_, _| true);
         self.repair(stops_made);

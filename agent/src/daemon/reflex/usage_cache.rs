@@ -6,6 +6,7 @@
 
 use std::time::Duration;
 
+use levee_policies::jobs::{Jobs, Turnover, Work};
 use levee_policies::memory::growth::History;
 use levee_policies::snapshot::{Sample, Snapshot, Usage};
 use levee_policies::units::{Bytes, CgroupId, Moment};
@@ -38,6 +39,8 @@ impl UncountedCharges {
 pub struct UsageCache {
     latest: FxHashMap<CgroupId, (Bytes, Option<Size>)>,
     pub history: History,
+    pub(super) work: FxHashMap<CgroupId, Work>,
+    pub(super) turnover: Turnover,
 }
 
 /// A workload's memory, and what it has in swap.
@@ -54,7 +57,16 @@ impl UsageCache {
             };
             Some((it.workload.id, (it.signals.charged_bytes?, size)))
         };
-        Self { latest: snapshot.workloads.iter().filter_map(entry).collect(), history }
+        Self {
+            latest: snapshot.workloads.iter().filter_map(entry).collect(),
+            history,
+            ..Self::default()
+        }
+    }
+
+    /// Adds what the running jobs have done, and how fast others have been finishing.
+    pub(crate) fn with_jobs(self, jobs: &Jobs, now: Moment) -> Self {
+        Self { work: jobs.all_work(now), turnover: jobs.turnover.clone(), ..self }
     }
 
     /// Clears the cached sizes, so that every workload is read again.

@@ -1,9 +1,12 @@
 //! Putting a decision's figures into words.
 
+use std::time::Duration;
+
 use levee_policies::contention::describe_harm;
-use levee_policies::decision::{Considered, Figures, Rule};
+use levee_policies::decision::{Considered, Figures, JobFacts, Rule};
 use levee_policies::snapshot::Pool;
-use levee_policies::units::Bytes;
+use levee_policies::units::{Bytes, Name};
+use nix::unistd::User;
 
 pub fn reason(rule: Rule, figures: &Figures) -> String {
     let standing = standing(figures);
@@ -79,8 +82,29 @@ pub fn standing(figures: &Figures) -> String {
     text
 }
 
-pub fn milliseconds(seconds: f64) -> String {
-    format!("{:.1} ms", seconds * 1e3)
+/// Writes a time in the unit that suits its length.
+pub fn duration(seconds: f64) -> String {
+    match Duration::try_from_secs_f64(seconds.round()) {
+        Ok(long) if seconds >= 120.0 => humantime::format_duration(long).to_string(),
+        _ if seconds >= 1.0 => format!("{seconds:.1} s"),
+        _ => format!("{:.1} ms", seconds * 1e3),
+    }
+}
+
+/// Names a job by its command, its user and its age. Looking the user up may be slow, so the agent
+/// itself never calls this.
+pub fn job(JobFacts { command, uid, age_seconds, cpu_seconds }: &JobFacts) -> String {
+    let command =
+        command.as_ref().map_or("an unknown command".into(), |command| format!("`{command}`"));
+    let user = uid.map(|uid| match User::from_uid(uid.into()) {
+        Ok(Some(user)) => format!(" of user {}", Name::new(&user.name)),
+        _ => format!(" of user {uid}"),
+    });
+    let (age, cpu) = (duration(*age_seconds), duration(*cpu_seconds));
+    format!(
+        "{command}{}, which was {age} old and had used {cpu} of CPU time",
+        user.unwrap_or_default()
+    )
 }
 
 /// Describes a candidate's part in a shortage: the memory it would free, or its share of the harm.

@@ -1,6 +1,7 @@
 //! The audit log: every action, with its grounds.
 
 pub(crate) mod grounds;
+mod parking;
 mod records;
 
 use std::fmt::{self, Display};
@@ -8,7 +9,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use clap::ValueEnum;
-use levee_policies::decision::{Considered, Figures};
+use levee_policies::decision::{Considered, Figures, Grower};
 use levee_policies::units::Name;
 use serde::{Deserialize, Serialize};
 
@@ -69,6 +70,12 @@ pub enum Action {
     LeftBehind,
     /// A limit could not be set, or has no effect.
     NotThrottled,
+    /// A job was frozen until there is room for it.
+    Park,
+    /// A parked job was resumed.
+    Unpark,
+    /// Some of offline work's page cache was reclaimed, to keep memory free.
+    ReclaimCache,
 }
 
 impl Action {
@@ -94,8 +101,17 @@ impl Action {
 
     /// Whether it is logged as information, and not as a warning.
     pub fn is_routine(self) -> bool {
-        use Action::{Capacity, DropOff, DropOffEnded, Hold, Resume, Untaint, Unthrottle};
-        matches!(self, Hold | DropOff | DropOffEnded | Untaint | Unthrottle | Capacity | Resume)
+        use Action::{
+            Capacity, DropOff, DropOffEnded, Hold, Park, ReclaimCache, Resume, Unpark, Untaint,
+            Unthrottle,
+        };
+        matches!(self, Hold | Park | Unpark | ReclaimCache | DropOff | DropOffEnded)
+            || matches!(self, Untaint | Unthrottle | Capacity | Resume)
+    }
+
+    /// Whether the action begins the end of a workload.
+    pub fn is_eviction(self) -> bool {
+        matches!(self, Self::Evict | Self::ExtremeKill)
     }
 }
 
@@ -144,6 +160,16 @@ impl Record {
         }
     }
 
+    /// Puts the workload whose growth led to the action at the start of the summary.
+    pub(crate) fn lead_with(&mut self, grower: Grower) {
+        let (name, time) = (&grower.name, grounds::duration(grower.within_seconds));
+        self.summary = format!(
+            "{name} grew by {} within {time}, so Levee {}",
+            grower.grown_bytes, self.summary
+        );
+        self.figures.grower = Some(grower);
+    }
+
     /// Says so if the action failed.
     pub fn with_failure(mut self, failure: Option<std::io::Error>) -> Self {
         if let Some(error) = failure {
@@ -172,6 +198,9 @@ impl Display for Record {
         let pretend = if self.dry_run { " (dry run)" } else { "" };
         let [time, id, summary] = [&self.time, &self.id, &self.summary].map(|text| Name::new(text));
         writeln!(f, "{time}  {id}  {}{pretend}\n    {summary}", self.action)?;
+        if let Some(job) = &self.figures.job {
+            writeln!(f, "    The job: {}", grounds::job(job))?;
+        }
         for one @ Considered { name, priority, verdict, .. } in &self.candidates {
             writeln!(f, "    - {name}: priority {priority}, {}: {verdict}", grounds::part(one))?;
         }

@@ -1,4 +1,5 @@
-//! The `[host]` table: the operator's declarations of which cgroups are offline.
+//! The `[host]` table: the operator's declarations of which cgroups are offline, and which
+//! services matter.
 
 use std::ffi::OsStr;
 use std::fmt::{self, Display};
@@ -10,7 +11,8 @@ use glob::Pattern;
 use levee_policies::settings::parsed_some;
 use levee_policies::snapshot::OfflinePolicy;
 use levee_policies::units::Name;
-use serde::Deserialize;
+use serde::de::Error;
+use serde::{Deserialize, Deserializer};
 
 use crate::cgroup::Cgroup;
 use crate::cgroup::systemd::{SYSTEM_SLICE, is_slice_path, slice_path, unit_name};
@@ -19,6 +21,8 @@ use crate::cgroup::systemd::{SYSTEM_SLICE, is_slice_path, slice_path, unit_name}
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
     pub offline: Vec<Selector>,
+    /// The services that matter. With none, all online work does.
+    pub online: Vec<Target>,
     /// The offline roots that were given with `--offline`.
     #[serde(skip)]
     pub flags: Vec<PathPattern>,
@@ -90,25 +94,30 @@ fn with_implied_slices(parts: &[&str]) -> Vec<String> {
     path
 }
 
+impl PathPattern {
+    fn parse(text: &str) -> Result<Self, String> {
+        let path = Path::new(text.trim());
+        let path = path.strip_prefix("/sys/fs/cgroup").unwrap_or(path).to_string_lossy();
+        let parts: Vec<_> = path.split('/').filter(|part| !matches!(*part, "" | ".")).collect();
+        if parts.contains(&"..") {
+            return Err(format!("{text:?} must lie below the cgroup root, without `..`"));
+        }
+        Ok(Self { written: patterns(&parts)?, in_full: patterns(&with_implied_slices(&parts))? })
+    }
+}
+
+/// Reads the path of offline work.
 impl FromStr for PathPattern {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let path = Path::new(text.trim());
-        let path = path.strip_prefix("/sys/fs/cgroup").unwrap_or(path).to_string_lossy();
-        let parts: Vec<_> = path.split('/').filter(|part| !matches!(*part, "" | ".")).collect();
-        match parts[..] {
-            [] => Err("the cgroup root holds everything, and cannot be offline".into()),
-            [SYSTEM_SLICE] => {
+        let pattern = Self::parse(text)?;
+        match joined(&pattern.written).as_str() {
+            "" => Err("the cgroup root holds everything, and cannot be offline".into()),
+            SYSTEM_SLICE => {
                 Err(format!("{SYSTEM_SLICE} holds the system's services, and cannot be offline"))
             }
-            _ if parts.contains(&"..") => {
-                Err(format!("{text:?} must lie below the cgroup root, without `..`"))
-            }
-            _ => Ok(Self {
-                written: patterns(&parts)?,
-                in_full: patterns(&with_implied_slices(&parts))?,
-            }),
+            _ => Ok(pattern),
         }
     }
 }
@@ -155,7 +164,8 @@ impl FromStr for UnitPattern {
     }
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(try_from = "TargetKeys")]
 pub enum Target {
     /// Each child of this cgroup is a workload.
     ChildrenOf(PathPattern),
@@ -165,7 +175,41 @@ pub enum Target {
     Unit(UnitPattern),
 }
 
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct TargetKeys {
+    #[serde(deserialize_with = "any_path")]
+    children_of: Option<PathPattern>,
+    #[serde(deserialize_with = "any_path")]
+    cgroup: Option<PathPattern>,
+    #[serde(deserialize_with = "parsed_some")]
+    unit: Option<UnitPattern>,
+}
+
+/// Reads a path that need not be fit to be offline, so that it may be `system.slice`.
+fn any_path<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<PathPattern>, D::Error> {
+    PathPattern::parse(&String::deserialize(deserializer)?).map(Some).map_err(D::Error::custom)
+}
+
+impl TryFrom<TargetKeys> for Target {
+    type Error = &'static str;
+
+    fn try_from(keys: TargetKeys) -> Result<Self, Self::Error> {
+        match (keys.children_of, keys.cgroup, keys.unit) {
+            (Some(root), None, None) => Ok(Self::ChildrenOf(root)),
+            (None, Some(path), None) => Ok(Self::Cgroup(path)),
+            (None, None, Some(unit)) => Ok(Self::Unit(unit)),
+            _ => Err("an entry needs exactly one of `children_of`, `cgroup` and `unit`"),
+        }
+    }
+}
+
 impl Target {
+    /// Whether the target names `path`, or a cgroup above it.
+    pub(crate) fn includes(&self, path: &Path) -> bool {
+        path.ancestors().any(|above| self.names(above) || (above != path && self.is_root(above)))
+    }
+
     /// Whether the target names `path` itself as a workload.
     pub fn names(&self, path: &Path) -> bool {
         match self {
@@ -236,13 +280,18 @@ impl TryFrom<Entry> for Selector {
     type Error = &'static str;
 
     fn try_from(entry: Entry) -> Result<Self, Self::Error> {
-        let target = match (entry.children_of, entry.cgroup, entry.unit) {
-            (Some(root), None, None) => Target::ChildrenOf(root),
-            (None, Some(path), None) => Target::Cgroup(path),
-            (None, None, Some(unit)) => Target::Unit(unit),
-            _ => return Err("an entry needs exactly one of `children_of`, `cgroup` and `unit`"),
-        };
-        let Entry { priority, queue, job, protected, never_hold, never_kill, .. } = entry;
+        let Entry {
+            children_of,
+            cgroup,
+            unit,
+            priority,
+            queue,
+            job,
+            protected,
+            never_hold,
+            never_kill,
+        } = entry;
+        let target = TargetKeys { children_of, cgroup, unit }.try_into()?;
         let traits = OfflinePolicy { priority, queue, job, protected, never_hold, never_kill };
         Ok(Self { target, traits: Arc::new(traits) })
     }

@@ -30,6 +30,9 @@ pub struct Settings {
     /// How long the victim of a memory eviction stays held while the plug-in is told.
     #[serde(deserialize_with = "parsed")]
     pub patience: Span,
+    /// The longest that a container stays parked.
+    #[serde(deserialize_with = "parsed")]
+    pub max_park: Span,
     /// The time between polls of the NodeManager.
     #[serde(deserialize_with = "parsed")]
     pub poll: Span,
@@ -55,6 +58,7 @@ impl Default for Settings {
             plugin: true,
             plugin_socket: "/run/hadoop-yarn/levee.sock".into(),
             patience: Span::secs(1),
+            max_park: Span::secs(60),
             poll: Span::secs(5),
             cache_for: Span::secs(600),
             minimum_memory: None,

@@ -4,6 +4,7 @@ use std::fmt::{self, Display};
 
 use levee_policies::eviction::{Budget, History};
 use levee_policies::memory::drop_off::Outlook;
+use levee_policies::memory::parking::Reason;
 use levee_policies::snapshot::Pool;
 use levee_policies::units::{Bytes, CgroupId, Name};
 use serde::{Deserialize, Serialize};
@@ -58,6 +59,12 @@ pub struct Report {
     /// The runs that are kept frozen because their job keeps causing a shortage.
     #[serde(default)]
     pub backing_off: Vec<BackingOff>,
+    /// The jobs that are frozen until there is room for them, the longest waiting first.
+    #[serde(default)]
+    pub parked: Vec<ParkedJob>,
+    /// The page cache that has been reclaimed from offline work since the agent started.
+    #[serde(default)]
+    pub reclaimed_cache_bytes: Bytes,
     #[serde(skip)]
     pub free: Bytes,
     /// The victims that have yet to exit. `dying` lists those among them that have been killed.
@@ -108,4 +115,13 @@ impl Display for BackingOff {
             None => write!(f, "for {:.1} s more", self.seconds_left.unwrap_or_default()),
         }
     }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ParkedJob {
+    pub workload: Name,
+    pub reason: Reason,
+    pub waited_seconds: f64,
+    /// The memory that the job is expected to take once it runs again.
+    pub needs_bytes: Bytes,
 }

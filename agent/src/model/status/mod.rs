@@ -20,7 +20,7 @@ use crate::model::audit::Record;
 use crate::model::scope::Allowance;
 
 pub(crate) use memory::NODE_POOL;
-pub use memory::{BackingOff, PoolStatus, Report, Worst};
+pub use memory::{BackingOff, ParkedJob, PoolStatus, Report, Worst};
 pub use probes::{Mechanism, Probe, ProbeCost, ProbeState};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -109,6 +109,9 @@ pub struct Totals {
     pub offline_workloads: u64,
     /// The number of throttles that began, by kind.
     pub throttles: BTreeMap<String, u64>,
+    /// The number of times that a job has been parked.
+    #[serde(default)]
+    pub parks: u64,
     /// The number of rounds of the control loop.
     pub ticks: u64,
     pub drop_offs: u64,

@@ -128,7 +128,12 @@ impl Walk<'_> {
             let is_workload = !is_root && self.declares(|target| target.names(path));
             let leads_on = is_slice_path(path)
                 || self.claimed.iter().any(|it| it.starts_with(path))
-                || self.rules.declared().iter().any(|target| target.could_name_below(path));
+                || self.rules.declared().iter().any(|target| target.could_name_below(path))
+                || self
+                    .rules
+                    .services
+                    .iter()
+                    .any(|target| target.could_name_below(path) || target.is_root(path));
             if is_root && self.may_be_offline(&child) {
                 self.offline_root(child);
             } else if is_workload && self.may_be_offline(&child) {
@@ -210,7 +215,29 @@ impl Walk<'_> {
         }
     }
 
+    fn name_services(&mut self) {
+        for target in &self.rules.services {
+            let members = self.survey.members.iter();
+            let (online, offline): (Vec<_>, Vec<_>) = members
+                .filter(|member| target.includes(member.cgroup.path()))
+                .partition(|member| member.workload.offline.is_none());
+            let named = self.survey.named_services.get_or_insert_default();
+            named.extend(online.iter().map(|member| member.workload.id));
+            if online.is_empty() {
+                let why = if offline.is_empty() {
+                    "nothing at present"
+                } else {
+                    "only offline work, which stays offline"
+                };
+                self.survey
+                    .warnings
+                    .push(format!("[[host.online]] names {target}, which matches {why}"));
+            }
+        }
+    }
+
     fn finish(mut self) -> Survey {
+        self.name_services();
         for (target, matched) in self.rules.declared().iter().zip(&self.matched) {
             if !matched && !self.rules.is_default() {
                 let hint = mistakes::near_miss(target, &self.survey).unwrap_or_default();

@@ -20,6 +20,8 @@ pub struct Rules {
     is_from_flags: bool,
     /// The selectors that give offline workloads their policy.
     described: Vec<Selector>,
+    /// The targets that name the services that matter.
+    pub(super) services: Vec<Target>,
 }
 
 impl Rules {
@@ -39,6 +41,7 @@ impl Rules {
             is_default,
             is_from_flags: !settings.flags.is_empty(),
             described: settings.offline.clone(),
+            services: settings.online.clone(),
         }
     }
 

@@ -185,6 +185,10 @@ impl Platform for Kubernetes {
         serde_json::to_value(self.surveyor.pod(workload)?).ok()
     }
 
+    fn longest_park(&self) -> Duration {
+        self.shared.settings.borrow().0.max_park.0
+    }
+
     fn is_paused(&self) -> bool {
         self.shared.known.borrow().is_paused() == Ok(true)
     }

@@ -69,6 +69,10 @@ impl Surveyor {
             ));
             self.pods.insert(cgroup.id(), pod);
         }
+        let is_named =
+            |pod: &Pod| settings.online.iter().any(|named| named.0.matches(pod, &pod.marks));
+        let named = self.pods.iter().filter(|(_, pod)| is_named(pod)).map(|(id, _)| *id);
+        survey.named_services = (!settings.online.is_empty()).then(|| named.collect());
         self.add_thresholds(root, known, settings, &mut survey);
 
         let capacity = &settings.capacity;

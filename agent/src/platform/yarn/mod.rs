@@ -162,6 +162,10 @@ impl Platform for Yarn {
         self.sets_capacity = config.capacity.mode == Mode::Enforce;
     }
 
+    fn longest_park(&self) -> std::time::Duration {
+        self.shared.settings.max_park.0
+    }
+
     fn survey(&mut self, root: &Arc<Cgroup>, _claimed: &[PathBuf]) -> Survey {
         let Shared { settings, known, seen, troubles, .. } = &*self.shared;
         let heard = (&*known.borrow(), &*seen.borrow());

@@ -59,7 +59,6 @@ impl Start {
 /// Each line of a recording after the first two.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-#[expect(clippy::large_enum_variant, reason = "nearly all entries are of the two large kinds")]
 pub enum Entry {
     Pass(Pass),
     Tick(Tick),

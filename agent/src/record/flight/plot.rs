@@ -1,25 +1,15 @@
 //! The charts of an incident's page.
 
 use std::collections::BTreeMap;
-use std::ops::Range;
 
-use anyhow::Result;
 use levee_policies::interval::Interval;
 use levee_policies::units::{Bytes, Name};
-use plotters::prelude::*;
+use plotters::style::RGBColor;
 
 use super::Recording;
 use crate::model::rates::{Rates, Signal};
+use crate::record::html::{COLOURS, Plot, Points};
 
-/// The line colours, which colour-blind readers can tell apart. A chart has at most this many lines.
-const COLOURS: [RGBColor; 6] = [
-    RGBColor(0, 114, 178),
-    RGBColor(230, 159, 0),
-    RGBColor(0, 158, 115),
-    RGBColor(204, 121, 167),
-    RGBColor(86, 180, 233),
-    RGBColor(90, 90, 90),
-];
 const MIB: f64 = Bytes::mib(1).0 as f64;
 /// The signals that are charted, each with its title and the divisor that converts it to the chart's unit.
 const SIGNALS: [(Signal, &str, f64); 6] = [
@@ -30,13 +20,6 @@ const SIGNALS: [(Signal, &str, f64); 6] = [
     (Signal::Disk, "Disk IO, MiB a second", MIB),
     (Signal::Latency, "Disk latency, ms", 0.001),
 ];
-
-type Points = Vec<(f64, f64)>;
-
-pub struct Plot {
-    pub title: &'static str,
-    pub lines: Vec<(Name, RGBColor, Points)>,
-}
 
 /// Returns the charts of a recording, leaving out those that have nothing to show.
 pub fn plots(recording: &Recording) -> Vec<Plot> {
@@ -59,7 +42,12 @@ pub fn plots(recording: &Recording) -> Vec<Plot> {
             }
         }
     }
-    let named: Vec<_> = recording.records().filter_map(|(_, it)| it.workload.as_ref()).collect();
+    // A chart has room for few lines. Whoever grew comes first, and then those that were acted on.
+    let records = || recording.records().map(|(_, record)| record);
+    let growers =
+        Vec::from_iter(records().filter_map(|record| Some(&record.figures.grower.as_ref()?.name)));
+    let named = Vec::from_iter(records().filter_map(|record| record.workload.as_ref()));
+    let interest = |name: &Name| (growers.contains(&name), named.contains(&name));
     let mut colours = BTreeMap::new();
     let plot = |(title, mut lines): (_, BTreeMap<Name, Points>)| {
         // No real figure is near this bound, and drawing a chart of a larger one would never finish.
@@ -68,8 +56,7 @@ pub fn plots(recording: &Recording) -> Vec<Plot> {
         let mut lines: Vec<_> =
             lines.into_iter().filter(|(_, points)| peak(points) > 0.0).collect();
         lines.sort_by(|a, b| {
-            (named.contains(&&b.0).cmp(&named.contains(&&a.0)))
-                .then(peak(&b.1).total_cmp(&peak(&a.1)))
+            interest(&b.0).cmp(&interest(&a.0)).then(peak(&b.1).total_cmp(&peak(&a.1)))
         });
         lines.truncate(COLOURS.len());
         lines.iter_mut().for_each(|(_, points)| points.sort_by(|a, b| a.0.total_cmp(&b.0)));
@@ -98,45 +85,4 @@ fn paint(
         (name, colour, points)
     };
     lines.into_iter().map(colour).collect()
-}
-
-impl Plot {
-    fn points(&self) -> impl Iterator<Item = &(f64, f64)> {
-        self.lines.iter().flat_map(|(.., points)| points)
-    }
-
-    /// Returns the range of seconds that covers all of `plots`.
-    pub fn span(plots: &[Self]) -> Range<f64> {
-        let times = || plots.iter().flat_map(Self::points).map(|it| it.0);
-        times().fold(-1.0, f64::min)..times().fold(1.0, f64::max)
-    }
-
-    /// Draws the chart, with a vertical line at each of `marks`. The SVG has no text other than numbers.
-    pub fn svg(&self, span: Range<f64>, marks: &[f64]) -> Result<String> {
-        let values = || self.points().map(|it| it.1);
-        let (least, most) = (values().fold(0.0, f64::min), values().fold(0.0, f64::max));
-        let (bottom, top) = (least - (most - least) * 0.04, most + (most - least) * 0.08);
-        let mut svg = String::new();
-        let area = SVGBackend::with_string(&mut svg, (900, 220)).into_drawing_area();
-        let mut chart = ChartBuilder::on(&area)
-            .margin(8)
-            .margin_right(24)
-            .x_label_area_size(24)
-            .y_label_area_size(64)
-            .build_cartesian_2d(span, bottom..top)?;
-        let mut mesh = chart.configure_mesh();
-        mesh.max_light_lines(0).y_labels(6).label_style(("sans-serif", 16));
-        mesh.x_label_formatter(&|it| format!("{it:+.1} s")).draw()?;
-        let rule = |at: &f64| {
-            PathElement::new([(*at, bottom), (*at, top)], RGBColor(213, 40, 0).stroke_width(2))
-        };
-        chart.draw_series(marks.iter().map(rule))?;
-        for (_, colour, points) in &self.lines {
-            let line = LineSeries::new(points.iter().copied(), colour.filled().stroke_width(2));
-            chart.draw_series(line.point_size(if points.len() < 8 { 4 } else { 0 }))?;
-        }
-        area.present()?;
-        drop((chart, area));
-        Ok(svg)
-    }
 }

@@ -107,6 +107,9 @@ fn actions(page: &mut Page<'_>, Status { totals, memory, taints, eviction_budget
     page.single(Counter, "holds", "Times that a workload was frozen, or a process stopped, at a memory line.", whole(memory.holds_total))?;
     page.single(Gauge, "held_processes", "Processes that are held.", whole(memory.held_processes))?;
     page.single(Gauge, "backing_off_workloads", "Workloads that are kept frozen because their job keeps causing a shortage.", whole(memory.backing_off.len()))?;
+    page.single(Counter, "parks", "Times that a job was parked.", whole(totals.parks))?;
+    page.single(Gauge, "parked_workloads", "Workloads that are frozen until there is room for them.", whole(memory.parked.len()))?;
+    page.single(Counter, "reclaimed_cache_bytes", "Page cache that was reclaimed from offline work to keep memory free.", bytes(memory.reclaimed_cache_bytes))?;
     page.single(Gauge, "stuck_victims", "Victims that have outlived their deadline.", whole(memory.stuck_victims))?;
     page.single(Counter, "drop_offs", "DropOffs that began.", whole(totals.drop_offs))?;
     page.single(Counter, "kernel_oom_kills", "Processes that the kernel's OOM killer killed.", whole(totals.kernel_oom_kills))?;

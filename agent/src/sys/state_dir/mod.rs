@@ -68,6 +68,16 @@ impl StateDir {
         self.durable.join("audit.jsonl")
     }
 
+    /// Returns the path of the finished periods that `levee report` sums up.
+    pub fn usage_log(&self) -> PathBuf {
+        self.durable.join("usage.jsonl")
+    }
+
+    /// Returns the path of the period that has yet to be added to [`Self::usage_log`].
+    pub fn current_usage(&self) -> PathBuf {
+        self.runtime.join("usage.json")
+    }
+
     pub fn recordings(&self) -> PathBuf {
         self.durable.join("recordings")
     }

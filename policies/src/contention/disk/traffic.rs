@@ -54,6 +54,7 @@ pub struct Traffic<'a> {
     pub busy: Percent,
     /// All of the disk's IO, including what belongs to no workload, such as a filesystem's journal.
     pub total: Flow,
+    /// The streams of the online workloads that matter.
     pub online: Vec<Stream<'a>>,
     pub offline: Vec<Stream<'a>>,
 }
@@ -79,9 +80,11 @@ impl<'a> Traffic<'a> {
                 let stream = Stream { sample, direction, flow, latency: done.mean_latency() };
                 let traffic = disks.entry(disk.device.as_str()).or_default();
                 match sample.workload.offline {
-                    None => traffic.online.push(stream),
+                    None if interval.after.is_service(&sample.workload) => {
+                        traffic.online.push(stream)
+                    }
                     Some(_) if sample.populated => traffic.offline.push(stream),
-                    Some(_) => {}
+                    _ => {}
                 }
             }
         }

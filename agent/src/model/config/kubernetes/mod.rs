@@ -9,7 +9,7 @@ use levee_policies::settings::{Conflict, one_of, parsed, parsed_some};
 use levee_policies::units::{Bytes, Span};
 use serde::Deserialize;
 
-use self::selector::{Marker, Selector, Word};
+use self::selector::{Marker, Selector, ServiceSelector, Word};
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -19,6 +19,8 @@ pub struct Settings {
     pub offline: Vec<Selector>,
     /// Selectors that only set the policy of the offline pods that they match.
     pub treat: Vec<Selector>,
+    /// Selectors that name the online pods that matter.
+    pub online: Vec<ServiceSelector>,
     /// The labels and annotations of other systems that also mark a pod as offline.
     pub markers: Vec<Word<Marker>>,
     /// The only namespaces in which pods can be offline. An empty list allows all namespaces.
@@ -29,6 +31,9 @@ pub struct Settings {
     /// How long the victim of a memory eviction stays held while the API server is told.
     #[serde(deserialize_with = "parsed")]
     pub eviction_deadline: Span,
+    /// The longest that a pod stays parked.
+    #[serde(deserialize_with = "parsed")]
+    pub max_park: Span,
     /// The longest random delay before the Node object is updated.
     #[serde(deserialize_with = "parsed")]
     pub jitter: Span,
@@ -47,6 +52,8 @@ impl Default for Settings {
             enabled: false,
             offline: Vec::new(),
             treat: Vec::new(),
+            online: Vec::new(),
+            max_park: Span::secs(20),
             markers: Vec::new(),
             namespaces: Vec::new(),
             allow: Allow::default(),

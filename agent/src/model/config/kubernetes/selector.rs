@@ -148,6 +148,38 @@ impl TryFrom<Entry> for Selector {
     }
 }
 
+/// One `[[kubernetes.online]]` entry, which has only the tests of a [`Selector`].
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(try_from = "Tests")]
+pub struct ServiceSelector(pub Selector);
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Tests {
+    labels: BTreeMap<String, String>,
+    annotations: BTreeMap<String, String>,
+    namespaces: Vec<String>,
+    priority_classes: Vec<String>,
+    qos_classes: Vec<Word<Qos>>,
+}
+
+impl TryFrom<Tests> for ServiceSelector {
+    type Error = &'static str;
+
+    fn try_from(tests: Tests) -> Result<Self, Self::Error> {
+        let Tests { labels, annotations, namespaces, priority_classes, qos_classes } = tests;
+        let entry = Entry {
+            labels,
+            annotations,
+            namespaces,
+            priority_classes,
+            qos_classes,
+            ..Entry::default()
+        };
+        entry.try_into().map(Self)
+    }
+}
+
 impl Display for Selector {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Entry { labels, annotations, namespaces, priority_classes, qos_classes, .. } = &self.0;
