@@ -15,6 +15,8 @@ const FILE_MARKER: &str = "LEVEE-FILE ";
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
 pub enum Benchmark {
+    /// Batch work done beside Redis on a full node, against fixed cgroup limits and earlyoom
+    Node,
     /// How far runaways get past the line, beside earlyoom, oomd and systemd-oomd
     Overshoot,
     /// The smallest reserve that keeps a service from harm, beside the same
@@ -52,6 +54,7 @@ pub fn run(benchmarks: &[Benchmark]) -> Result<()> {
 fn one(benchmark: Benchmark) -> Result<()> {
     let name = format!("{benchmark:?}").to_lowercase();
     match benchmark {
+        Benchmark::Node => show_with_memory(4, System::BUSY, Boot::BARE, "bench-node"),
         Benchmark::Overshoot | Benchmark::Reserve | Benchmark::Cost => {
             show(System::PEERS, Boot::SYSTEMD, &format!("bench-peers {name}"))
         }
@@ -71,9 +74,15 @@ fn one(benchmark: Benchmark) -> Result<()> {
 
 /// Runs one of the `tests` package's programs in a guest, with its output on the terminal.
 fn show(system: System, boot: Boot<'_>, command: &str) -> Result<()> {
+    show_with_memory(2, system, boot, command)
+}
+
+fn show_with_memory(gibibytes: u32, system: System, boot: Boot<'_>, command: &str) -> Result<()> {
     setup::ensure(&[Need::Build, Need::Guests])?;
     let programs = build::for_benchmarks()?;
-    Guest::prepare(system)?.with(&programs)?.show(boot, &Job::program(command), relay)
+    let mut guest = Guest::prepare(system)?;
+    guest.memory_gib = gibibytes;
+    guest.with(&programs)?.show(boot, &Job::program(command), relay)
 }
 
 fn native() -> Result<()> {

@@ -1,5 +1,5 @@
 //! `cargo xtask bench disk`, `cpu` and `cache`: a service undisturbed, beside batch work, and
-//! beside the same work with Levee's defaults. Each also scores what the batch work kept.
+//! beside the same work under fixed cgroup settings and under Levee's defaults. Each also scores what the batch work kept.
 
 use std::path::Path;
 use std::thread::sleep;
@@ -7,22 +7,27 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
 use levee_tests::{
-    Load, Node, SLOW_DISK, SLOW_IOPS, Samples, Scorecard, Task, Workload, as_mib, mib, table,
-    wait_until,
+    Load, Node, SLOW_DISK, SLOW_IOPS, Samples, Scorecard, Task, Workload, as_mib, kernel, mib,
+    table, wait_until,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Run {
     Undisturbed,
     Unguarded,
+    Fixed,
     Guarded,
 }
 
 impl Run {
-    const ALL: [Self; 3] = [Self::Undisturbed, Self::Unguarded, Self::Guarded];
+    const ALL: [Self; 4] = [Self::Undisturbed, Self::Unguarded, Self::Fixed, Self::Guarded];
 
-    fn node(self) -> Result<Node> {
+    /// `fixed` is a file of the batch work's cgroup, and what the fixed run writes to it.
+    fn node(self, (file, value): (&str, &str)) -> Result<Node> {
         let node = Node::new()?.quiet();
+        if self == Self::Fixed {
+            kernel::write(kernel::cgroup("batch").join(file), value)?;
+        }
         if self == Self::Guarded { node.guard("") } else { Ok(node) }
     }
 }
@@ -31,22 +36,23 @@ impl Run {
 fn compare<const N: usize>(
     names: [&str; N],
     repeats: usize,
+    fixed: (&str, &str),
     measure: impl Fn(&Node, Run) -> Result<[f64; N]>,
-) -> Result<[[f64; N]; 3]> {
+) -> Result<[[f64; N]; 4]> {
     let mut samples = Run::ALL.map(|_| names.map(|_| Samples::default()));
     for _ in 0..repeats {
         for (run, samples) in Run::ALL.into_iter().zip(&mut samples) {
-            let figures = measure(&run.node()?, run)?;
+            let figures = measure(&run.node(fixed)?, run)?;
             println!("{run:?}: {figures:.2?}");
             samples.iter_mut().zip(figures).for_each(|(samples, figure)| samples.add(figure));
         }
     }
     let medians = samples.map(|figures| figures.map(|it| it.median()));
     let row = |(index, name): (usize, &str)| {
-        let [a, b, c] = medians.map(|figures| format!("{:.2}", figures[index]));
-        [name.into(), a, b, c]
+        let [a, b, c, d] = medians.map(|figures| format!("{:.2}", figures[index]));
+        [name.into(), a, b, c, d]
     };
-    let header = [&format!("Median of {repeats}"), "Undisturbed", "Unguarded", "Guarded"];
+    let header = [&format!("Median of {repeats}"), "Undisturbed", "Unguarded", "Fixed", "Guarded"];
     println!("\n{}", table(header, names.into_iter().enumerate().map(row).collect()));
     Ok(medians)
 }
@@ -66,7 +72,9 @@ fn main() -> Result<()> {
 fn disk(card: &mut Scorecard) -> Result<()> {
     const SECONDS: u64 = 30;
     let names = ["Service p99, ms", "Service IOPS", "Flood IOPS"];
-    let [quiet, unguarded, guarded] = compare(names, 3, |node, run| {
+    // The disk's speed is known exactly here, so the limit can leave the service just twice what it needs.
+    let limit = format!("{} riops={}", kernel::read("/sys/block/vdb/dev")?, SLOW_IOPS - 100.0);
+    let [quiet, unguarded, fixed, guarded] = compare(names, 3, ("io.max", &limit), |node, run| {
         let service = node.disk_service(SLOW_DISK)?;
         sleep(Duration::from_secs(3));
         let flood = node.idle("batch/flood")?;
@@ -85,6 +93,7 @@ fn disk(card: &mut Scorecard) -> Result<()> {
         Ok([p99 as f64 / 1e3, rounds as f64 / SECONDS as f64, iops / SECONDS as f64])
     })?;
     card.note("Unguarded p99, against undisturbed", unguarded[0] / quiet[0], "times");
+    card.note("p99 under a fixed io.max, against undisturbed", fixed[0] / quiet[0], "times");
     card.at_most("Guarded p99, from 10 s into the flood", guarded[0] / quiet[0], 3.0, "times");
     card.at_least(
         "Spare IOPS that the flood keeps",
@@ -105,7 +114,7 @@ fn cpu(card: &mut Scorecard) -> Result<()> {
         (service.run(Load::Latency(0.5))? as u64).div_ceil(3000)
     };
     let names = ["Service rounds a second", "Service cores", "Spinners' cores"];
-    let [quiet, unguarded, guarded] = compare(names, 5, |node, run| {
+    let [quiet, unguarded, fixed, guarded] = compare(names, 5, ("cpu.idle", "1"), |node, run| {
         let spinners = if run == Run::Undisturbed { 0 } else { 8 };
         let job = node.after("batch/spinners", Load::spinners(spinners))?;
         let service = node.after("service", Load::Repeat(Task::Compute, 2, rest))?;
@@ -120,6 +129,7 @@ fn cpu(card: &mut Scorecard) -> Result<()> {
         Ok([0, 1, 2].map(|index| (after[index] - before[index]) as f64 / elapsed))
     })?;
     card.note("Unguarded throughput, against undisturbed", 100.0 * unguarded[0] / quiet[0], "%");
+    card.note("Throughput under a fixed cpu.idle", 100.0 * fixed[0] / quiet[0], "%");
     // An emulated core's speed varies by a quarter, and the time that it gives does not.
     card.at_least("Guarded CPU time", 100.0 * guarded[1] / quiet[1], 95.0, "%");
     card.at_least("Guarded throughput", 100.0 * guarded[0] / quiet[0], 95.0, "%");
@@ -136,7 +146,7 @@ fn cache(card: &mut Scorecard) -> Result<()> {
     const HOT: i64 = 600;
     const STREAM: i64 = mib(6144);
     let names = ["Service refaults, MiB", "Reader MiB/s"];
-    let [_, unguarded, guarded] = compare(names, 3, |node, run| {
+    let [_, unguarded, _, guarded] = compare(names, 3, ("memory.high", "200M"), |node, run| {
         let service = node.after("service", Load::bulk(mib(800)))?;
         let hot = node.sparse_file_named("hot", mib(HOT))?;
         service.run(Load::Read(hot.clone(), 2))?;

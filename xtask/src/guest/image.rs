@@ -75,6 +75,11 @@ impl System {
     };
     pub const PEERS: Self =
         Self { name: "peers", packages: "earlyoom,oomd,systemd-oomd", ..Self::HOST };
+    pub const BUSY: Self = Self {
+        name: "busy",
+        packages: "coreutils,earlyoom,python3-minimal,redis-server,xz-utils",
+        ..Self::HOST
+    };
     pub const OPERATED: Self = Self {
         name: "operated",
         packages: "bash,coreutils,dash,diffutils,dpkg,gzip,init-system-helpers,libc-bin,mount,ncurses-base,\
