@@ -111,6 +111,7 @@ fn a_job_is_paged_out_for_a_growing_service_and_goes_on_when_that_has_shrunk() -
     assert_eq!(service.figure("memory.swap.current", "")?, 0);
     service.run(Load::Free)?;
     wait_until("the job to be resumed", || Ok(job.is_running()))?;
+    assert_eq!(node.agent()?.records(&["park"])?.len(), 1, "it was resumed too soon");
     job.start(Load::Sweep)?;
     wait_until("its memory to be back", || Ok(job.usage()? > mib(490)))?;
     assert!(node.agent()?.victims()?.is_empty());
@@ -130,6 +131,32 @@ fn a_job_that_may_not_swap_is_evicted_and_no_other_is_frozen_for_nothing() -> Re
 
     job.wait_until_evicted()?;
     assert_eq!(node.agent()?.records(&["park"])?.len(), 1);
+    Ok(())
+}
+
+#[test]
+fn paging_to_zram_goes_on_only_for_a_job_whose_pages_compress() -> Result<()> {
+    for (load, compresses) in [(Load::resident(mib(250)), true), (Load::Noise(mib(250)), false)] {
+        let node = Node::new()?;
+        node.swap_to_zram()?;
+        let (job, service) = (node.after("batch/job", load)?, node.idle("service")?);
+        let node = node.with_headroom(mib(50))?.guard("")?;
+
+        for _ in 0..130 / 2 {
+            service.run(Load::resident(mib(2)))?;
+            sleep(Duration::from_millis(100));
+        }
+
+        if compresses {
+            wait_until_parked(&node, &job)?;
+        } else {
+            job.wait_until_evicted()?;
+            assert!(
+                text(&node.agent()?.wait_for_record("unpark")?["summary"])
+                    .contains("freed no memory")
+            );
+        }
+    }
     Ok(())
 }
 

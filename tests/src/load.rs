@@ -25,6 +25,8 @@ pub enum Load {
     /// Touches and frees this much, this many times.
     Churn(i64, u32),
     Free,
+    /// Frees only what the last load took.
+    FreeLast,
     /// Maps a file, and reads all of it in.
     Map(PathBuf),
     /// Locks all of its memory, which charges nothing.

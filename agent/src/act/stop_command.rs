@@ -23,6 +23,9 @@ impl StopCommand {
     /// Starts the command. `words` are the program and its arguments, and are not passed to a shell.
     pub fn start(&mut self, words: &[String]) -> io::Result<()> {
         self.gate.ensure_open()?;
+        if self.running.is_some() {
+            return Err(io::Error::other("it is still running from an earlier drain"));
+        }
         let Some((program, arguments)) = words.split_first() else { return Ok(()) };
         let mut command = Command::new(program);
         let child =

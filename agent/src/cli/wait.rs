@@ -108,7 +108,9 @@ pub fn await_admission(dir: &StateDir, request: &Request, patience: Duration) ->
         }
         has_been_answered = true;
         if !std::mem::replace(&mut has_explained, true) {
-            eprintln!("levee: waiting, as {reason}");
+            // One write, since many waiting jobs may share a terminal.
+            let line = format!("levee: waiting, as {reason}\n");
+            eprint!("{line}");
         }
         sleep(if ahead < FIRST_FEW { ASK_EVERY } else { 5 * ASK_EVERY });
     }

@@ -87,11 +87,7 @@ impl Observer {
             ..self.sampler.take(roster, &self.probes, totals, &vmstat, &self.snapshot)
         });
         let previous = std::mem::replace(&mut self.snapshot, snapshot);
-        let pinned = match &roster.scope {
-            Some(scope) => scope.cgroup.charged_usage().map(|usage| usage.total()),
-            None => snapshot::pinned(&vmstat),
-        };
-        if let Some(pinned) = pinned {
+        if let Some(pinned) = snapshot::pinned(roster, &vmstat) {
             self.growth.note(&self.snapshot, pinned);
         }
         let mut oom_kills = None;

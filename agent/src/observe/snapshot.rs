@@ -23,8 +23,8 @@ use crate::observe::probes::{Probes, Totals};
 
 /// Each cgroup is read in full once in this many ticks, since reclaim and other programs change it too.
 const REFRESH_EVERY: u64 = 60;
-/// All cgroups are read in full once the node's count of locked pages has changed by more than this.
-const LOCKED_PAGES: u64 = 1024;
+/// All cgroups are read in full once more pages than this have been locked, unlocked or swapped out.
+const UNSEEN_PAGES: u64 = 1024;
 /// A workload that an IO limit holds back still finishes some IO within this time.
 const IO_PAUSE: Duration = Duration::from_secs(30);
 /// Cgroup files are kept open only if that leaves this many file descriptors spare for taking action.
@@ -33,8 +33,8 @@ const SPARE_FILES: usize = 8192;
 #[derive(Default)]
 pub struct Sampler {
     ticks: u64,
-    /// The node's locked pages when all workloads were last read.
-    locked: u64,
+    /// The node's locked pages, plus all that it had swapped out, when all workloads were last read.
+    unseen: u64,
     traces: FxHashMap<CgroupId, Trace>,
     pub stacks: Arc<Stacks>,
     /// The names of the block devices that existed when `stacks` was read.
@@ -86,11 +86,12 @@ impl Sampler {
             self.stacks = Arc::new(Stacks::of_this_host());
         }
         self.stacks.merge_devices(&mut devices);
-        // Locking cached files pins memory, with no charge and no change of any total.
-        let locked = keyed(vmstat, "nr_unevictable").unwrap_or(0);
-        let is_in_doubt = totals.is_incomplete || locked.abs_diff(self.locked) > LOCKED_PAGES;
+        // Locking cached files and swapping both change a workload that neither runs nor charges.
+        let counts = ["nr_unevictable", "pswpout", "zswpout"].map(|key| keyed(vmstat, key));
+        let unseen: u64 = counts.into_iter().flatten().sum();
+        let is_in_doubt = totals.is_incomplete || unseen.abs_diff(self.unseen) > UNSEEN_PAGES;
         if is_in_doubt {
-            self.locked = locked;
+            self.unseen = unseen;
         }
         let needed = (3 * roster.members.len() + SPARE_FILES) as u64;
         let keeps_files = getrlimit(Resource::RLIMIT_NOFILE).is_ok_and(|(most, _)| most >= needed);
@@ -182,8 +183,11 @@ pub fn allocation_stalls(vmstat: &str) -> u64 {
     stalls.filter_map(|line| line.rsplit(' ').next()?.parse::<u64>().ok()).sum()
 }
 
-/// The host's anonymous, shared and unevictable pages, and its unreclaimable slab.
-pub fn pinned(vmstat: &str) -> Option<Bytes> {
+/// The node's anonymous, shared and unevictable pages, and its unreclaimable slab.
+pub fn pinned(roster: &Roster, vmstat: &str) -> Option<Bytes> {
+    if let Some(scope) = &roster.scope {
+        return scope.cgroup.charged_usage().map(|usage| usage.total());
+    }
     let kinds = ["nr_active_anon", "nr_inactive_anon", "nr_unevictable", "nr_slab_unreclaimable"];
     let pages: u64 = kinds.into_iter().map(|kind| keyed(vmstat, kind)).sum::<Option<_>>()?;
     Some(Bytes(pages * procfs::page_size()))

@@ -161,7 +161,7 @@ impl Queue {
         let online = snapshot.workloads.iter().filter(|sample| sample.workload.offline.is_none());
         let growth = self.online_trend.step(Headroom::ZERO - online.filter_map(used).sum(), now);
         // Where jobs often finish, starting fewer new ones makes room as fast as they give it back.
-        let unaided = (2 * turnover.longest_gap(now)).min(TREND_HORIZON);
+        let unaided = turnover.longest_gap(now).mul_f64(1.5).min(TREND_HORIZON);
         self.kept_for_online = growth.times(unaided.as_secs_f64())
             + (growth - turnover.rate(now)).times((TREND_HORIZON - unaided).as_secs_f64());
         self.waiters.retain(|waiter| {
@@ -183,6 +183,16 @@ impl Queue {
             }
             goes_on
         });
+    }
+
+    /// Measures the jobs that have only just been admitted and have yet to reach their size.
+    pub fn remeasure(&mut self, usage_of: impl Fn(&Path) -> Option<Bytes>, now: Moment) {
+        let is_growing = |grant: &&mut Grant| {
+            now.since(grant.granted_at) < GUESS_LASTS && grant.used < Some(grant.memory.times(0.9))
+        };
+        for grant in self.grants.iter_mut().filter(is_growing) {
+            grant.used = usage_of(&grant.request.cgroup).or(grant.used);
+        }
     }
 
     /// Answers a job, and either sets its memory aside or keeps its place. While the node

@@ -226,5 +226,5 @@ fn less_is_kept_for_a_growing_service_where_jobs_often_finish() {
         }
         node.room()
     };
-    assert_eq!((room_with(0), room_with(50)), (Bytes::mib(300), Bytes::mib(460)));
+    assert_eq!((room_with(0), room_with(50)), (Bytes::mib(300), Bytes::mib(470)));
 }

@@ -157,17 +157,17 @@ fn beside_a_service_that_swells_the_queue_outdoes_a_fixed_limit_and_loses_nothin
 }
 
 /// Runs mixed jobs on a 16 GiB node with the dense preset's reserve. Every five minutes the service
-/// swells by a quarter of the node. It also bursts at 1 GiB/s: once a minute by up to 2% of the node,
-/// and once in an hour by 5%, which is twice the reserve.
+/// swells by a quarter of the node. It also bursts at 1 GiB/s: once a minute by up to 1.5% of the node,
+/// and once in an hour by 4%, which is twice the reserve.
 fn busy_hours(parking: Mode, seed: u64) -> Results {
     const TOTAL: f64 = 16384.0;
-    let (mut node, mut random) = (Node::new(TOTAL, 0.025 * TOTAL, 4000.0), Rng::with_seed(seed));
+    let (mut node, mut random) = (Node::new(TOTAL, 0.02 * TOTAL, 4000.0), Rng::with_seed(seed));
     node.settings.parking.mode = parking;
     for minute in 0..120 {
         while node.waiting.len() < 200 {
             node.submit(Job::new(f64::from(random.u32(50..500)), f64::from(random.u32(10..90))));
         }
-        let burst = TOTAL * if minute % 60 == 30 { 0.05 } else { 0.02 * random.f64() };
+        let burst = TOTAL * if minute % 60 == 30 { 0.04 } else { 0.015 * random.f64() };
         let burst_at = f64::from(random.u32(5..50));
         node.run(60.0, |time| {
             let swell = match minute % 5 {

@@ -339,6 +339,10 @@ impl Node {
     }
 
     fn admit(&mut self) {
+        let job_in =
+            |cgroup: &Path| self.running.iter().find(|job| cgroup == job.id.to_string().as_str());
+        let now = self.now();
+        self.queue.remeasure(|cgroup| Some(bytes(job_in(cgroup)?.size)), now);
         let parked = self.parking.parked().iter().map(|job| job.needs).sum();
         let memory = admission::Memory {
             headroom: self.pool().headroom() - parked,

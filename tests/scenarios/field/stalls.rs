@@ -3,7 +3,8 @@
 use anyhow::Result;
 use levee_tests::{Load, Node, Task, Workload, kernel, mib};
 
-const CONFIG: &str = "cache.mode = 'off'\nmemory.stall = { above = '2%', lasting = '2s' }";
+/// Levee must leave the reader's cache to the kernel, or the node would not be reclaiming.
+const CONFIG: &str = "cache.mode = 'off'\nmemory.reclaim_cache = false\nmemory.stall = { above = '2%', lasting = '2s' }";
 
 /// Keeps the node reclaiming, as on any server with a full page cache, while a job grows.
 fn is_spared(node: &Node, stalling: &Workload) -> Result<()> {

@@ -104,7 +104,8 @@ fn protected_cache_returns_and_swap_on_a_disk_does_not() -> Result<()> {
     let node = Node::new()?;
     run("fallocate --length 256M /scratch/swap")?;
     node.swap_to("/scratch/swap")?;
-    let node = node.with_headroom(mib(150))?.guard("")?;
+    // Paging a job out would otherwise make any eviction unnecessary.
+    let node = node.with_headroom(mib(150))?.guard("memory.parking.mode = 'off'")?;
     kernel::write(node.cgroup("batch/swapped")?.join("memory.max"), mib(10))?;
     assert!(!is_chosen(&node, "swapped", &[Load::resident(SIZE)])?);
 

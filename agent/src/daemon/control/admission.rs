@@ -1,26 +1,33 @@
 //! Answering the jobs that ask to start.
 
 use std::collections::VecDeque;
+use std::fs;
 use std::path::Path;
+use std::time::Duration;
 
 use levee_policies::admission::{Answer, Memory, Queue, Summary};
 use levee_policies::settings::Mode;
 use levee_policies::taints::Taint;
-use levee_policies::units::{Moment, Name};
+use levee_policies::units::{Bytes, Moment, Name};
 
 use super::Control;
 use crate::model::admission::{Question, Reply};
-use crate::model::status::Report;
+use crate::model::roster::{Member, Roster};
+use crate::observe::snapshot;
 use crate::sys;
 
 /// A whole tier may be evicted at once, and each job's `levee exec --retry` then asks about its own.
 const MAX_EVICTED: usize = 4096;
+const REMEASURE_AFTER: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
 pub struct Admission {
     pub queue: Queue,
     /// The latest workloads that were really evicted, the newest last.
     evicted: VecDeque<(Name, Moment)>,
+    /// When the admitted jobs were last measured, and the node's unreclaimable memory then.
+    measured_at: Moment,
+    pinned: Option<Bytes>,
 }
 
 impl Admission {
@@ -36,27 +43,45 @@ impl Admission {
     }
 }
 
-/// Returns `None` while the node's memory cannot be read.
-fn memory(report: &Report) -> Option<Memory> {
-    let pools = || report.pools.iter().filter(|status| !status.is_threshold);
-    let node = report.node()?;
-    // Parked jobs come before new ones.
-    let parked = report.parked.iter().map(|job| job.needs_bytes).sum();
-    Some(Memory {
-        headroom: pools().map(|status| status.pool.headroom()).min()? - parked,
-        most: node.total_bytes - node.reserve_bytes,
-        is_short: report.is_short(),
-    })
+fn job_in<'a>(roster: &'a Roster, cgroup: &Path) -> Option<&'a Member> {
+    roster.offline().find(|member| cgroup.starts_with(member.cgroup.path()))
 }
 
 impl Control {
+    /// Returns `None` while the node's memory cannot be read.
+    fn memory(&self) -> Option<Memory> {
+        let (report, node) = (&self.report, self.report.node()?);
+        let pools = report.pools.iter().filter(|status| !status.is_threshold);
+        // What jobs have taken since the reflex's last pass is no longer set aside for them.
+        let taken_since =
+            self.admission.pinned.map_or(Bytes::ZERO, |pinned| pinned - report.pinned);
+        // Parked jobs come before new ones.
+        let parked = report.parked.iter().map(|job| job.needs_bytes).sum();
+        Some(Memory {
+            headroom: pools.map(|status| status.pool.headroom()).min()? - taken_since - parked,
+            most: node.total_bytes - node.reserve_bytes,
+            is_short: report.is_short(),
+        })
+    }
+
+    /// Measures the jobs that are still growing to their size. Until the next tick, their growth
+    /// would count both as used and as set aside.
+    fn remeasure_admitted_jobs(&mut self) {
+        let (admission, roster, now) = (&mut self.admission, &self.discovery.roster, sys::now());
+        admission
+            .queue
+            .remeasure(|cgroup| Some(job_in(roster, cgroup)?.cgroup.usage()?.total()), now);
+        let vmstat = (!admission.queue.is_idle()).then(|| fs::read_to_string("/proc/vmstat").ok());
+        admission.pinned = vmstat.flatten().and_then(|vmstat| snapshot::pinned(roster, &vmstat));
+        admission.measured_at = now;
+    }
+
     /// Tells the queue what the last tick has measured.
     pub(super) fn observe_admitted_jobs(&mut self) {
-        let Some(memory) = memory(&self.report) else { return };
+        let Some(memory) = self.memory() else { return };
         let (roster, snapshot) = (&self.discovery.roster, &self.observer.snapshot);
         let workload_in = |cgroup: &Path| {
-            let member =
-                roster.offline().find(|member| cgroup.starts_with(member.cgroup.path()))?;
+            let member = job_in(roster, cgroup)?;
             snapshot.workloads.iter().find(|sample| sample.workload.id == member.workload.id)
         };
         let is_running = |pid: u32| {
@@ -72,6 +97,7 @@ impl Control {
             is_running,
             sizes,
         );
+        self.remeasure_admitted_jobs();
         self.send_grants();
     }
 
@@ -82,7 +108,7 @@ impl Control {
     }
 
     pub(super) fn admission_summary(&self) -> Option<Summary> {
-        memory(&self.report).map(|memory| self.admission.queue.summary(memory, sys::now()))
+        self.memory().map(|memory| self.admission.queue.summary(memory, sys::now()))
     }
 
     pub(super) fn reply_to(&mut self, question: Question) -> Reply {
@@ -93,6 +119,10 @@ impl Control {
                 return Reply::WasEvicted(self.admission.was_evicted(&name, since));
             }
         };
+        if sys::now().since(self.admission.measured_at) >= REMEASURE_AFTER {
+            self.remeasure_admitted_jobs();
+        }
+        let memory = self.memory();
         let (checkpoint, queue) = (&self.records.store.checkpoint, &mut self.admission.queue);
         // LowResource goes by the last minutes, whereas the queue knows the room that there is now.
         let mut taints = checkpoint.taints.clone();
@@ -100,7 +130,7 @@ impl Control {
         let (pid, is_tainted) = (request.pid, !taints.is_empty());
         // A dry run, a pause and an observing memory rule all keep no job waiting for room.
         let enforces = self.configuration.rules.memory.mode == Mode::Enforce;
-        let answer = match memory(&self.report) {
+        let answer = match memory {
             Some(memory) if enforces => {
                 queue.ask(request, memory, is_tainted, &checkpoint.job_sizes, sys::now())
             }

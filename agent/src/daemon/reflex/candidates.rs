@@ -84,7 +84,9 @@ impl MemoryGuard {
         let id = member.workload.id;
         let probe = self.kernel.as_ref().filter(|_| !self.uncounted_charges.lasts(now));
         let counters = probe.map(|it| it.counters.get(&id.0, 0).unwrap_or_default());
-        let recalled = counters.and_then(|it| self.usage_cache.cached_size(id, Bytes(it.charged)));
+        // A parked job shrinks with no charge as it is paged out.
+        let recalled = (counters.filter(|_| !self.freezer.is_kept_frozen(id)))
+            .and_then(|it| self.usage_cache.cached_size(id, Bytes(it.charged)));
         let (usage, swapped) = match recalled {
             Some(size) => size.map(|(usage, swapped)| (Some(usage), swapped))?,
             None => {
@@ -202,7 +204,7 @@ impl MemoryGuard {
         })
     }
 
-    fn is_hosts_ram(&self, kind: PoolKind) -> bool {
+    pub(super) fn is_hosts_ram(&self, kind: PoolKind) -> bool {
         matches!(kind, PoolKind::Node | PoolKind::Numa) && self.roster.scope.is_none()
     }
 

@@ -24,6 +24,8 @@ const INSPECT_EVERY: Duration = Duration::from_millis(250);
 
 pub struct ParkingState {
     rule: Parking,
+    /// Whether the jobs that the rule parks are really frozen.
+    is_for_real: bool,
     pub grants: Grants,
     reclaimer: Reclaimer,
     /// For each parked workload: when it was last inspected, and the processes that its supervisor
@@ -41,6 +43,7 @@ impl ParkingState {
             Default::default();
         Self {
             rule,
+            is_for_real: false,
             grants,
             reclaimer,
             inspections,
@@ -76,8 +79,14 @@ impl ParkingState {
 }
 
 impl MemoryGuard {
-    fn parks_for_real(&self) -> bool {
-        self.settings.mode.min(self.settings.parking.mode) == Mode::Enforce
+    /// Ends every wait if the rule has begun or ceased to enforce, or has no pool to run for. A job
+    /// that was only said to be parked must not be frozen without a record.
+    pub(super) fn end_stale_waits(&mut self, has_pool: bool, now: Moment) {
+        let is_for_real = self.settings.mode.min(self.settings.parking.mode) == Mode::Enforce;
+        if !has_pool || is_for_real != self.parking.is_for_real {
+            self.resume_all_parked(now);
+        }
+        self.parking.is_for_real = is_for_real;
     }
 
     /// Returns the line of the pool that the parking rule is to run for: the one that had least
@@ -117,7 +126,18 @@ impl MemoryGuard {
         let measure = || {
             let OfflineWork { measured, swap } =
                 offline.insert(self.measure_offline(pool_state, now));
-            (measured.iter().filter_map(|job| self.job_for_parking(job, now)).collect(), swap.free)
+            // Pages in zram still take the host's RAM, although no cgroup is charged for that.
+            let counts_zram = self.is_hosts_ram(pool_state.kind());
+            let zram_of = |job: &Measured| {
+                if counts_zram { swap.ram_behind(job.swapped) } else { Bytes::ZERO }
+            };
+            (
+                measured
+                    .iter()
+                    .filter_map(|job| self.job_for_parking(job, zram_of(job), now))
+                    .collect(),
+                swap.free,
+            )
         };
         let outcome = rule.step(input, measure, now);
         self.parking.rule = rule;
@@ -127,7 +147,7 @@ impl MemoryGuard {
             members.find(|member| member.workload.id == id)
         };
         self.thaw_the_unparked();
-        let parked = self.parking.rule.parked().iter().filter(|_| input.mode() == Mode::Enforce);
+        let parked = self.parking.rule.parked().iter().filter(|_| self.parking.is_for_real);
         let is_new = |id: &CgroupId| !self.parking.inspections.contains_key(id);
         let new = Vec::from_iter(
             parked.map(|parked| parked.workload.id).filter(is_new).filter_map(member),
@@ -148,7 +168,7 @@ impl MemoryGuard {
         (outcome.tolerance, offline)
     }
 
-    fn job_for_parking(&mut self, job: &Measured, now: Moment) -> Option<Job> {
+    fn job_for_parking(&mut self, job: &Measured, zram: Bytes, now: Moment) -> Option<Job> {
         let (member, size) = (&job.member, job.usage?.total());
         if self.freezer.is_backing_off(member.workload.id) {
             return None;
@@ -158,10 +178,12 @@ impl MemoryGuard {
             Mode::Enforce => self.roster.may_hold(member),
             _ => member.workload.offline.as_ref().is_some_and(|policy| !policy.never_hold),
         };
+        // A job that has lately been evicted for its own growth has had its wait.
+        let may_freeze = may_freeze && self.back_off.rule.evictions(member.workload.job()) == 0;
         Some(Job {
             workload: member.workload.clone(),
-            size,
-            swapped: job.swapped,
+            size: size + zram,
+            swapped: job.swapped - zram,
             recent_growth: self.usage_cache.history.recent_growth(&job.reading()),
             is_held: job.is_held,
             is_within_grant: self.parking.grants.get(member.cgroup.path()) >= Some(&size),
@@ -175,10 +197,8 @@ impl MemoryGuard {
     }
 
     fn thaw_the_unparked(&mut self) {
-        let is_for_real = self.parks_for_real();
         let ParkingState { rule, inspections, .. } = &mut self.parking;
-        inspections
-            .retain(|id, _| is_for_real && rule.parked().iter().any(|job| job.workload.id == *id));
+        inspections.retain(|id, _| rule.parked().iter().any(|job| job.workload.id == *id));
         self.freezer.unpark(|id| !inspections.contains_key(&id));
     }
 
@@ -191,7 +211,7 @@ impl MemoryGuard {
     fn report_parking(&self, changes: Vec<Change>, pool: Option<&Pool>) {
         for change in changes {
             let (change, pool) = (Box::new(change), pool.cloned().map(Box::new));
-            self.link.emit(Event::Parking { change, pool, is_for_real: self.parks_for_real() });
+            self.link.emit(Event::Parking { change, pool, is_for_real: self.parking.is_for_real });
         }
     }
 
@@ -203,7 +223,13 @@ impl MemoryGuard {
             waited_seconds: now.since(parked.since).as_secs_f64(),
             needs_bytes: parked.needs,
         };
-        self.parking.rule.parked().iter().filter(|_| self.parks_for_real()).map(describe).collect()
+        self.parking
+            .rule
+            .parked()
+            .iter()
+            .filter(|_| self.parking.is_for_real)
+            .map(describe)
+            .collect()
     }
 
     /// Has some of offline work's page cache reclaimed, if too little of the reserve is free.

@@ -129,9 +129,7 @@ impl MemoryGuard {
         let reclaim_fails = reading.is_some_and(is_failing) && !is_confined;
         let parking_line = self.line_for_parking();
         self.parking.take_reclaimers_result(now);
-        if parking_line.is_none() {
-            self.resume_all_parked(now);
-        }
+        self.end_stale_waits(parking_line.is_some(), now);
         let mut round = Round {
             parking_line,
             now,
@@ -164,7 +162,7 @@ impl MemoryGuard {
             if surge::step(&mut self.surge, surge::Reading { charged, pinned, free }, now) {
                 self.link.emit(Event::Surge);
             }
-            report.free = free;
+            (report.free, report.pinned) = (free, pinned);
         }
         self.idle_skip = node.zip(spent[NODE_LINE as usize]).and_then(|(node, spent)| {
             let is_covered =

@@ -86,7 +86,7 @@ pub fn standing(figures: &Figures) -> String {
 pub fn duration(seconds: f64) -> String {
     match Duration::try_from_secs_f64(seconds.round()) {
         Ok(long) if seconds >= 120.0 => humantime::format_duration(long).to_string(),
-        _ if seconds >= 1.0 => format!("{seconds:.1} s"),
+        _ if seconds >= 1.0 || seconds == 0.0 => format!("{seconds:.1} s"),
         _ => format!("{:.1} ms", seconds * 1e3),
     }
 }

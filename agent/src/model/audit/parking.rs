@@ -45,7 +45,7 @@ impl Record {
                     }
                     Ending::DidNotStop => "freezing did not stop its growth",
                     Ending::CalledFor => "its supervisor needs it to run",
-                    Ending::CannotBePagedOut => "the kernel moved none of its memory to swap",
+                    Ending::CannotBePagedOut => "paging it out freed no memory",
                     Ending::NotPermitted => "it may no longer be parked",
                     Ending::Gone => return None,
                 };

@@ -67,6 +67,9 @@ pub struct Report {
     pub reclaimed_cache_bytes: Bytes,
     #[serde(skip)]
     pub free: Bytes,
+    /// The node's unreclaimable memory at the pass.
+    #[serde(skip)]
+    pub pinned: Bytes,
     /// The victims that have yet to exit. `dying` lists those among them that have been killed.
     #[serde(skip)]
     pub victims: Vec<CgroupId>,

@@ -118,3 +118,17 @@ fn a_kill_spares_the_sandbox_and_cri_os_monitors_but_nothing_that_is_large() {
     assert_eq!(killed(100, "10\n"), [by_age[0].0, by_age[1].0]);
     assert_eq!(killed(1, "10\n11\n").len(), 2);
 }
+
+#[test]
+fn a_pod_is_a_named_service_only_if_an_online_entry_matches_it() {
+    let (_dir, root) = tree(&[&format!("kubepods/pod{UID}")]);
+    let known = knowing([pod(&[("metadata/labels", json!({"app": "shop"}))])]);
+    let count_named = |config: &str| {
+        let survey = Surveyor::default().survey(&root, (&known, &settings(config)), &[]);
+        survey.named_services.map(|named| named.len())
+    };
+    assert_eq!(count_named(""), None);
+    assert_eq!(count_named("[[kubernetes.online]]\nlabels = { app = 'shop' }"), Some(1));
+    assert_eq!(count_named("[[kubernetes.online]]\nnamespaces = ['other']"), Some(0));
+    assert!(crate::read_config("[[kubernetes.online]]").is_err());
+}

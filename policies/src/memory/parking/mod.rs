@@ -42,7 +42,7 @@ const LOOK_EVERY: Duration = Duration::from_millis(100);
 #[derive(Clone, Debug)]
 pub struct Job {
     pub workload: Workload,
-    /// The job's unreclaimable memory, and what it has in swap.
+    /// The RAM that the job takes, apart from page cache, and how much more it would take without swap.
     pub size: Bytes,
     pub swapped: Bytes,
     /// How much the job has grown within the last ten or twenty seconds.
@@ -86,7 +86,7 @@ pub struct Input<'a> {
 }
 
 impl Input<'_> {
-    pub fn mode(&self) -> Mode {
+    fn mode(&self) -> Mode {
         self.settings.mode.min(self.settings.parking.mode)
     }
 

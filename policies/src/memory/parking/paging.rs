@@ -15,6 +15,9 @@ use crate::units::{Bytes, CgroupId, Moment};
 const FASTEST_FALL_IN_LEADS: f64 = 8.0;
 /// Paging that has moved nothing for this long is not waited for.
 const STALLED_AFTER: Duration = Duration::from_secs(2);
+/// Once this many leads of a job have been paged out, this share of them must have become available.
+const JUDGED_AFTER_LEADS: f64 = 8.0;
+const LEAST_GAIN: f64 = 0.2;
 /// After a job could not be paged out at all, no other is frozen to try it for this long.
 const REST_AFTER_FAILURE: Duration = Duration::from_secs(60);
 /// How long a resumed job is given to take its memory back, before that counts as free again.
@@ -60,18 +63,8 @@ impl Parking {
         let online_growth =
             self.paging.without_offline.fall_to(input.pool.headroom() + offline, now);
         self.paging.is_online_growing = online_growth >= input.lead;
-        match input.paged_out {
-            Some(PageOut { amount, .. }) if amount > Bytes::ZERO => {
-                self.paging.progress_at = Some(now)
-            }
-            Some(PageOut { workload, .. }) => match self.waits.get(workload) {
-                Some(parked) if parked.needs < input.lead => {
-                    self.waits.resume(workload, Ending::CannotBePagedOut, now);
-                    self.paging.failed_at = Some(now);
-                }
-                _ => self.paging.emptied.push(workload),
-            },
-            None => {}
+        if let Some(step) = input.paged_out {
+            self.check_effect(step, input.lead, now);
         }
         self.paging.emptied.retain(|id| self.waits.get(*id).is_some());
 
@@ -86,6 +79,30 @@ impl Parking {
         }
     }
 
+    /// Gives up on a job of which nothing can be moved, or whose pages take as much RAM in zram.
+    fn check_effect(&mut self, PageOut { workload, amount }: PageOut, lead: Bytes, now: Moment) {
+        let Some(parked) = self.waits.parked.iter_mut().find(|job| job.workload.id == workload)
+        else {
+            return;
+        };
+        parked.paged_out = parked.paged_out + amount;
+        let is_fruitless = match amount {
+            Bytes::ZERO => parked.needs < lead,
+            _ => {
+                parked.paged_out >= lead.times(JUDGED_AFTER_LEADS)
+                    && parked.needs < parked.paged_out.times(LEAST_GAIN)
+            }
+        };
+        if is_fruitless {
+            self.waits.resume(workload, Ending::CannotBePagedOut, now);
+            self.paging.failed_at = Some(now);
+        } else if amount == Bytes::ZERO {
+            self.paging.emptied.push(workload);
+        } else {
+            self.paging.progress_at = Some(now);
+        }
+    }
+
     fn coming_back(&self, now: Moment) -> Bytes {
         let (amount, since) = self.paging.coming_back;
         if now.since(since) < PAGING_IN_TAKES { amount } else { Bytes::ZERO }
@@ -96,7 +113,9 @@ impl Parking {
         let Look { input, now, .. } = *look;
         let (headroom, paging) = (input.pool.headroom(), &self.paging);
         let missing = (headroom - input.margin().times(2.0)).deficit();
-        let is_needed = look.room() == Bytes::ZERO
+        // Swap is for online work's sake, and not for a runaway that has been parked at the line.
+        let has_waiters = self.waits.parked.iter().any(|parked| parked.reason != Reason::PagedOut);
+        let is_needed = (look.room() == Bytes::ZERO && (paging.is_online_growing || !has_waiters))
             || (look.room() < input.margin()
                 && paging.is_online_growing
                 && !input.is_draining(now))

@@ -56,6 +56,8 @@ pub struct Parked {
     pub needs: Bytes,
     /// The job's size once it was frozen. It may grow a little after the decision to park it.
     pub(super) frozen_size: Option<Bytes>,
+    /// How much of the job the kernel has moved to swap.
+    pub(super) paged_out: Bytes,
 }
 
 #[derive(Clone, Debug)]
@@ -107,7 +109,8 @@ impl Waits {
             Reason::PagedOut => (Bytes::ZERO, Some(job.size)),
             Reason::NoRoom | Reason::TakingTurns => (job.recent_growth, None),
         };
-        let parked = Parked { workload: job.workload.clone(), reason, since, needs, frozen_size };
+        let (workload, paged_out) = (job.workload.clone(), Bytes::ZERO);
+        let parked = Parked { workload, reason, since, needs, frozen_size, paged_out };
         self.changes.push(Change::Parked(parked.clone()));
         self.parked.push(parked);
     }

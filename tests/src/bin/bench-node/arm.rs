@@ -15,7 +15,8 @@ use crate::service::{CYCLE, PEAK, SWELL_AT, Service};
 
 const DENSE: &str = include_str!("../../../../policies/presets/dense.toml");
 /// By then the first jobs have finished, and no longer start and end together.
-const WARM_UP: Duration = Duration::from_secs(25);
+const WARM_UP: Duration = Duration::from_secs(40);
+const TRIAL: Duration = Duration::from_secs(45);
 const POLL: Duration = Duration::from_millis(50);
 const SAMPLE_EVERY: Duration = Duration::from_millis(500);
 /// What the arms with a budget leave for the programs' own files.
@@ -67,34 +68,49 @@ pub struct Level {
 }
 
 impl Arm {
-    pub fn run(self, sizes: Sizes, seed: u64) -> Result<Run> {
-        let node = Node::new()?.quiet();
-        let mut service = Service::start(&node)?;
+    /// Runs the queue alone under this arm's limit, and returns how many jobs finished and were lost.
+    pub fn try_out(self, sizes: Sizes) -> Result<(usize, usize)> {
+        let node = Node::new()?;
+        let mut queue = Queue::new(sizes, self.set_up(kernel::available()?)?, 0);
+        let (began, mut ended) = (Instant::now(), Vec::new());
+        while began.elapsed() < TRIAL {
+            ended.extend(queue.step()?);
+            sleep(POLL);
+        }
+        queue.stop()?;
+        drop(node);
+        let finished = ended.iter().filter(|job| job.has_finished).count();
+        Ok((finished, ended.len() - finished))
+    }
+
+    /// Sets the arm's cgroup settings, and returns how its jobs are admitted.
+    fn set_up(self, available: i64) -> Result<Admission> {
         kernel::write(kernel::cgroup("batch/cgroup.subtree_control"), "+memory")?;
-        let spare = kernel::available()? - SLACK;
-        let (mut agent, mut earlyoom) = (None, None);
         if matches!(self, Self::Fixed(_) | Self::Earlyoom) {
             kernel::write(kernel::cgroup("batch/cpu.idle"), 1)?;
         }
-        let admission = match self {
+        let spare = available - SLACK;
+        Ok(match self {
             Self::Alone => Admission::Budget(0),
-            Self::Unguarded => Admission::Budget(spare),
+            Self::Unguarded | Self::Earlyoom => Admission::Budget(spare),
             Self::Fixed(overcommit) => {
                 kernel::write(kernel::cgroup("batch/memory.max"), spare - PEAK)?;
                 Admission::Budget(((spare - PEAK) as f64 * overcommit) as i64)
             }
-            Self::Earlyoom => {
-                let flags = ["-m", "2.5,2.5", "-s", "100,100", "-r", "0", "-p"];
-                earlyoom =
-                    Some(Command::new("earlyoom").args(flags).stderr(Stdio::null()).spawn()?);
-                Admission::Budget(spare)
-            }
-            Self::Levee => {
-                let config = format!("{DENSE}\n[[host.online]]\ncgroup = 'service'");
-                agent = Some(Agent::start(&mut Agent::command("", &config, "--offline batch")?)?);
-                Admission::Levee
-            }
-        };
+            Self::Levee => Admission::Levee,
+        })
+    }
+
+    pub fn run(self, sizes: Sizes, seed: u64) -> Result<Run> {
+        let node = Node::new()?.quiet();
+        let mut service = Service::start(&node)?;
+        let admission = self.set_up(kernel::available()?)?;
+        let config = format!("{DENSE}\n[[host.online]]\ncgroup = 'service'");
+        let start_agent = || Agent::start(&mut Agent::command("", &config, "--offline batch")?);
+        let agent = (self == Self::Levee).then(start_agent).transpose()?;
+        let flags = ["-m", "2,2", "-s", "100,100", "-r", "0", "-p"];
+        let start_earlyoom = || Command::new("earlyoom").args(flags).stderr(Stdio::null()).spawn();
+        let earlyoom = (self == Self::Earlyoom).then(start_earlyoom).transpose()?;
 
         let mut queue = Queue::new(sizes, admission, seed);
         let began = Instant::now() + if self == Self::Alone { Duration::ZERO } else { WARM_UP };

@@ -17,7 +17,7 @@ fn colour(arm: Arm) -> RGBColor {
     }
 }
 
-/// Draws each arm's first run. The legend has the totals of all its runs.
+/// Draws each arm's first run.
 pub fn memory_over_time(arms: &[(Arm, Vec<Run>)]) -> Result<String> {
     let mut svg = String::new();
     let area = SVGBackend::with_string(&mut svg, (820, 460)).into_drawing_area();
@@ -40,22 +40,13 @@ pub fn memory_over_time(arms: &[(Arm, Vec<Run>)]) -> Result<String> {
         .x_desc("Seconds")
         .y_desc("Memory in use, % of the node")
         .draw()?;
-    for (arm, runs) in arms {
-        let total = |count: fn(&Run) -> u32| runs.iter().map(count).sum::<u32>();
+    for (arm, run) in arms.iter().filter_map(|(arm, runs)| Some((arm, runs.first()?))) {
         let label = match arm {
             Arm::Alone => "The service alone".into(),
-            _ => format!(
-                "{arm}: {} jobs finished, {} lost",
-                total(|run| run.finished),
-                total(|run| run.lost)
-            ),
+            _ => format!("{arm}: {} jobs finished, {} lost", run.finished, run.lost),
         };
         let style = colour(*arm).stroke_width(if *arm == Arm::Levee { 3 } else { 2 });
-        let points = runs
-            .iter()
-            .take(1)
-            .flat_map(|run| &run.levels)
-            .map(|level| (level.seconds, level.memory));
+        let points = run.levels.iter().map(|level| (level.seconds, level.memory));
         chart
             .draw_series(LineSeries::new(points, style))?
             .label(label)

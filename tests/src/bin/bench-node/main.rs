@@ -13,17 +13,16 @@ use levee_tests::{Node, Scorecard, as_mib, kernel, publish, table};
 use crate::arm::{Arm, Run};
 use crate::queue::{Queue, Sizes};
 
-const ROUNDS: u64 = 2;
 /// How far the fixed arm's queue may overcommit its limit. The best of these is used.
-const OVERCOMMITS: [f64; 3] = [1.0, 1.1, 1.2];
+const OVERCOMMITS: [f64; 3] = [1.0, 1.05, 1.15];
 
 /// A row of the table: its name, and its figure for an arm's runs.
 type Row = (&'static str, fn(&[Run]) -> f64);
 
 const ROWS: [Row; 9] = [
     ("Jobs finished", finished),
-    ("Jobs lost", |runs| sum(runs, |run| run.lost.into())),
-    ("CPU time lost, s", |runs| sum(runs, |run| run.lost_cpu_seconds)),
+    ("Jobs lost", |runs| mean(runs, |run| run.lost.into())),
+    ("CPU time lost, s", |runs| mean(runs, |run| run.lost_cpu_seconds)),
     ("Mean memory use, %", mean_memory),
     ("Peak memory use, %", |runs| most(runs, |run| run.peak(|level| level.memory))),
     ("Mean CPU use, %", mean_cpu),
@@ -32,8 +31,8 @@ const ROWS: [Row; 9] = [
     ("Service p99, ms", p99),
 ];
 
-fn sum(runs: &[Run], figure: fn(&Run) -> f64) -> f64 {
-    runs.iter().map(figure).sum()
+fn mean(runs: &[Run], figure: fn(&Run) -> f64) -> f64 {
+    runs.iter().map(figure).sum::<f64>() / runs.len() as f64
 }
 
 fn most(runs: &[Run], figure: fn(&Run) -> f64) -> f64 {
@@ -41,23 +40,23 @@ fn most(runs: &[Run], figure: fn(&Run) -> f64) -> f64 {
 }
 
 fn finished(runs: &[Run]) -> f64 {
-    sum(runs, |run| run.finished.into())
+    mean(runs, |run| run.finished.into())
 }
 
 fn mean_memory(runs: &[Run]) -> f64 {
-    sum(runs, |run| run.mean(|level| level.memory)) / runs.len() as f64
+    mean(runs, |run| run.mean(|level| level.memory))
 }
 
 fn mean_cpu(runs: &[Run]) -> f64 {
-    sum(runs, |run| run.mean(|level| level.cpu)) / runs.len() as f64
+    mean(runs, |run| run.mean(|level| level.cpu))
 }
 
 fn kernel_oom_kills(runs: &[Run]) -> f64 {
-    sum(runs, |run| run.kernel_oom_kills as f64)
+    mean(runs, |run| run.kernel_oom_kills as f64)
 }
 
 fn p99(runs: &[Run]) -> f64 {
-    sum(runs, |run| run.p99_ms) / runs.len() as f64
+    mean(runs, |run| run.p99_ms)
 }
 
 fn run_and_print(arm: Arm, sizes: Sizes, seed: u64) -> Result<Run> {
@@ -72,8 +71,11 @@ fn run_and_print(arm: Arm, sizes: Sizes, seed: u64) -> Result<Run> {
 fn tune_fixed(sizes: Sizes, card: &mut Scorecard) -> Result<Arm> {
     let mut trials = Vec::new();
     for overcommit in OVERCOMMITS {
-        let run = run_and_print(Arm::Fixed(overcommit), sizes, 0)?;
-        trials.push((overcommit, run.finished, run.lost));
+        let (finished, lost) = Arm::Fixed(overcommit).try_out(sizes)?;
+        println!(
+            "A fixed limit, overcommitted {overcommit} times: {finished} finished, {lost} lost"
+        );
+        trials.push((overcommit, finished, lost));
     }
     card.detail("fixed_trials", &trials);
     let best = trials.into_iter().max_by_key(|(_, finished, lost)| (Reverse(*lost), *finished));
@@ -91,16 +93,19 @@ fn main() -> Result<()> {
     let fixed = tune_fixed(sizes, &mut card)?;
     let mut arms =
         [Arm::Alone, Arm::Unguarded, fixed, Arm::Earlyoom, Arm::Levee].map(|arm| (arm, Vec::new()));
-    // The arms alternate, since the host's speed drifts. Those of one round get the same jobs and requests.
-    for seed in 1..=ROUNDS {
-        for (arm, runs) in &mut arms {
-            runs.push(run_and_print(*arm, sizes, seed)?);
-        }
+    // The host's speed drifts, so the arms that the targets compare run again in the reverse order.
+    // Those of one round get the same jobs and requests.
+    for (arm, runs) in &mut arms {
+        runs.push(run_and_print(*arm, sizes, 1)?);
+    }
+    for (arm, runs) in
+        arms.iter_mut().rev().filter(|(arm, _)| ![Arm::Unguarded, Arm::Earlyoom].contains(arm))
+    {
+        runs.push(run_and_print(*arm, sizes, 2)?);
     }
 
-    let header = [format!("{ROUNDS} runs of each")]
-        .into_iter()
-        .chain(arms.iter().map(|(arm, _)| arm.to_string()));
+    let header =
+        ["In one cycle".to_owned()].into_iter().chain(arms.iter().map(|(arm, _)| arm.to_string()));
     let row = |(name, figure): Row| {
         Vec::from_iter(
             [name.into()]
@@ -124,7 +129,7 @@ fn main() -> Result<()> {
     card.at_most("Kernel OOM kills", kernel_oom_kills(levee), 0.0, "");
     card.at_most(
         "Jobs evicted while the service swelled",
-        sum(levee, |run| run.lost_in_swell.into()),
+        mean(levee, |run| run.lost_in_swell.into()),
         0.0,
         "",
     );

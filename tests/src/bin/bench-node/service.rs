@@ -9,16 +9,17 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, anyhow, ensure};
 use levee_tests::{Load, Node, Samples, Workload, kernel, mib, wait_for};
 
-pub const CYCLE: Duration = Duration::from_secs(60);
+pub const CYCLE: Duration = Duration::from_secs(100);
 /// The service takes this much at once, this many seconds into the cycle, and keeps it for three.
 const BURST: i64 = mib(150);
-const BURST_AT: f64 = 10.0;
-/// From this time it grows evenly to its peak, keeps that, and then frees it all.
-pub const SWELL_AT: f64 = 25.0;
-const PEAK_AT: f64 = 49.0;
-const FREED_AT: f64 = 54.0;
-pub const PEAK: i64 = mib(1600);
-const SWELL_STEP: i64 = mib(4);
+const BURST_AT: f64 = 5.0;
+/// From this time it grows evenly to its peak, keeps that, and then shrinks evenly.
+pub const SWELL_AT: f64 = 20.0;
+const PEAK_AT: f64 = 55.0;
+const SHRINK_AT: f64 = 60.0;
+const SHRUNK_AT: f64 = 95.0;
+pub const PEAK: i64 = mib(2400);
+const STEP: i64 = mib(8);
 
 const SOCKET: &str = "/run/redis.sock";
 const REQUESTS_A_SECOND: f64 = 200.0;
@@ -58,13 +59,15 @@ impl Service {
         self.cache.run(Load::resident(BURST))?;
         wait_until(BURST_AT + 3.0);
         self.cache.run(Load::Free)?;
-        let steps = PEAK / SWELL_STEP;
-        for step in 0..steps {
-            wait_until(SWELL_AT + (PEAK_AT - SWELL_AT) * step as f64 / steps as f64);
-            self.cache.run(Load::bulk(SWELL_STEP))?;
+        let steps = PEAK / STEP;
+        for (from, to, load) in
+            [(SWELL_AT, PEAK_AT, Load::bulk(STEP)), (SHRINK_AT, SHRUNK_AT, Load::FreeLast)]
+        {
+            for step in 0..steps {
+                wait_until(from + (to - from) * step as f64 / steps as f64);
+                self.cache.run(load.clone())?;
+            }
         }
-        wait_until(FREED_AT);
-        self.cache.run(Load::Free)?;
         let latencies = client.join().map_err(|_| anyhow!("the client panicked"))?;
         ensure!(self.redis.is_running(), "Redis was ended");
         latencies

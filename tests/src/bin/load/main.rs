@@ -71,6 +71,7 @@ fn perform(load: Load, memory: &mut Vec<MmapMut>, background: &mut Background) -
             (0..times).try_for_each(|_| allocate(bytes, bytes, Pages::Small).map(drop))?
         }
         Load::Free => memory.clear(),
+        Load::FreeLast => drop(memory.pop()),
         Load::Map(file) => memory.push(map(&File::options().read(true).write(true).open(file)?)?),
         Load::Lock => memory.iter().try_for_each(MmapMut::lock)?,
         Load::Sweep => loop {
