@@ -5,13 +5,14 @@ use std::time::Duration;
 
 use anyhow::Result;
 use levee_tests::{
-    Agent, Load, Node, PROBES_OFF, Workload, expect, kernel, levee, mib, run, text, wait_until,
+    Agent, Load, Node, PROBES_OFF, SLOW_DISK, Workload, expect, kernel, levee, mib, run, text,
+    wait_until,
 };
 use nix::sys::signal::Signal;
 
 use crate::admission::{exec, exit_code, holding, node_with_headroom};
 
-/// A node that an old job has filled but for about 60 MiB.
+/// A node that an old job has filled but for 80 MiB, some of which the agent then takes.
 fn nearly_full(node: Node, config: &str) -> Result<(Node, Workload)> {
     let old = node.after("batch/old", Load::resident(mib(500)))?;
     Ok((node.with_headroom(mib(80))?.guard(config)?, old))
@@ -98,16 +99,30 @@ fn a_job_is_paged_out_for_a_growing_service_and_goes_on_when_that_has_shrunk() -
     let node = Node::new()?;
     run("fallocate --length 1G /scratch/swap")?;
     node.swap_to("/scratch/swap")?;
+    is_paged_out_and_back(node, 400, 15)
+}
+
+#[test]
+fn a_slow_swap_disk_is_enough_for_a_service_that_grows_more_slowly() -> Result<()> {
+    let node = Node::new()?;
+    node.swap_to(SLOW_DISK)?;
+    is_paged_out_and_back(node, 180, 10)
+}
+
+/// A service grows into a full node by this many MiB, at this many a second, and shrinks again.
+fn is_paged_out_and_back(node: Node, growth: i64, rate: u32) -> Result<()> {
     let service = node.idle("service")?;
     let (node, job) = nearly_full(node, "")?;
 
-    for _ in 0..400 / 3 {
-        service.run(Load::resident(mib(3)))?;
-        sleep(Duration::from_millis(190));
+    for _ in 0..growth / 2 {
+        service.run(Load::resident(mib(2)))?;
+        sleep(Duration::from_secs(2) / rate);
     }
 
     wait_until_parked(&node, &job)?;
-    assert!(job.figure("memory.swap.current", "")? > mib(300) && node.headroom()? > -mib(50));
+    assert!(
+        job.figure("memory.swap.current", "")? > mib(growth - 100) && node.headroom()? > -mib(50)
+    );
     assert_eq!(service.figure("memory.swap.current", "")?, 0);
     service.run(Load::Free)?;
     wait_until("the job to be resumed", || Ok(job.is_running()))?;

@@ -21,6 +21,8 @@ use crate::model::roster::Roster;
 use crate::sys;
 
 const LONGEST_WRITE: Duration = Duration::from_millis(200);
+const LONGEST_WRITEBACK: Duration = Duration::from_secs(2);
+const WRITEBACK_POLL: Duration = Duration::from_millis(20);
 /// The most cache that one task reclaims, so that a page-out never waits long behind it.
 const MOST_CACHE: Bytes = Bytes::mib(64);
 
@@ -108,17 +110,28 @@ fn carry_out(task: Task, gate: &Gate) -> Done {
             }
             Done::Cache { freed, took: began.elapsed() }
         }
-        Task::Swap(cgroup, PageOut { workload, amount }) => {
-            let levels =
-                || (cgroup.charged().unwrap_or_default(), cgroup.swap().unwrap_or_default());
-            let (charged, swapped) = levels();
-            // A write that falls short may still have moved pages, which the levels show.
-            let _ = reclaim(&cgroup, amount, 200, gate);
-            let (charged_now, swapped_now) = levels();
-            // Pages are in swap before they are freed, and the kernel may drop cache first.
-            let amount = (charged - charged_now).max(swapped_now - swapped);
-            Done::Swap(PageOut { workload, amount })
+        Task::Swap(cgroup, step) => {
+            Done::Swap(PageOut { amount: page_out(&cgroup, step.amount, gate), ..step })
         }
+    }
+}
+
+/// Returns how much was moved. Nothing can be while the swap device is busy with earlier pages, so
+/// this waits for those.
+fn page_out(cgroup: &Cgroup, amount: Bytes, gate: &Gate) -> Bytes {
+    let levels = || (cgroup.charged().unwrap_or_default(), cgroup.swap().unwrap_or_default());
+    let (began, (charged, swapped)) = (Instant::now(), levels());
+    loop {
+        // A write that falls short may still have moved pages, which the levels show.
+        let _ = reclaim(cgroup, amount, 200, gate);
+        let (charged_now, swapped_now) = levels();
+        // Pages are in swap before they are freed, and the kernel may drop cache first.
+        let moved = (charged - charged_now).max(swapped_now - swapped);
+        let is_writing = || cgroup.counter("memory.stat", "file_writeback") > Some(0);
+        if moved > Bytes::ZERO || began.elapsed() >= LONGEST_WRITEBACK || !is_writing() {
+            return moved;
+        }
+        thread::sleep(WRITEBACK_POLL);
     }
 }
 

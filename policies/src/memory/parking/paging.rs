@@ -89,7 +89,9 @@ impl Parking {
         let is_fruitless = match amount {
             Bytes::ZERO => parked.needs < lead,
             _ => {
-                parked.paged_out >= lead.times(JUDGED_AFTER_LEADS)
+                // Pages are freed only once they have been written, which takes a slow disk a while.
+                now.since(parked.since) >= STALLED_AFTER
+                    && parked.paged_out >= lead.times(JUDGED_AFTER_LEADS)
                     && parked.needs < parked.paged_out.times(LEAST_GAIN)
             }
         };
@@ -141,16 +143,12 @@ impl Parking {
 
     /// Picks the job that disturbs least: by priority, then one that is frozen already, then the largest.
     fn job_to_page_out<'a>(&self, look: &Look<'a>) -> Option<&'a Job> {
+        let settings = &look.input.settings.parking;
         let is_open = |job: &&Job| {
             look.may_park(job)
                 && job.size >= look.input.lead
                 && !self.paging.emptied.contains(&job.id())
-                && self.waits.has_time(
-                    job,
-                    Reason::PagedOut,
-                    &look.input.settings.parking,
-                    look.now,
-                )
+                && self.waits.has_time(job, Reason::PagedOut, settings, look.now)
         };
         let rank =
             |job: &&Job| (job.priority(), self.waits.get(job.id()).is_none(), Reverse(job.size));

@@ -95,13 +95,13 @@ fn main() -> Result<()> {
         [Arm::Alone, Arm::Unguarded, fixed, Arm::Earlyoom, Arm::Levee].map(|arm| (arm, Vec::new()));
     // The host's speed drifts, so the arms that the targets compare run again in the reverse order.
     // Those of one round get the same jobs and requests.
-    for (arm, runs) in &mut arms {
+    for (arm, runs) in arms.iter_mut().rev() {
         runs.push(run_and_print(*arm, sizes, 1)?);
     }
-    for (arm, runs) in
-        arms.iter_mut().rev().filter(|(arm, _)| ![Arm::Unguarded, Arm::Earlyoom].contains(arm))
-    {
-        runs.push(run_and_print(*arm, sizes, 2)?);
+    for (arm, runs) in &mut arms {
+        if ![Arm::Unguarded, Arm::Earlyoom].contains(arm) {
+            runs.push(run_and_print(*arm, sizes, 2)?);
+        }
     }
 
     let header =
