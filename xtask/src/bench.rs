@@ -54,7 +54,7 @@ pub fn run(benchmarks: &[Benchmark]) -> Result<()> {
 fn one(benchmark: Benchmark) -> Result<()> {
     let name = format!("{benchmark:?}").to_lowercase();
     match benchmark {
-        Benchmark::Node => show_with_memory(6, System::BUSY, Boot::BARE, "bench-node"),
+        Benchmark::Node => show_with_memory(12, System::BUSY, Boot::BARE, "bench-node"),
         Benchmark::Overshoot | Benchmark::Reserve | Benchmark::Cost => {
             show(System::PEERS, Boot::SYSTEMD, &format!("bench-peers {name}"))
         }

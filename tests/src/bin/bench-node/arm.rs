@@ -15,8 +15,7 @@ use crate::service::{CYCLE, PEAK, SWELL_AT, Service};
 
 const DENSE: &str = include_str!("../../../../policies/presets/dense.toml");
 /// By then the first jobs have finished, and no longer start and end together.
-const WARM_UP: Duration = Duration::from_secs(40);
-const TRIAL: Duration = Duration::from_secs(45);
+const WARM_UP: Duration = Duration::from_secs(90);
 const POLL: Duration = Duration::from_millis(50);
 const SAMPLE_EVERY: Duration = Duration::from_millis(500);
 /// What the arms with a budget leave for the programs' own files.
@@ -27,9 +26,9 @@ pub enum Arm {
     Alone,
     /// The queue takes all that the service leaves at its smallest.
     Unguarded,
-    /// Idle CPU priority, and a `memory.max` of all that the service leaves at its peak. The jobs'
-    /// sizes may add up to this many times that limit, since not all are at their peak at once.
-    Fixed(f64),
+    /// Idle CPU priority, and a `memory.max` of all that the service leaves at its peak. The queue
+    /// fills that limit exactly. With even 2% more, the jobs thrash and the kernel kills some.
+    Fixed,
     /// As unguarded, with idle CPU priority, and earlyoom at the dense preset's reserve.
     Earlyoom,
     Levee,
@@ -40,7 +39,7 @@ impl Display for Arm {
         f.write_str(match self {
             Self::Alone => "Alone",
             Self::Unguarded => "Unguarded",
-            Self::Fixed(_) => "Fixed limit",
+            Self::Fixed => "Fixed limit",
             Self::Earlyoom => "earlyoom",
             Self::Levee => "Levee",
         })
@@ -54,6 +53,8 @@ pub struct Run {
     /// The part of `lost` that came after the burst, while the service swelled.
     pub lost_in_swell: u32,
     pub lost_cpu_seconds: f64,
+    pub batch_cores: f64,
+    pub agent_cores: f64,
     pub kernel_oom_kills: i64,
     pub p99_ms: f64,
     pub levels: Vec<Level>,
@@ -68,34 +69,19 @@ pub struct Level {
 }
 
 impl Arm {
-    /// Runs the queue alone under this arm's limit, and returns how many jobs finished and were lost.
-    pub fn try_out(self, sizes: Sizes) -> Result<(usize, usize)> {
-        let node = Node::new()?;
-        let mut queue = Queue::new(sizes, self.set_up(kernel::available()?)?, 0);
-        let (began, mut ended) = (Instant::now(), Vec::new());
-        while began.elapsed() < TRIAL {
-            ended.extend(queue.step()?);
-            sleep(POLL);
-        }
-        queue.stop()?;
-        drop(node);
-        let finished = ended.iter().filter(|job| job.has_finished).count();
-        Ok((finished, ended.len() - finished))
-    }
-
     /// Sets the arm's cgroup settings, and returns how its jobs are admitted.
     fn set_up(self, available: i64) -> Result<Admission> {
         kernel::write(kernel::cgroup("batch/cgroup.subtree_control"), "+memory")?;
-        if matches!(self, Self::Fixed(_) | Self::Earlyoom) {
+        if matches!(self, Self::Fixed | Self::Earlyoom) {
             kernel::write(kernel::cgroup("batch/cpu.idle"), 1)?;
         }
         let spare = available - SLACK;
         Ok(match self {
             Self::Alone => Admission::Budget(0),
             Self::Unguarded | Self::Earlyoom => Admission::Budget(spare),
-            Self::Fixed(overcommit) => {
+            Self::Fixed => {
                 kernel::write(kernel::cgroup("batch/memory.max"), spare - PEAK)?;
-                Admission::Budget(((spare - PEAK) as f64 * overcommit) as i64)
+                Admission::Budget(spare - PEAK)
             }
             Self::Levee => Admission::Levee,
         })
@@ -109,7 +95,9 @@ impl Arm {
         let start_agent = || Agent::start(&mut Agent::command("", &config, "--offline batch")?);
         let agent = (self == Self::Levee).then(start_agent).transpose()?;
         let flags = ["-m", "2,2", "-s", "100,100", "-r", "0", "-p"];
-        let start_earlyoom = || Command::new("earlyoom").args(flags).stderr(Stdio::null()).spawn();
+        let start_earlyoom = || {
+            Command::new("earlyoom").args(flags).stdout(Stdio::null()).stderr(Stdio::null()).spawn()
+        };
         let earlyoom = (self == Self::Earlyoom).then(start_earlyoom).transpose()?;
 
         let mut queue = Queue::new(sizes, admission, seed);
@@ -118,10 +106,15 @@ impl Arm {
             queue.step()?;
             sleep(POLL);
         }
-        let kills_before = kernel::oom_kills()?;
+        let agent_cpu_seconds =
+            || agent.as_ref().map_or(Ok(0.0), |it| it.metric("levee_agent_cpu_seconds_total", &[]));
+        let (kills_before, batch_before, agent_before) =
+            (kernel::oom_kills()?, batch_cpu_seconds()?, agent_cpu_seconds()?);
         let cycle = thread::spawn(move || service.run_cycle(began, seed));
         let run = measure(&mut queue, began)?;
         let kernel_oom_kills = kernel::oom_kills()? - kills_before;
+        let batch_cores = (batch_cpu_seconds()? - batch_before) / began.elapsed().as_secs_f64();
+        let agent_cores = (agent_cpu_seconds()? - agent_before) / began.elapsed().as_secs_f64();
         queue.stop()?;
         let latencies = cycle.join().map_err(|_| anyhow!("the service's thread panicked"))??;
         if let Some(mut process) = earlyoom {
@@ -131,7 +124,13 @@ impl Arm {
         if let Some(agent) = agent {
             publish("node-levee.log", &agent.log()?);
         }
-        Ok(Run { kernel_oom_kills, p99_ms: latencies.quantile(0.99), ..run })
+        Ok(Run {
+            kernel_oom_kills,
+            batch_cores,
+            agent_cores,
+            p99_ms: latencies.quantile(0.99),
+            ..run
+        })
     }
 }
 
@@ -158,6 +157,10 @@ fn measure(queue: &mut Queue, began: Instant) -> Result<Run> {
         }
     }
     Ok(run)
+}
+
+fn batch_cpu_seconds() -> Result<f64> {
+    Ok(kernel::figure(kernel::cgroup("batch/cpu.stat"), "usage_usec ")? as f64 / 1e6)
 }
 
 /// The time for which the CPUs have been idle, and all their time.

@@ -11,7 +11,7 @@ fn colour(arm: Arm) -> RGBColor {
     match arm {
         Arm::Alone => RGBColor(110, 110, 110),
         Arm::Unguarded => RGBColor(204, 121, 167),
-        Arm::Fixed(_) => RGBColor(230, 159, 0),
+        Arm::Fixed => RGBColor(230, 159, 0),
         Arm::Earlyoom => RGBColor(0, 158, 115),
         Arm::Levee => RGBColor(0, 114, 178),
     }

@@ -5,21 +5,30 @@ mod chart;
 mod queue;
 mod service;
 
-use std::cmp::Reverse;
-
 use anyhow::{Context, Result};
-use levee_tests::{Node, Scorecard, as_mib, kernel, publish, table};
+use levee_tests::{Load, Node, Scorecard, as_mib, kernel, mib, publish, table};
 
 use crate::arm::{Arm, Run};
 use crate::queue::{Queue, Sizes};
 
-/// How far the fixed arm's queue may overcommit its limit. The best of these is used.
-const OVERCOMMITS: [f64; 3] = [1.0, 1.05, 1.15];
+/// Every run gets the same jobs and requests.
+const SEED: u64 = 1;
+/// The host's speed drifts, so the arms that the targets compare run again in the reverse order.
+const ORDER: [Arm; 8] = [
+    Arm::Alone,
+    Arm::Levee,
+    Arm::Fixed,
+    Arm::Earlyoom,
+    Arm::Unguarded,
+    Arm::Fixed,
+    Arm::Levee,
+    Arm::Alone,
+];
 
 /// A row of the table: its name, and its figure for an arm's runs.
 type Row = (&'static str, fn(&[Run]) -> f64);
 
-const ROWS: [Row; 9] = [
+const ROWS: [Row; 11] = [
     ("Jobs finished", finished),
     ("Jobs lost", |runs| mean(runs, |run| run.lost.into())),
     ("CPU time lost, s", |runs| mean(runs, |run| run.lost_cpu_seconds)),
@@ -27,6 +36,8 @@ const ROWS: [Row; 9] = [
     ("Peak memory use, %", |runs| most(runs, |run| run.peak(|level| level.memory))),
     ("Mean CPU use, %", mean_cpu),
     ("Peak CPU use, %", |runs| most(runs, |run| run.peak(|level| level.cpu))),
+    ("CPU used by jobs, % of a core", |runs| mean(runs, |run| 100.0 * run.batch_cores)),
+    ("CPU used by Levee, % of a core", |runs| mean(runs, |run| 100.0 * run.agent_cores)),
     ("Kernel OOM kills", kernel_oom_kills),
     ("Service p99, ms", p99),
 ];
@@ -59,49 +70,33 @@ fn p99(runs: &[Run]) -> f64 {
     mean(runs, |run| run.p99_ms)
 }
 
-fn run_and_print(arm: Arm, sizes: Sizes, seed: u64) -> Result<Run> {
-    let run = arm.run(sizes, seed)?;
+fn run_and_print(arm: Arm, sizes: Sizes) -> Result<Run> {
+    let run = arm.run(sizes, SEED)?;
     let figures =
         ROWS.map(|(name, figure)| format!("{name}: {:.1}", figure(std::slice::from_ref(&run))));
     println!("{arm:?}: {}", figures.join("; "));
     Ok(run)
 }
 
-/// Returns the fixed arm that finishes most jobs and loses none, or else the one that loses fewest.
-fn tune_fixed(sizes: Sizes, card: &mut Scorecard) -> Result<Arm> {
-    let mut trials = Vec::new();
-    for overcommit in OVERCOMMITS {
-        let (finished, lost) = Arm::Fixed(overcommit).try_out(sizes)?;
-        println!(
-            "A fixed limit, overcommitted {overcommit} times: {finished} finished, {lost} lost"
-        );
-        trials.push((overcommit, finished, lost));
-    }
-    card.detail("fixed_trials", &trials);
-    let best = trials.into_iter().max_by_key(|(_, finished, lost)| (Reverse(*lost), *finished));
-    Ok(Arm::Fixed(best.context("there was no trial")?.0))
+/// The host backs a guest's page when it is first used, which would slow the first arm.
+fn touch_all_memory() -> Result<()> {
+    Node::new()?.after("batch", Load::bulk(kernel::available()? - mib(256))).map(drop)
 }
 
 fn main() -> Result<()> {
     let mut card = Scorecard::default();
+    touch_all_memory()?;
     let sizes = {
         let _node = Node::new()?;
         kernel::write(kernel::cgroup("batch/cgroup.subtree_control"), "+memory")?;
         Queue::measure_sizes()?
     };
     println!("The jobs' sizes in MiB: {:.0?}", sizes.map(as_mib));
-    let fixed = tune_fixed(sizes, &mut card)?;
-    let mut arms =
-        [Arm::Alone, Arm::Unguarded, fixed, Arm::Earlyoom, Arm::Levee].map(|arm| (arm, Vec::new()));
-    // The host's speed drifts, so the arms that the targets compare run again in the reverse order.
-    // Those of one round get the same jobs and requests.
-    for (arm, runs) in arms.iter_mut().rev() {
-        runs.push(run_and_print(*arm, sizes, 1)?);
-    }
-    for (arm, runs) in &mut arms {
-        if ![Arm::Unguarded, Arm::Earlyoom].contains(arm) {
-            runs.push(run_and_print(*arm, sizes, 2)?);
-        }
+    let mut arms = [Arm::Alone, Arm::Unguarded, Arm::Fixed, Arm::Earlyoom, Arm::Levee]
+        .map(|arm| (arm, Vec::new()));
+    for next in ORDER {
+        let run = run_and_print(next, sizes)?;
+        arms.iter_mut().find(|(arm, _)| *arm == next).context("no such arm")?.1.push(run);
     }
 
     let header =

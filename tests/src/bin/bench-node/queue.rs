@@ -10,13 +10,13 @@ use levee_tests::{PROGRAMS, kernel, wait_until};
 
 /// Each job works on its data, and keeps it while it waits for `WAIT` seconds, as for a remote store.
 const SCRIPTS: [&str; 5] = [
-    "python3 -S -c 'import time; table = b\"row\" * (40 << 20); table.rfind(b\"x\"); time.sleep(WAIT)'",
+    "python3 -S -c 'import time; table = b\"row\" * (60 << 20); table.rfind(b\"x\"); time.sleep(WAIT)'",
     "python3 -S -c 'import time; index = {n: bytes(4000) + b\"%d\" % n for n in range(12000)}; time.sleep(WAIT)'",
     "(yes $(printf %04000d 7) || true) | head -c 30M | sort | (sleep WAIT; wc -c)",
     "(head -c 100k /usr/bin/xz; sleep WAIT) | xz -8 -T1",
     "dd if=/dev/zero bs=150M count=1 iflag=fullblock status=none | (sleep WAIT; dd bs=1M of=/dev/null status=none)",
 ];
-const WAIT_SECONDS: Range<u32> = 15..45;
+const WAIT_SECONDS: Range<u32> = 45..125;
 /// How many jobs ask Levee for admission at a time.
 const ASKING: usize = 4;
 
@@ -76,7 +76,9 @@ impl Queue {
         let mut command = match self.admission {
             Admission::Budget(_) => {
                 fs::create_dir(kernel::cgroup("batch").join(&name))?;
-                script = format!("echo $$ > /sys/fs/cgroup/batch/{name}/cgroup.procs; {script}");
+                // The job would otherwise inherit the harness's exemption from the OOM killer.
+                let enter = format!("echo $$ > /sys/fs/cgroup/batch/{name}/cgroup.procs");
+                script = format!("{enter}; echo 0 > /proc/self/oom_score_adj; {script}");
                 Command::new("busybox")
             }
             Admission::Levee => {

@@ -9,16 +9,16 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, anyhow, ensure};
 use levee_tests::{Load, Node, Samples, Workload, kernel, mib, wait_for};
 
-pub const CYCLE: Duration = Duration::from_secs(100);
+pub const CYCLE: Duration = Duration::from_secs(200);
 /// The service takes this much at once, this many seconds into the cycle, and keeps it for three.
-const BURST: i64 = mib(150);
+const BURST: i64 = mib(300);
 const BURST_AT: f64 = 5.0;
 /// From this time it grows evenly to its peak, keeps that, and then shrinks evenly.
 pub const SWELL_AT: f64 = 20.0;
-const PEAK_AT: f64 = 55.0;
-const SHRINK_AT: f64 = 60.0;
-const SHRUNK_AT: f64 = 95.0;
-pub const PEAK: i64 = mib(2400);
+const PEAK_AT: f64 = 105.0;
+const SHRINK_AT: f64 = 110.0;
+const SHRUNK_AT: f64 = 195.0;
+pub const PEAK: i64 = mib(5000);
 const STEP: i64 = mib(8);
 
 const SOCKET: &str = "/run/redis.sock";
