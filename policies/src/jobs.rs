@@ -136,7 +136,12 @@ impl Jobs {
 
     /// Corrects a run's age, as for one that began before the agent did.
     pub fn note_start(&mut self, id: CgroupId, started_at: Moment) {
-        self.runs.entry(id).and_modify(|run| run.started_at = run.started_at.min(started_at));
+        self.runs.entry(id).and_modify(|run| run.started_at = run.first_seen_at.min(started_at));
+    }
+
+    /// Starts a run afresh, for a workload that has so far only waited for admission.
+    pub fn note_admission(&mut self, id: CgroupId, now: Moment) {
+        self.runs.entry(id).and_modify(|run| *run = Run::new(run.cpu_now, now));
     }
 
     /// Notes that a run has really been evicted, so that its end does not count as finishing.

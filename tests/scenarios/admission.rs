@@ -41,6 +41,15 @@ fn starts() -> Result<Vec<String>> {
     Ok(kernel::read(STARTS)?.lines().map(Into::into).collect())
 }
 
+/// The most jobs that ran at once, if each has noted its "end".
+fn most_at_once() -> Result<i32> {
+    let running = starts()?.into_iter().scan(0, |count, line| {
+        *count += if line == "end" { -1 } else { 1 };
+        Some(*count)
+    });
+    Ok(running.max().unwrap_or_default())
+}
+
 pub fn exit_code(job: &mut Child) -> Result<Option<i32>> {
     Ok(wait_for("the job to end", || Ok(job.try_wait()?))?.code())
 }
@@ -65,12 +74,7 @@ fn jobs_that_need_twice_the_room_all_finish_and_none_is_evicted() -> Result<()> 
     for job in &mut jobs {
         assert_eq!(exit_code(job)?, Some(0));
     }
-    let lines = starts()?;
-    let running = lines.iter().scan(0, |count, line| {
-        *count += if line == "end" { -1 } else { 1 };
-        Some(*count)
-    });
-    assert!(lines.len() == 12 && running.max() <= Some(3), "{lines:?}");
+    assert!(starts()?.len() == 12 && most_at_once()? <= 3, "{:?}", starts()?);
     node.agent()?.ensure_no_action()
 }
 
@@ -139,6 +143,54 @@ fn an_evicted_job_is_run_again_and_one_that_fails_or_is_killed_by_others_is_not(
     stopped.wait()?;
     let processes = kernel::cgroup("batch/stopped/cgroup.procs");
     wait_until("the job to end with its parent", || Ok(kernel::read(&processes)?.is_empty()))
+}
+
+#[test]
+fn a_retry_waits_until_all_of_the_evicted_run_has_ended() -> Result<()> {
+    let node = node_with_headroom(300)?
+        .guard("eviction.grace = '30s'\ntaints.need_to_stop.drain = '0s'")?;
+    // The child outlives its wrapper by more than the time that the agent takes to answer.
+    let child = format!(
+        "trap 'touch /tmp/signalled; sleep 3; echo end >> {STARTS}; exit' TERM; touch /tmp/trapped; sleep 600 & wait"
+    );
+    let script = format!("[ $(wc -l < {STARTS}) != 1 ] || {{ ({child}) & wait; }}");
+    let mut job = exec(&node, "wrapped", "--retry 1", &script)?;
+    wait_until("the job to start", || Ok(fs::remove_file("/tmp/trapped").is_ok()))?;
+
+    levee("taint need-to-stop")?;
+    wait_until("the job to get SIGTERM", || Ok(fs::remove_file("/tmp/signalled").is_ok()))?;
+    levee("taint need-to-stop --clear")?;
+
+    assert_eq!(exit_code(&mut job)?, Some(0));
+    expect!(starts()? == ["wrapped", "end", "wrapped"], "{:?}", starts()?);
+    Ok(())
+}
+
+#[test]
+fn jobs_wait_for_room_under_a_limit_on_their_root() -> Result<()> {
+    let node = node_with_headroom(900)?;
+    kernel::write(kernel::cgroup("batch/memory.max"), mib(250))?;
+    let start = |name| exec(&node, name, "--memory 160M --wait", &holding(150, 3));
+
+    for mut job in [start("first")?, start("second")?] {
+        expect!(exit_code(&mut job)? == Some(0), "a job failed");
+    }
+    assert!(try_levee("exec --memory 300M --wait -- busybox true")?.errors.contains("can never"));
+    Ok(())
+}
+
+#[test]
+fn waiting_jobs_that_compute_start_only_as_fast_as_the_cpus_can_run_them() -> Result<()> {
+    let node = node_with_headroom(900)?;
+    let script = format!("timeout 5 sh -c 'while :; do :; done'; echo end >> {STARTS}");
+    let start = |number| exec(&node, &format!("job{number}"), "--memory 5M --wait", &script);
+
+    for mut job in (0..14).map(start).collect::<Result<Vec<_>>>()? {
+        assert_eq!(exit_code(&mut job)?, Some(0));
+    }
+    let most = most_at_once()?;
+    expect!((2..=8).contains(&most), "{most} jobs ran at once");
+    Ok(())
 }
 
 #[test]

@@ -79,7 +79,10 @@ fn a_runaway_ends_when_its_wait_is_up_and_one_that_may_not_be_held_does_not_wait
 #[test]
 fn a_parked_job_is_resumed_for_a_signal_that_it_handles_and_by_a_pause() -> Result<()> {
     let (node, _old) = nearly_full(Node::new()?, "memory.parking.max_wait = '1h'")?;
-    let script = format!("trap 'exit 9' TERM; {} & wait", holding(200, 600));
+    let script = format!(
+        "trap 'exit 9' TERM; for i in $(seq 70); do sleep 600 & done; {} & wait",
+        holding(200, 600)
+    );
     let mut job = exec(&node, "polite", "", &script)?;
     node.agent()?.wait_for_record("park")?;
     run(&format!("busybox kill -TERM {}", job.id()))?;

@@ -11,7 +11,7 @@ use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
 use crossbeam_queue::ArrayQueue;
-use levee_policies::memory::parking::PageOut;
+use levee_policies::memory::parking::{PageOut, PagedOut};
 use levee_policies::memory::spare_cache;
 use levee_policies::units::Bytes;
 
@@ -34,7 +34,7 @@ pub enum Task {
 
 pub enum Done {
     Cache { freed: Bytes, took: Duration },
-    Swap(PageOut),
+    Swap(PagedOut),
 }
 
 /// What the two threads share. None of it has a lock.
@@ -110,15 +110,12 @@ fn carry_out(task: Task, gate: &Gate) -> Done {
             }
             Done::Cache { freed, took: began.elapsed() }
         }
-        Task::Swap(cgroup, step) => {
-            Done::Swap(PageOut { amount: page_out(&cgroup, step.amount, gate), ..step })
-        }
+        Task::Swap(cgroup, step) => Done::Swap(page_out(&cgroup, step, gate)),
     }
 }
 
-/// Returns how much was moved. Nothing can be while the swap device is busy with earlier pages, so
-/// this waits for those.
-fn page_out(cgroup: &Cgroup, amount: Bytes, gate: &Gate) -> Bytes {
+/// Nothing can be moved while the swap device is busy with earlier pages, so this waits for those.
+fn page_out(cgroup: &Cgroup, PageOut { workload, amount }: PageOut, gate: &Gate) -> PagedOut {
     let levels = || (cgroup.charged().unwrap_or_default(), cgroup.swap().unwrap_or_default());
     let (began, (charged, swapped)) = (Instant::now(), levels());
     loop {
@@ -129,7 +126,7 @@ fn page_out(cgroup: &Cgroup, amount: Bytes, gate: &Gate) -> Bytes {
         let moved = (charged - charged_now).max(swapped_now - swapped);
         let is_writing = || cgroup.counter("memory.stat", "file_writeback") > Some(0);
         if moved > Bytes::ZERO || began.elapsed() >= LONGEST_WRITEBACK || !is_writing() {
-            return moved;
+            return PagedOut { workload, moved, swapped: swapped_now - swapped };
         }
         thread::sleep(WRITEBACK_POLL);
     }

@@ -71,8 +71,6 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     if attempt.is_some() {
         // Whoever stops the supervising parent means to stop the job.
         set_pdeathsig(Signal::SIGTERM)?;
-    } else if retry > 0 {
-        return retry::supervise(&dir, retry, name_of);
     }
     let status = socket::ask(&dir, &Command::Status)?;
     let roots = &status.offline_roots;
@@ -85,6 +83,10 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     })?;
     let slice = root.rsplit('/').next().filter(|last| last.ends_with(".slice"));
     let slice = slice.filter(|_| Path::new("/run/systemd/system").exists());
+    let cgroup_of = |name: &str| format!("{root}/{name}{}", slice.map_or("", |_| ".scope"));
+    if attempt.is_none() && retry > 0 {
+        return retry::supervise(&dir, retry, name_of, cgroup_of);
+    }
     let job =
         name.clone().unwrap_or_else(|| format!("command {:x}", FxBuildHasher.hash_one(&command)));
     let name = name_of(process::id());
@@ -96,8 +98,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
         None => needs.memory.map(|_| Duration::ZERO),
     };
     if let Some(patience) = patience {
-        let cgroup = format!("{root}/{name}{}", if slice.is_some() { ".scope" } else { "" });
-        if !await_admission(&dir, &needs.request(&cgroup, job.into(), true), patience)? {
+        if !await_admission(&dir, &needs.request(&cgroup_of(&name), job.into(), true), patience)? {
             return Ok(NOT_STARTED.into());
         }
     } else if !status.taints.is_empty() {

@@ -93,7 +93,7 @@ pub fn await_admission(dir: &StateDir, request: &Request, patience: Duration) ->
                 }
                 Answer::Wait { need, room, ahead } => (why_not(&taints, need, room, ahead), ahead),
                 Answer::NeverFits { most } => bail!(
-                    "a job of {} can never start here: the node's memory less its reserve is {most}",
+                    "a job of {} can never start here: it could have {most} at most, by the node's memory less its reserve and any limit on its slice",
                     request.memory.unwrap_or_default()
                 ),
             },
@@ -130,6 +130,6 @@ fn why_not(taints: &[ActiveTaint], need: Bytes, room: Bytes, ahead: usize) -> St
     } else if ahead > 0 {
         format!("{ahead} job(s) are waiting ahead of it")
     } else {
-        "the node is short of memory".into()
+        "the node is short of memory, or its CPUs are busy".into()
     }
 }

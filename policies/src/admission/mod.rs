@@ -1,9 +1,9 @@
 //! Admission: starting a job only when there is room for it.
 //!
 //! The room is the headroom, less what admitted jobs have yet to take and what online work will
-//! take before finishing jobs can make up for it. A waiting job asks again and again. It is admitted once the room
-//! covers it and every job ahead of it, so small jobs cannot keep a large one out. Only a job that
-//! would not fit even with all offline work gone lets the others pass.
+//! take before finishing jobs can make up for it. A waiting job asks again and again. It is
+//! admitted once the room covers it and every job ahead of it, so small jobs cannot keep a large
+//! one out. A job lets the others pass only while it would not fit even if they stayed out.
 
 mod sizes;
 
@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::jobs::Turnover;
+use crate::jobs::Jobs;
 use crate::memory::slope::Slope;
 use crate::snapshot::{Sample, Snapshot};
 use crate::units::{Bytes, Headroom, Moment, Name};
@@ -31,6 +31,8 @@ const TREND_HORIZON: Duration = Duration::from_secs(10);
 /// shown its size.
 const GUESS: Bytes = Bytes::mib(256);
 const GUESS_LASTS: Duration = Duration::from_secs(10);
+/// Once a job has waited this long, the jobs that ran before it asked are not expected to end soon.
+const LONG_WAIT: Duration = Duration::from_secs(300);
 /// After a restart, the jobs that were waiting have this long to take their places again.
 const WARM_UP: Duration = Duration::from_secs(2);
 /// After `levee wait` has returned, its job has this long to start.
@@ -67,7 +69,7 @@ pub enum Answer {
     },
     /// The agent has only just started, or cannot read the node's memory. The job should ask again.
     NotReady,
-    /// The job needs more than the node's memory less its reserve, which is `most`.
+    /// The job needs more than [`Memory::most`].
     NeverFits {
         most: Bytes,
     },
@@ -77,10 +79,26 @@ pub enum Answer {
 #[derive(Clone, Copy, Debug)]
 pub struct Memory {
     pub headroom: Headroom,
-    /// The node's memory less its reserve.
+    /// The node's memory less its reserve, or the limit of the job's offline root if that is lower.
     pub most: Bytes,
     /// Whether there is a DropOff.
     pub is_short: bool,
+}
+
+impl Memory {
+    /// The memory for a job below a cgroup that has this limit, and uses this much of it.
+    pub fn within(self, limit: Bytes, used: Bytes) -> Self {
+        let headroom = self.headroom.min(Headroom::ZERO + limit - used);
+        Self { headroom, most: self.most.min(limit), ..self }
+    }
+}
+
+/// What keeps jobs waiting, apart from memory.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Conditions {
+    pub is_tainted: bool,
+    /// How many more threads could run before the load is high. `None` if that is no concern.
+    pub spare_threads: Option<usize>,
 }
 
 /// The queue as the status shows it.
@@ -105,8 +123,7 @@ pub struct WaitingJob {
 
 struct Waiter {
     request: Request,
-    /// The size that the job has declared, or has had before.
-    known_size: Option<Bytes>,
+    need: Bytes,
     asked_at: Moment,
 }
 
@@ -121,12 +138,22 @@ struct Grant {
     peak: Option<Bytes>,
 }
 
+impl Grant {
+    fn note_peak(&self, sizes: &mut JobSizes) {
+        if let Some(peak) = self.peak {
+            sizes.note_peak(&self.request.job, peak);
+        }
+    }
+}
+
 pub struct Queue {
     /// The waiting jobs, in their order.
     waiters: Vec<Waiter>,
     grants: Vec<Grant>,
     /// The room that there would have been at the last tick with all offline work gone.
     greatest_room: Bytes,
+    /// The running jobs, oldest first: each one's age, and the memory of it and all older ones.
+    memory_by_age: Vec<(Duration, Bytes)>,
     first_tick: Option<Moment>,
     online_trend: Slope,
     /// The memory that is kept for online work's growth.
@@ -135,9 +162,15 @@ pub struct Queue {
 
 impl Default for Queue {
     fn default() -> Self {
-        let (waiters, grants, greatest_room, first_tick, kept_for_online) = Default::default();
-        let online_trend = Slope::over(TREND_WINDOW);
-        Self { waiters, grants, greatest_room, first_tick, online_trend, kept_for_online }
+        Self {
+            waiters: Vec::new(),
+            grants: Vec::new(),
+            greatest_room: Bytes::ZERO,
+            memory_by_age: Vec::new(),
+            first_tick: None,
+            online_trend: Slope::over(TREND_WINDOW),
+            kept_for_online: Bytes::ZERO,
+        }
     }
 }
 
@@ -148,15 +181,28 @@ impl Queue {
         &mut self,
         snapshot: &Snapshot,
         headroom: Headroom,
-        turnover: &Turnover,
+        runs: &Jobs,
         workload_in: impl Fn(&Path) -> Option<&'a Sample>,
         is_running: impl Fn(u32) -> bool,
         sizes: &mut JobSizes,
     ) {
-        let now = snapshot.at;
+        let (now, turnover) = (snapshot.at, &runs.turnover);
         let used = |sample: &Sample| sample.memory.map(|usage| usage.total());
         let without_offline = headroom + snapshot.running_offline().filter_map(used).sum();
         self.greatest_room = without_offline.surplus();
+        self.memory_by_age.clear();
+        if !self.waiters.is_empty() {
+            let age = |id| Duration::from_secs_f64(runs.work_of(id, None, now).age_seconds);
+            let jobs = snapshot.running_offline();
+            self.memory_by_age
+                .extend(jobs.filter_map(|job| Some((age(job.workload.id), used(job)?))));
+            self.memory_by_age.sort_by_key(|(age, _)| Reverse(*age));
+            let mut total = Bytes::ZERO;
+            for (_, size) in &mut self.memory_by_age {
+                total = total + *size;
+                *size = total;
+            }
+        }
         self.first_tick.get_or_insert(now);
         let online = snapshot.workloads.iter().filter(|sample| sample.workload.offline.is_none());
         let growth = self.online_trend.step(Headroom::ZERO - online.filter_map(used).sum(), now);
@@ -178,8 +224,8 @@ impl Queue {
             let is_starting =
                 if request.becomes_the_job { is_running(request.pid) } else { age < TIME_TO_START };
             let goes_on = workload.is_some() || is_starting;
-            if let Some(peak) = grant.peak.filter(|_| !goes_on) {
-                sizes.note_peak(&request.job, peak);
+            if !goes_on {
+                grant.note_peak(sizes);
             }
             goes_on
         });
@@ -195,43 +241,49 @@ impl Queue {
         }
     }
 
-    /// Answers a job, and either sets its memory aside or keeps its place. While the node
-    /// `is_closed`, as by a taint, nothing starts.
+    /// Answers a job, and either sets its memory aside or keeps its place.
     pub fn ask(
         &mut self,
         request: Request,
         memory: Memory,
-        is_closed: bool,
-        sizes: &JobSizes,
+        conditions: Conditions,
+        sizes: &mut JobSizes,
         now: Moment,
     ) -> Answer {
         if request.memory > Some(memory.most) {
             return Answer::NeverFits { most: memory.most };
         }
-        // A workload that asks again, as a queue's runner does, has finished its earlier job.
-        self.grants.retain(|grant| {
-            request.becomes_the_job
-                || grant.peak.is_none()
-                || grant.request.cgroup != request.cgroup
-        });
+        // The last job in this cgroup may have ended since the last tick. A workload that asks
+        // again, as a queue's runner does, has certainly finished its earlier job.
+        let is_earlier = |grant: &Grant| grant.request.cgroup == request.cgroup;
+        if !request.becomes_the_job {
+            self.end_grants(|grant| is_earlier(grant) && grant.peak.is_some(), sizes);
+        }
         self.withdraw(request.pid);
-        let known_size = request.memory.or_else(|| sizes.expected(&request.job));
-        let waiter = Waiter { request, known_size, asked_at: now };
+        let latest_peak = self.grants.iter().find(|grant| is_earlier(grant)).and_then(|it| it.peak);
+        let remembered = sizes.expected(&request.job).max(latest_peak);
+        let need = self.need(&request, remembered, memory);
+        let is_guess = request.memory.or(remembered).is_none();
+        let is_kept_out = conditions.is_tainted || (request.memory.is_none() && memory.is_short);
+        let waiter = Waiter { request, need, asked_at: now };
         let rank = |request: &Request| (Reverse(request.priority), request.since, request.pid);
         let place =
             self.waiters.partition_point(|other| rank(&other.request) < rank(&waiter.request));
 
-        let (need, room) = (self.need(&waiter), self.room(memory));
-        let needs_ahead = self.waiters[..place].iter().map(|other| self.need(other));
-        let kept_for_others: Bytes = needs_ahead.filter(|need| *need <= self.greatest_room).sum();
-        let is_guess = known_size.is_none();
+        let room = self.room(memory);
+        let ahead = self.waiters[..place].iter().filter(|other| self.can_get_room(other, now));
+        let kept_for_others: Bytes = ahead.clone().map(|other| other.need).sum();
+        // Jobs that start on busy CPUs only slow each other. One may always run, whoever makes the load.
+        let has_cpu = self.grants.is_empty()
+            || conditions.spare_threads.is_none_or(|spare| ahead.count() < spare);
         let fits = room > Bytes::ZERO && kept_for_others + need <= room;
         let is_ready = self.first_tick.is_some_and(|first| now.since(first) >= WARM_UP);
-        if fits && is_ready && !is_closed && !(is_guess && memory.is_short) {
+        if fits && has_cpu && is_ready && !is_kept_out {
             let request = waiter.request;
             // `levee exec` makes a new cgroup, so an earlier job of that name has just ended.
-            self.grants
-                .retain(|grant| !request.becomes_the_job || grant.request.cgroup != request.cgroup);
+            if request.becomes_the_job {
+                self.end_grants(|grant| grant.request.cgroup == request.cgroup, sizes);
+            }
             self.grants.push(Grant {
                 request,
                 memory: need,
@@ -267,7 +319,7 @@ impl Queue {
         let describe = |waiter: &Waiter| WaitingJob {
             pid: waiter.request.pid,
             workload: Name::new(&waiter.request.cgroup.to_string_lossy()),
-            need_bytes: self.need(waiter),
+            need_bytes: waiter.need,
             priority: waiter.request.priority,
             waited_seconds: now.since(waiter.request.since).as_secs_f64(),
         };
@@ -277,13 +329,25 @@ impl Queue {
 
     /// Only a declared size can keep a job out of an empty node. A remembered one may be that of a
     /// run which leaked.
-    fn need(&self, waiter: &Waiter) -> Bytes {
-        let greatest = self.greatest_room;
-        match (waiter.request.memory, waiter.known_size) {
+    fn need(&self, request: &Request, remembered: Option<Bytes>, memory: Memory) -> Bytes {
+        let greatest = self.greatest_room.min(memory.most);
+        match (request.memory, remembered) {
             (Some(declared), _) => declared,
             (None, Some(remembered)) => remembered.min(greatest.times(0.9)),
             (None, None) => GUESS.min(greatest.times(0.5)),
         }
+    }
+
+    /// Whether keeping the jobs behind this one waiting would get it its room.
+    fn can_get_room(&self, waiter: &Waiter, now: Moment) -> bool {
+        let waited = now.since(waiter.request.since);
+        let older = self.memory_by_age.partition_point(|(age, _)| *age > waited);
+        let lasting = self.memory_by_age[..older].last().filter(|_| waited >= LONG_WAIT);
+        waiter.need <= self.greatest_room - lasting.map_or(Bytes::ZERO, |(_, size)| *size)
+    }
+
+    fn end_grants(&mut self, has_ended: impl Fn(&Grant) -> bool, sizes: &mut JobSizes) {
+        self.grants.extract_if(.., |grant| has_ended(grant)).for_each(|it| it.note_peak(sizes));
     }
 
     fn promised(&self) -> Bytes {

@@ -45,6 +45,13 @@ impl Settings {
     pub fn clear_below(&self) -> Factor {
         self.clear_below.unwrap_or(Factor(self.above.0 * 2.0 / 3.0))
     }
+
+    /// How many more threads may become runnable while the load stays well below the taint's
+    /// threshold. Returns `None` unless the taint is enforced.
+    pub fn spare_threads(&self, runnable: u32, cores: f64) -> Option<usize> {
+        let spare = self.clear_below().0 * cores - f64::from(runnable);
+        (self.mode == Mode::Enforce).then_some(spare.ceil() as usize)
+    }
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -1,9 +1,12 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use levee_policies::admission::{Answer, JobSizes, MAX_WAITERS, Memory, Queue, Request};
-use levee_policies::jobs::Turnover;
+use levee_policies::admission::{
+    Answer, Conditions, JobSizes, MAX_WAITERS, Memory, Queue, Request,
+};
+use levee_policies::jobs::Jobs;
 use levee_policies::snapshot::{OfflinePolicy, Sample, Snapshot};
+use levee_policies::taints::high_load;
 use levee_policies::units::{Bytes, Headroom, Name};
 
 use crate::fixtures::{at, private, sample};
@@ -13,12 +16,16 @@ use crate::fixtures::{at, private, sample};
 struct Node {
     queue: Queue,
     sizes: JobSizes,
-    turnover: Turnover,
+    runs: Jobs,
     seconds: f64,
     online: u64,
     /// The size of each running job.
     jobs: BTreeMap<u32, u64>,
     dead: Vec<u32>,
+    /// The runnable threads, on two cores.
+    runnable: Option<u32>,
+    /// The limit on all jobs together.
+    limit: Option<u64>,
     is_short: bool,
     is_tainted: bool,
 }
@@ -44,11 +51,18 @@ impl Node {
     fn memory(&self) -> Memory {
         let used = Bytes::mib(self.online + self.jobs.values().sum::<u64>());
         let most = Bytes::mib(1000);
-        Memory { headroom: Headroom::ZERO + most - used, most, is_short: self.is_short }
+        let node = Memory { headroom: Headroom::ZERO + most - used, most, is_short: self.is_short };
+        let of_jobs = Bytes::mib(self.jobs.values().sum());
+        self.limit.map_or(node, |limit| node.within(Bytes::mib(limit), of_jobs))
     }
 
     fn answer(&mut self, request: Request) -> Answer {
-        self.queue.ask(request, self.memory(), self.is_tainted, &self.sizes, at(self.seconds))
+        let spare = |runnable| high_load::Settings::default().spare_threads(runnable, 2.0);
+        let conditions = Conditions {
+            is_tainted: self.is_tainted,
+            spare_threads: self.runnable.and_then(spare),
+        };
+        self.queue.ask(request, self.memory(), conditions, &mut self.sizes, at(self.seconds))
     }
 
     fn admits(&mut self, pid: u32, mebibytes: u64) -> bool {
@@ -64,6 +78,7 @@ impl Node {
         let service = Sample { memory: private(self.online), ..sample("service", None) };
         let workloads = self.jobs.iter().map(running).chain([service]).collect();
         let snapshot = Snapshot { at: at(self.seconds), workloads, ..Snapshot::default() };
+        self.runs.step(&snapshot, &[]);
         let workload_in = |cgroup: &Path| {
             snapshot.workloads.iter().find(|it| cgroup == it.workload.name.as_str())
         };
@@ -71,7 +86,7 @@ impl Node {
         self.queue.observe(
             &snapshot,
             headroom,
-            &self.turnover,
+            &self.runs,
             workload_in,
             is_running,
             &mut self.sizes,
@@ -220,11 +235,68 @@ fn less_is_kept_for_a_growing_service_where_jobs_often_finish() {
     let room_with = |finishing: u64| {
         let mut node = Node::default().started();
         for _ in 0..25 {
-            node.turnover.note_finish(Bytes::mib(finishing), at(node.seconds + 1.0));
+            node.runs.turnover.note_finish(Bytes::mib(finishing), at(node.seconds + 1.0));
             node.online += 20;
             node.tick();
         }
         node.room()
     };
     assert_eq!((room_with(0), room_with(50)), (Bytes::mib(300), Bytes::mib(470)));
+}
+
+#[test]
+fn a_job_that_waits_for_one_that_never_ends_lets_others_pass_but_is_not_starved_by_them() {
+    let mut node = Node { jobs: [(9, 300)].into(), ..Node::default() }.started();
+    let large = Request { since: at(node.seconds), ..job(1, Some(800)) };
+    let small = |pid| Request { since: at(10.0), ..job(pid, Some(300)) };
+    let lets_pass = |node: &mut Node, pid| {
+        node.tick();
+        assert_ne!(node.answer(large.clone()), Answer::Start);
+        node.answer(small(pid)) == Answer::Start
+    };
+    assert_eq!((1..400).find(|_| lets_pass(&mut node, 2)), Some(300));
+
+    node.grow(2, 300);
+    node.finish(9);
+    assert!(!(0..1000).any(|_| lets_pass(&mut node, 3)));
+    node.finish(2);
+    assert_eq!(node.answer(large), Answer::Start);
+}
+
+#[test]
+fn a_jobs_size_is_learnt_although_its_next_run_asks_before_the_next_tick() {
+    for becomes_the_job in [true, false] {
+        let mut node = Node::default().started();
+        let run = |pid| Request { becomes_the_job, cgroup: "1".into(), ..job(pid, None) };
+        node.answer(run(1));
+        node.grow(1, 600);
+        node.jobs.clear();
+        assert_eq!(node.answer(run(2)), Answer::Start);
+        assert!(node.room() <= Bytes::mib(400) && node.sizes != JobSizes::default());
+
+        node.is_short = true;
+        node.finish(2);
+        (0..5).for_each(|_| node.tick());
+        assert_ne!(node.answer(run(3)), Answer::Start);
+    }
+}
+
+#[test]
+fn a_limit_on_the_offline_root_bounds_the_room_and_what_a_job_is_taken_to_need() {
+    let mut node = Node { limit: Some(200), ..Node::default() }.started();
+    assert_eq!(node.answer(job(1, Some(201))), Answer::NeverFits { most: Bytes::mib(200) });
+    assert!(node.admits(2, 150) && !node.admits(3, 150));
+    node.finish(3);
+    node.finish(2);
+    assert_eq!(node.answer(job(4, None)), Answer::Start);
+}
+
+#[test]
+fn on_busy_cpus_one_job_runs_and_the_others_start_in_order_as_the_load_falls() {
+    let mut node = Node { runnable: Some(9), ..Node::default() }.started();
+    assert!(node.admits(1, 10) && !node.admits(2, 10) && !node.admits(3, 10));
+    node.runnable = Some(3);
+    assert!(!node.admits(3, 10) && node.admits(2, 10));
+    node.runnable = Some(4);
+    assert!(!node.admits(3, 10));
 }

@@ -51,3 +51,13 @@ fn the_longest_gap_counts_the_time_before_the_first_finish_and_after_the_last() 
     assert_eq!(turnover.longest_gap(at(37.0)), Duration::from_secs(7));
     assert_eq!(Turnover::default().longest_gap(at(0.0)), Duration::from_secs(20));
 }
+
+#[test]
+fn waiting_for_admission_is_not_work() {
+    let (world, jobs) = (&mut World::of(&["unit"]), &mut Jobs::default());
+    (0..100).for_each(|_| _ = second(world, jobs, &[("unit", true, 0.01)]));
+    jobs.note_admission(id("unit"), at(100.0));
+    // What is known of the waiting process may arrive before what is known of the job.
+    [1.0, 100.0].into_iter().for_each(|start| jobs.note_start(id("unit"), at(start)));
+    assert_eq!(jobs.work_of(id("unit"), None, at(100.0)).seconds(), 0.0);
+}

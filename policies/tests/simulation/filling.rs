@@ -119,6 +119,24 @@ fn a_job_is_paged_out_for_a_service_that_grows_slowly_and_finishes_later() {
 }
 
 #[test]
+fn a_service_that_only_creeps_up_has_swap_used_for_it_while_a_job_is_parked_too() {
+    let mut node = nearly_full(3600.0);
+    (node.swap_speed, node.settings.parking.max_wait.0) = (Some(50.0), Duration::from_secs(600));
+    node.start(Job::new(100.0, 1.0));
+    node.run(200.0, |time| 700.0 + 0.3 * time);
+    assert!(victims(&node).is_empty() && node.results.deepest_dip < 8.0, "{:?}", node.results);
+}
+
+#[test]
+fn a_dip_leaves_enough_of_a_small_reserve_for_the_probes_last_resort() {
+    let mut node = Node::new(2000.0, 40.0, 700.0);
+    (0..500).for_each(|number| node.submit(Job::new(20.0, f64::from(10 + number % 9))));
+    steady(&mut node, 30.0);
+    node.run(2.0, |time| 700.0 + 300.0 * time);
+    assert!(!victims(&node).is_empty() && node.results.deepest_dip < 12.0, "{:?}", node.results);
+}
+
+#[test]
 fn a_job_is_evicted_if_swap_is_missing_forbidden_to_it_or_too_slow() {
     for (swap_speed, rate, deepest_dip) in [
         (None, 15.0, 1.0),

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use levee_policies::admission::{self, Answer, JobSizes, Queue};
 use levee_policies::jobs::Jobs;
-use levee_policies::memory::parking::{self, PageOut, Parking};
+use levee_policies::memory::parking::{self, PageOut, PagedOut, Parking};
 use levee_policies::memory::{self, Alerts, Brake, Evidence, growth};
 use levee_policies::settings::{self, Protect};
 use levee_policies::snapshot::{
@@ -215,14 +215,14 @@ impl Node {
         results.mean_use += (share - results.mean_use) / f64::from(self.steps);
     }
 
-    fn finish_paging(&mut self) -> Option<PageOut> {
+    fn finish_paging(&mut self) -> Option<PagedOut> {
         self.paging.as_mut()?.1 -= STEP;
         let (step, _) = self.paging.take_if(|(_, left)| *left <= 0.0)?;
         let job = self.running.iter_mut().find(|job| u64::from(job.id) == step.workload.0)?;
         let moved =
             if self.swap_speed > Some(0.0) { mebibytes(step.amount).min(job.size) } else { 0.0 };
         (job.size, job.swapped) = (job.size - moved, job.swapped + moved);
-        Some(PageOut { amount: bytes(moved), ..step })
+        Some(PagedOut { workload: step.workload, moved: bytes(moved), swapped: bytes(moved) })
     }
 
     fn is_holding(&self) -> bool {
@@ -244,6 +244,7 @@ impl Node {
             pool: &pool,
             lead: LEAD,
             least_growth: LEAD,
+            overrun: Bytes::mib(32),
             is_holding: self.is_holding(),
             may_dip: true,
             turnover: &self.runs.turnover,
@@ -331,7 +332,7 @@ impl Node {
         self.queue.observe(
             &snapshot,
             headroom,
-            &self.runs.turnover,
+            &self.runs,
             workload_in,
             is_running,
             &mut self.sizes,
@@ -359,7 +360,9 @@ impl Node {
                 priority: 0,
                 since: Moment(job.id.into()),
             };
-            if self.queue.ask(request, memory, false, &self.sizes, self.now()) != Answer::Start {
+            if self.queue.ask(request, memory, Default::default(), &mut self.sizes, now)
+                != Answer::Start
+            {
                 break;
             }
             self.running.extend(self.waiting.pop_front());

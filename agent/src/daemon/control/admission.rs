@@ -5,10 +5,11 @@ use std::fs;
 use std::path::Path;
 use std::time::Duration;
 
-use levee_policies::admission::{Answer, Memory, Queue, Summary};
+use levee_policies::admission::{Answer, Conditions, Memory, Queue, Summary};
 use levee_policies::settings::Mode;
 use levee_policies::taints::Taint;
 use levee_policies::units::{Bytes, Moment, Name};
+use procfs::{Current, LoadAverage};
 
 use super::Control;
 use crate::model::admission::{Question, Reply};
@@ -64,6 +65,21 @@ impl Control {
         })
     }
 
+    /// The memory for a job in this cgroup, which the limit of its offline root may make less.
+    fn memory_for(&self, cgroup: &Path) -> Option<Memory> {
+        let roots = self.discovery.roster.roots.iter().map(|root| &root.cgroup);
+        let above = roots.filter(|root| cgroup.starts_with(root.path()));
+        let limits = above.filter_map(|root| Some((root.limit()?, root.usage()?.total())));
+        Some(limits.fold(self.memory()?, |memory, (limit, used)| memory.within(limit, used)))
+    }
+
+    fn spare_threads(&self) -> Option<usize> {
+        // This thread is among the runnable ones.
+        let runnable = LoadAverage::current().ok()?.cur.saturating_sub(1);
+        let cores = self.observer.snapshot.cpu?.cores;
+        self.configuration.rules.taints.high_load.spare_threads(runnable, cores)
+    }
+
     /// Measures the jobs that are still growing to their size. Until the next tick, their growth
     /// would count both as used and as set aside.
     fn remeasure_admitted_jobs(&mut self) {
@@ -88,11 +104,10 @@ impl Control {
             procfs::process::Process::new(pid.cast_signed()).is_ok_and(|it| it.is_alive())
         };
         let sizes = &mut self.records.store.checkpoint.job_sizes;
-        let turnover = &self.jobs.runs.turnover;
         self.admission.queue.observe(
             snapshot,
             memory.headroom,
-            turnover,
+            &self.jobs.runs,
             workload_in,
             is_running,
             sizes,
@@ -108,7 +123,10 @@ impl Control {
     }
 
     pub(super) fn admission_summary(&self) -> Option<Summary> {
-        self.memory().map(|memory| self.admission.queue.summary(memory, sys::now()))
+        // `levee exec` uses the first offline root unless it is told otherwise.
+        let root = self.discovery.roster.roots.first().map(|root| root.cgroup.path());
+        let memory = self.memory_for(root.unwrap_or(Path::new("")))?;
+        Some(self.admission.queue.summary(memory, sys::now()))
     }
 
     pub(super) fn reply_to(&mut self, question: Question) -> Reply {
@@ -122,8 +140,13 @@ impl Control {
         if sys::now().since(self.admission.measured_at) >= REMEASURE_AFTER {
             self.remeasure_admitted_jobs();
         }
-        let memory = self.memory();
-        let (checkpoint, queue) = (&self.records.store.checkpoint, &mut self.admission.queue);
+        let memory = self.memory_for(&request.cgroup);
+        // A job is not refused for a load that may pass in a moment.
+        let spare_threads = will_wait.then(|| self.spare_threads()).flatten();
+        let asking_job = job_in(&self.discovery.roster, &request.cgroup)
+            .filter(|_| !request.becomes_the_job)
+            .map(|member| member.workload.id);
+        let (checkpoint, queue) = (&mut self.records.store.checkpoint, &mut self.admission.queue);
         // LowResource goes by the last minutes, whereas the queue knows the room that there is now.
         let mut taints = checkpoint.taints.clone();
         taints.retain(|active| active.taint != Taint::LowResource);
@@ -132,7 +155,8 @@ impl Control {
         let enforces = self.configuration.rules.memory.mode == Mode::Enforce;
         let answer = match memory {
             Some(memory) if enforces => {
-                queue.ask(request, memory, is_tainted, &checkpoint.job_sizes, sys::now())
+                let conditions = Conditions { is_tainted, spare_threads };
+                queue.ask(request, memory, conditions, &mut checkpoint.job_sizes, sys::now())
             }
             _ if is_tainted => {
                 let (need, room, ahead) = Default::default();
@@ -145,6 +169,9 @@ impl Control {
             queue.withdraw(pid);
         }
         if answer == Answer::Start {
+            if let Some(id) = asking_job {
+                self.jobs.runs.note_admission(id, sys::now());
+            }
             self.send_grants();
         }
         Reply::Admission { answer, taints }

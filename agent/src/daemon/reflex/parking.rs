@@ -4,7 +4,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use levee_policies::memory::parking::{self, Change, Job, PageOut, Parked, Parking};
+use levee_common::NODE_LINE;
+use levee_policies::memory::parking::{self, Change, Job, PagedOut, Parked, Parking};
 use levee_policies::memory::spare_cache;
 use levee_policies::settings::Mode;
 use levee_policies::snapshot::Pool;
@@ -26,13 +27,15 @@ pub struct ParkingState {
     rule: Parking,
     /// Whether the jobs that the rule parks are really frozen.
     is_for_real: bool,
+    /// The line of the pool that the rule last ran for.
+    line: u32,
     pub grants: Grants,
     reclaimer: Reclaimer,
     /// For each parked workload: when it was last inspected, and the processes that its supervisor
     /// had started when it was frozen.
     inspections: BTreeMap<CgroupId, (Moment, BTreeSet<i32>)>,
     /// What the last page-out has moved, until the rule has been told.
-    paged_out: Option<PageOut>,
+    paged_out: Option<PagedOut>,
     next_cache_reclaim: Moment,
     pub reclaimed_cache: Bytes,
 }
@@ -44,6 +47,7 @@ impl ParkingState {
         Self {
             rule,
             is_for_real: false,
+            line: NODE_LINE,
             grants,
             reclaimer,
             inspections,
@@ -96,6 +100,10 @@ impl MemoryGuard {
             .pools
             .iter()
             .filter(|pool| !matches!(pool.kind(), PoolKind::Numa | PoolKind::Commit));
+        // A narrower pool may not have the parked jobs in it, and would take them for gone.
+        let has_the_parked =
+            |line| self.parking.is_idle() || [NODE_LINE, self.parking.line].contains(&line);
+        let pools = pools.filter(|pool| has_the_parked(pool.line()));
         let readable = pools.filter_map(|pool| Some((pool.headroom?, pool.line())));
         readable.min().map(|(_, line)| line).filter(|_| self.roster.can_freeze())
     }
@@ -111,12 +119,14 @@ impl MemoryGuard {
     ) -> (Bytes, Option<OfflineWork>) {
         let (settings, protect) = (self.settings.clone(), self.protect.clone());
         let turnover = self.usage_cache.turnover.clone();
+        self.parking.line = pool_state.line();
         let input = parking::Input {
             settings: &settings,
             protect: &protect,
             pool,
             lead: self.machine.lead(pool.total_bytes),
             least_growth: self.machine.least_growth(),
+            overrun: self.machine.overrun(pool.total_bytes, pool.reserve_bytes),
             is_holding,
             may_dip: pool_state.kind() != PoolKind::Threshold,
             turnover: &turnover,

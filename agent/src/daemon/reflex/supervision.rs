@@ -7,7 +7,9 @@ use procfs::process::{Process, StatFlags};
 
 use crate::model::roster::Member;
 
-const MAX_PROCESSES: usize = 64;
+/// How many of a workload's oldest and newest processes are inspected.
+const OLDEST: usize = 8;
+const NEWEST: usize = 64;
 const END_SIGNALS: [Signal; 4] = [Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP, Signal::SIGQUIT];
 
 /// What the processes of a frozen workload reveal about what its supervisor is trying to do.
@@ -31,8 +33,10 @@ impl Processes {
     pub fn of(member: &Member) -> Self {
         let end_signals: u64 = END_SIGNALS.into_iter().map(|it| 1 << (it as u64 - 1)).sum();
         let (pids, mut seen) = (member.cgroup.pids().unwrap_or_default(), Self::default());
-        // The newest processes have the highest PIDs, unless PIDs have just wrapped around.
-        for process in pids.iter().rev().take(MAX_PROCESSES).flat_map(|pid| Process::new(*pid)) {
+        // PIDs rise with time, unless they have just wrapped around. A supervisor signals the oldest
+        // process, and its own commands are the newest.
+        let inspected = pids.iter().take(OLDEST).chain(pids.iter().skip(OLDEST).rev().take(NEWEST));
+        for process in inspected.flat_map(|pid| Process::new(*pid)) {
             let (Ok(stat), Ok(status)) = (process.stat(), process.status()) else { continue };
             seen.is_asked_to_end |= (status.shdpnd | status.sigpnd) & end_signals != 0;
             if !pids.contains(&stat.ppid) {

@@ -25,7 +25,7 @@ use crate::settings::{self, Mode, Protect};
 use crate::snapshot::{Pool, Workload};
 use crate::units::{Bytes, CgroupId, Headroom, Moment};
 
-pub use paging::PageOut;
+pub use paging::{PageOut, PagedOut};
 pub use waits::{Change, Ending, Parked, Reason};
 
 /// A growing job is parked this many leads ahead of the reserve. That leaves the running jobs and
@@ -76,13 +76,15 @@ pub struct Input<'a> {
     /// How far ahead of the line growing work is held, and the least growth that is not noise.
     pub lead: Bytes,
     pub least_growth: Bytes,
+    /// How far past the line the probe lets a job go before it kills that job itself.
+    pub overrun: Bytes,
     /// Whether a growing workload that is not parked is held at this pool's line.
     pub is_holding: bool,
     /// False for a platform's own threshold, past which the platform would evict.
     pub may_dip: bool,
     pub turnover: &'a Turnover,
     /// What the last page-out has moved, if it has ended since the last step.
-    pub paged_out: Option<PageOut>,
+    pub paged_out: Option<PagedOut>,
 }
 
 impl Input<'_> {
@@ -94,8 +96,9 @@ impl Input<'_> {
         self.lead.times(MARGIN_IN_LEADS)
     }
 
+    /// The probe's last resort follows the line down, and has to stay within the reserve.
     fn deepest_dip(&self) -> Bytes {
-        self.pool.reserve_bytes.times(DEEPEST_DIP)
+        self.pool.reserve_bytes.times(DEEPEST_DIP).min(self.pool.reserve_bytes - self.overrun)
     }
 
     /// Whether jobs have been finishing fast enough to make up for the present deficit in time.

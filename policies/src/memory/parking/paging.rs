@@ -23,11 +23,20 @@ const REST_AFTER_FAILURE: Duration = Duration::from_secs(60);
 /// How long a resumed job is given to take its memory back, before that counts as free again.
 const PAGING_IN_TAKES: Duration = Duration::from_secs(5);
 
-/// Some of a workload's memory that is to be paged out, or has been.
+/// Some of a workload's memory that is to be paged out.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct PageOut {
     pub workload: CgroupId,
     pub amount: Bytes,
+}
+
+/// What a [`PageOut`] has done.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct PagedOut {
+    pub workload: CgroupId,
+    /// All that was moved, which includes dropped page cache, and the part that went to swap.
+    pub moved: Bytes,
+    pub swapped: Bytes,
 }
 
 #[derive(Default)]
@@ -35,6 +44,8 @@ pub struct Paging {
     /// The headroom that there would be without offline work.
     without_offline: RecentPeak,
     is_online_growing: bool,
+    /// Whether there is no room because a job took the last of it before it was parked.
+    is_filled_by_job: bool,
     /// When paging began or last moved memory. `None` while none is under way.
     progress_at: Option<Moment>,
     failed_at: Option<Moment>,
@@ -80,17 +91,18 @@ impl Parking {
     }
 
     /// Gives up on a job of which nothing can be moved, or whose pages take as much RAM in zram.
-    fn check_effect(&mut self, PageOut { workload, amount }: PageOut, lead: Bytes, now: Moment) {
+    fn check_effect(&mut self, step: PagedOut, lead: Bytes, now: Moment) {
+        let PagedOut { workload, moved, swapped } = step;
         let Some(parked) = self.waits.parked.iter_mut().find(|job| job.workload.id == workload)
         else {
             return;
         };
-        parked.paged_out = parked.paged_out + amount;
-        let is_fruitless = match amount {
+        parked.paged_out = parked.paged_out + swapped;
+        let is_fruitless = match moved {
             Bytes::ZERO => parked.needs < lead,
             _ => {
                 // Pages are freed only once they have been written, which takes a slow disk a while.
-                now.since(parked.since) >= STALLED_AFTER
+                now.since(parked.reason_since) >= STALLED_AFTER
                     && parked.paged_out >= lead.times(JUDGED_AFTER_LEADS)
                     && parked.needs < parked.paged_out.times(LEAST_GAIN)
             }
@@ -98,7 +110,7 @@ impl Parking {
         if is_fruitless {
             self.waits.resume(workload, Ending::CannotBePagedOut, now);
             self.paging.failed_at = Some(now);
-        } else if amount == Bytes::ZERO {
+        } else if moved == Bytes::ZERO {
             self.paging.emptied.push(workload);
         } else {
             self.paging.progress_at = Some(now);
@@ -113,11 +125,14 @@ impl Parking {
     /// Returns the next step of paging, and parks the job for it.
     pub(super) fn page_out(&mut self, look: &Look<'_>, falling: Bytes) -> Option<PageOut> {
         let Look { input, now, .. } = *look;
+        // Swap is for online work's sake, and not for a runaway that has been parked at the line.
+        let mut growers = self.waits.parked.iter().filter(|job| job.reason != Reason::PagedOut);
+        self.paging.is_filled_by_job = look.room() == Bytes::ZERO
+            && growers.any(|job| self.paging.is_filled_by_job || job.since == now);
         let (headroom, paging) = (input.pool.headroom(), &self.paging);
         let missing = (headroom - input.margin().times(2.0)).deficit();
-        // Swap is for online work's sake, and not for a runaway that has been parked at the line.
-        let has_waiters = self.waits.parked.iter().any(|parked| parked.reason != Reason::PagedOut);
-        let is_needed = (look.room() == Bytes::ZERO && (paging.is_online_growing || !has_waiters))
+        let is_needed = (look.room() == Bytes::ZERO
+            && (paging.is_online_growing || !paging.is_filled_by_job))
             || (look.room() < input.margin()
                 && paging.is_online_growing
                 && !input.is_draining(now))

@@ -52,6 +52,8 @@ pub struct Parked {
     pub workload: Workload,
     pub reason: Reason,
     pub since: Moment,
+    /// A job that was parked for its growth may later be paged out.
+    pub(super) reason_since: Moment,
     /// The memory that the job is expected to take once it runs again.
     pub needs: Bytes,
     /// The job's size once it was frozen. It may grow a little after the decision to park it.
@@ -110,7 +112,8 @@ impl Waits {
             Reason::NoRoom | Reason::TakingTurns => (job.recent_growth, None),
         };
         let (workload, paged_out) = (job.workload.clone(), Bytes::ZERO);
-        let parked = Parked { workload, reason, since, needs, frozen_size, paged_out };
+        let parked =
+            Parked { workload, reason, since, reason_since: now, needs, frozen_size, paged_out };
         self.changes.push(Change::Parked(parked.clone()));
         self.parked.push(parked);
     }
