@@ -100,7 +100,7 @@ fn each_preset_loads_and_means_what_it_says() {
     assert_eq!(dir.read_dir().unwrap().count(), presets.len());
     assert_eq!((kubernetes.capacity.model, yarn.capacity.model), (Model::Reclaimed, Model::Ratio));
     assert!(database.host.offline[0].traits.never_hold);
-    assert_eq!(dense.memory.node_reserve(Bytes::mib(4000)), Bytes::mib(100));
+    assert_eq!(dense.memory.node_reserve(Bytes::mib(4000)), Bytes::mib(80));
 }
 
 #[test]

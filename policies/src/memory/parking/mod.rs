@@ -258,7 +258,7 @@ impl Parking {
             };
             let frozen_size = *parked.frozen_size.get_or_insert(job.size);
             if reason == Reason::PagedOut {
-                parked.needs = frozen_size - job.size;
+                parked.needs = parked.growth + (frozen_size - job.size);
             }
             let endings = [
                 (!look.may_park(job), Ending::NotPermitted),

@@ -81,7 +81,9 @@ impl Parking {
 
         let is_calm = !self.paging.is_online_growing && self.paging.progress_at.is_none();
         let spare = if is_calm { Bytes::ZERO } else { input.margin().times(4.0) };
-        let first = self.waits.parked.iter().find(|parked| parked.reason == Reason::PagedOut);
+        // A job that was growing goes last, since it will need the others to be running and to finish.
+        let paged_out = self.waits.parked.iter().filter(|job| job.reason == Reason::PagedOut);
+        let first = paged_out.min_by_key(|parked| parked.growth > Bytes::ZERO);
         // One that has just been resumed has yet to take its memory back.
         let fits = |parked: &&Parked| look.room() > parked.needs + spare + self.coming_back(now);
         if let Some(Parked { workload, needs, .. }) = first.filter(fits).cloned() {
@@ -98,13 +100,14 @@ impl Parking {
             return;
         };
         parked.paged_out = parked.paged_out + swapped;
+        let freed = parked.needs - parked.growth;
         let is_fruitless = match moved {
-            Bytes::ZERO => parked.needs < lead,
+            Bytes::ZERO => freed < lead,
             _ => {
                 // Pages are freed only once they have been written, which takes a slow disk a while.
                 now.since(parked.reason_since) >= STALLED_AFTER
                     && parked.paged_out >= lead.times(JUDGED_AFTER_LEADS)
-                    && parked.needs < parked.paged_out.times(LEAST_GAIN)
+                    && freed < parked.paged_out.times(LEAST_GAIN)
             }
         };
         if is_fruitless {

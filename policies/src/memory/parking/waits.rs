@@ -56,6 +56,8 @@ pub struct Parked {
     pub(super) reason_since: Moment,
     /// The memory that the job is expected to take once it runs again.
     pub needs: Bytes,
+    /// The part of `needs` that is for further growth, and not for what has been paged out.
+    pub(super) growth: Bytes,
     /// The job's size once it was frozen. It may grow a little after the decision to park it.
     pub(super) frozen_size: Option<Bytes>,
     /// How much of the job the kernel has moved to swap.
@@ -106,14 +108,21 @@ impl Waits {
     /// Parks a job, or changes the reason for which it is parked.
     pub fn park(&mut self, job: &Job, reason: Reason, now: Moment) {
         let earlier = self.parked.extract_if(.., |parked| parked.workload.id == job.id()).next();
-        let since = earlier.map_or(now, |parked| parked.since);
-        let (needs, frozen_size) = match reason {
-            Reason::PagedOut => (Bytes::ZERO, Some(job.size)),
+        let since = earlier.as_ref().map_or(now, |parked| parked.since);
+        let (growth, frozen_size) = match reason {
+            Reason::PagedOut => (earlier.map_or(Bytes::ZERO, |it| it.growth), Some(job.size)),
             Reason::NoRoom | Reason::TakingTurns => (job.recent_growth, None),
         };
-        let (workload, paged_out) = (job.workload.clone(), Bytes::ZERO);
-        let parked =
-            Parked { workload, reason, since, reason_since: now, needs, frozen_size, paged_out };
+        let parked = Parked {
+            workload: job.workload.clone(),
+            reason,
+            since,
+            reason_since: now,
+            needs: growth,
+            growth,
+            frozen_size,
+            paged_out: Bytes::ZERO,
+        };
         self.changes.push(Change::Parked(parked.clone()));
         self.parked.push(parked);
     }
