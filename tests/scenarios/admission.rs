@@ -182,7 +182,7 @@ fn jobs_wait_for_room_under_a_limit_on_their_root() -> Result<()> {
 #[test]
 fn waiting_jobs_that_compute_start_only_as_fast_as_the_cpus_can_run_them() -> Result<()> {
     let node = node_with_headroom(900)?;
-    let script = format!("timeout 5 sh -c 'while :; do :; done'; echo end >> {STARTS}");
+    let script = format!("while :; do :; done & sleep 5; kill $!; echo end >> {STARTS}");
     let start = |number| exec(&node, &format!("job{number}"), "--memory 5M --wait", &script);
 
     for mut job in (0..14).map(start).collect::<Result<Vec<_>>>()? {

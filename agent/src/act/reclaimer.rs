@@ -117,7 +117,9 @@ fn carry_out(task: Task, gate: &Gate) -> Done {
 /// Nothing can be moved while the swap device is busy with earlier pages, so this waits for those.
 fn page_out(cgroup: &Cgroup, PageOut { workload, amount }: PageOut, gate: &Gate) -> PagedOut {
     let levels = || (cgroup.charged().unwrap_or_default(), cgroup.swap().unwrap_or_default());
+    let cached = || Bytes(cgroup.counter("memory.stat", "swapcached").unwrap_or_default());
     let (began, (charged, swapped)) = (Instant::now(), levels());
+    let released = swapped - cached();
     loop {
         // A write that falls short may still have moved pages, which the levels show.
         let _ = reclaim(cgroup, amount, 200, gate);
@@ -126,7 +128,7 @@ fn page_out(cgroup: &Cgroup, PageOut { workload, amount }: PageOut, gate: &Gate)
         let moved = (charged - charged_now).max(swapped_now - swapped);
         let is_writing = || cgroup.counter("memory.stat", "file_writeback") > Some(0);
         if moved > Bytes::ZERO || began.elapsed() >= LONGEST_WRITEBACK || !is_writing() {
-            return PagedOut { workload, moved, swapped: swapped_now - swapped };
+            return PagedOut { workload, moved, swapped: swapped_now - cached() - released };
         }
         thread::sleep(WRITEBACK_POLL);
     }

@@ -34,8 +34,9 @@ pub struct PageOut {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct PagedOut {
     pub workload: CgroupId,
-    /// All that was moved, which includes dropped page cache, and the part that went to swap.
+    /// All that was moved, which includes dropped page cache, and pages that are still being written.
     pub moved: Bytes,
+    /// The part that is now in swap alone.
     pub swapped: Bytes,
 }
 
@@ -104,9 +105,7 @@ impl Parking {
         let is_fruitless = match moved {
             Bytes::ZERO => freed < lead,
             _ => {
-                // Pages are freed only once they have been written, which takes a slow disk a while.
-                now.since(parked.reason_since) >= STALLED_AFTER
-                    && parked.paged_out >= lead.times(JUDGED_AFTER_LEADS)
+                parked.paged_out >= lead.times(JUDGED_AFTER_LEADS)
                     && freed < parked.paged_out.times(LEAST_GAIN)
             }
         };

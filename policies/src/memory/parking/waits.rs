@@ -52,8 +52,6 @@ pub struct Parked {
     pub workload: Workload,
     pub reason: Reason,
     pub since: Moment,
-    /// A job that was parked for its growth may later be paged out.
-    pub(super) reason_since: Moment,
     /// The memory that the job is expected to take once it runs again.
     pub needs: Bytes,
     /// The part of `needs` that is for further growth, and not for what has been paged out.
@@ -117,7 +115,6 @@ impl Waits {
             workload: job.workload.clone(),
             reason,
             since,
-            reason_since: now,
             needs: growth,
             growth,
             frozen_size,
