@@ -1,7 +1,9 @@
 //! Showing the gain and the cost: `levee report`, and explanations that name who grew.
 
 use anyhow::Result;
-use levee_tests::{Load, Node, expect, kernel, levee, levee_json, mib, text, wait_until};
+use levee_tests::{
+    Load, Node, expect, kernel, levee, levee_json, mib, text, try_levee, wait_until,
+};
 use nix::sys::signal::Signal;
 
 use crate::admission::{exec, exit_code, holding, node_with_headroom};
@@ -82,7 +84,7 @@ fn a_services_growth_costs_the_newcomer_and_the_explanation_leads_with_that_serv
         Ok(legend.is_some_and(|first| first.ends_with(">service")))
     })?;
 
-    assert!(levee("audit")?.contains("Evictions make up 1 of these"));
+    assert!(try_levee("audit")?.errors.contains("evictions make up 1 of these"));
     assert_eq!(levee("audit --evictions --json")?.lines().count(), 1);
     Ok(())
 }

@@ -72,10 +72,11 @@ pub fn run(
     let count = records.iter().filter(|record| record.action.is_eviction()).count();
     if !json && action.is_empty() && (1..records.len()).contains(&count) {
         let all = records.len();
-        writeln!(
-            out,
-            "\nEvictions make up {count} of these {all} records. Add --evictions to see only those."
-        )?;
+        // Standard output has only records, for the programs that read it.
+        out.flush()?;
+        eprintln!(
+            "levee: evictions make up {count} of these {all} records. Add --evictions to see only those."
+        );
     }
     Ok(())
 }
