@@ -62,6 +62,7 @@ facts! {
     NumaNodeStats = Offset("pglist_data", "vm_stat"),
 
     TaskQueued = Offset("task_struct", "sched_info.last_queued"),
+    TaskAllowedCpus = Offset("task_struct", "nr_cpus_allowed"),
     TaskCfsQueue = Offset("task_struct", "se.cfs_rq"),
     CfsRunQueue = Offset("cfs_rq", "rq"),
     RunQueueClock = Offset("rq", "clock"),

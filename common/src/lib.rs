@@ -6,6 +6,10 @@
 
 mod facts;
 mod maps;
+mod network;
+mod waits;
 
 pub use facts::{Fact, Source};
 pub use maps::*;
+pub use network::*;
+pub use waits::*;

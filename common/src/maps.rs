@@ -57,6 +57,8 @@ impl Mark {
     pub const TOO_DEEP: u32 = 1 << 5;
     /// The probe reports a task that lacks [`OFFLINE_OOM_SCORE`].
     pub const OOM_FIRST: u32 = 1 << 6;
+    /// The probe reports the workload's long waits behind offline work.
+    pub const SERVICE: u32 = 1 << 7;
 }
 
 /// The credit of one memory line. The agent maps it, and no field needs a read-modify-write from
@@ -196,10 +198,11 @@ pub enum Signal {
     Load,
     Disk,
     Oom,
+    Network,
 }
 
 impl Signal {
-    pub const COUNT: u32 = Self::Oom as u32 + 1;
+    pub const COUNT: u32 = Self::Network as u32 + 1;
 }
 
 /// What one probe has cost on one CPU.
@@ -293,4 +296,13 @@ macro_rules! plain_data {
 }
 
 #[cfg(feature = "user")]
-plain_data!(Mark, FreezeRequest, Hold, StopSignals, Counters, Cost, DiskKey, DiskCounters);
+plain_data!(Mark, FreezeRequest, Hold, StopSignals, Counters, Cost, DiskKey, DiskCounters, Alarm);
+#[cfg(feature = "user")]
+plain_data!(
+    crate::Waits,
+    crate::TailWatch,
+    crate::LongWaitReport,
+    crate::Traffic,
+    crate::Allowance,
+    crate::LinkQueues
+);

@@ -6,15 +6,17 @@
 //! Looking in hash maps is most of what a switch would cost, so each CPU remembers the cgroups that
 //! ran lately, and adds up their short waits.
 
+use aya_ebpf::helpers::bpf_get_smp_processor_id;
 use aya_ebpf::macros::{btf_tracepoint, map};
 use aya_ebpf::maps::PerCpuArray;
 use aya_ebpf::programs::BtfTracePointContext;
-use levee_common::{Counters, Fact, Mark, Signal, UNPLACED};
+use levee_common::{Counters, FIRST_WAIT_BOUND_NS, Fact, LongWaitReport, Mark, Signal, UNPLACED};
 
 use crate::cost::counted;
 use crate::kernel::{Direct, Reader, cgroup_id, cgroup_of};
 use crate::maps::{add, counters};
 use crate::place::place;
+use crate::waits::{count, waits_of, watch_tail};
 
 /// How many offline time slices a CPU remembers. A wait that spans more is blamed only on the latest ones.
 const REMEMBERED_SLICES: usize = 8;
@@ -40,9 +42,19 @@ struct Recent {
     cgroup: u64,
     until: u64,
     workload: u64,
-    is_offline: u64,
+    /// The flags of the workload's mark.
+    flags: u64,
     /// Waiting time that has not yet been added to the workload's counters.
     unsaved: u64,
+    /// The number of waits of the histogram's first bucket that have not yet been added to it.
+    unsaved_short_waits: u64,
+}
+
+impl Recent {
+    #[inline(always)]
+    fn is(&self, flag: u32) -> bool {
+        self.flags & u64::from(flag) != 0
+    }
 }
 
 #[repr(C)]
@@ -96,28 +108,59 @@ fn switch(cpu: &mut Cpu, next: u64) {
         if recent.unsaved > 0 {
             save(recent);
         }
+        save_short_waits(recent);
         let place = place::<Direct>(cgroup);
         (recent.cgroup, recent.until) = (id, clock + REMEMBERED_NS);
-        (recent.workload, recent.is_offline) = (place.workload, place.is(Mark::OFFLINE).into());
+        (recent.workload, recent.flags) = (place.workload, place.flags.into());
     }
-    if recent.is_offline != 0 {
+    let is_offline = recent.is(Mark::OFFLINE);
+    if is_offline {
         cpu.running = recent.workload;
         cpu.since = clock;
     }
     let last_turn = &cpu.turns[cpu.finished.wrapping_sub(1) as usize % REMEMBERED_SLICES];
-    let was_behind = recent.is_offline == 0 && last_turn.end > queued;
+    let was_behind = !is_offline && last_turn.end > queued;
     // Kernel threads run on every CPU, and would contend for one entry that nothing reads.
     if recent.workload == UNPLACED && !was_behind {
         return;
     }
-    recent.unsaved += clock.saturating_sub(queued);
+    let (wait, mut behind_offline) = (clock.saturating_sub(queued), 0);
+    recent.unsaved += wait;
     if (is_news || was_behind || recent.unsaved >= LONGEST_UNSAVED_NS)
         && let Some(own) = save(recent)
     {
         own.ran_at = clock;
         if was_behind {
-            blame(cpu, queued, own);
+            behind_offline = blame(&cpu.turns, cpu.finished, queued, own);
         }
+    }
+    if is_offline || recent.workload == UNPLACED {
+        return;
+    }
+    if wait <= FIRST_WAIT_BOUND_NS {
+        recent.unsaved_short_waits += 1;
+    } else if let Some(waits) = waits_of(recent.workload) {
+        count(&mut waits.all, wait);
+        count(&mut waits.behind_offline, behind_offline);
+        if recent.is(Mark::SERVICE) {
+            watch_tail(waits, behind_offline, || LongWaitReport {
+                service: recent.workload,
+                blocker: last_turn.workload,
+                // SAFETY: the helper has no preconditions.
+                cpu: unsafe { bpf_get_smp_processor_id() },
+                allowed_cpus: Direct::field(next, Fact::TaskAllowedCpus),
+            });
+        }
+    }
+}
+
+#[inline(always)]
+fn save_short_waits(recent: &mut Recent) {
+    let short = core::mem::take(&mut recent.unsaved_short_waits);
+    if short > 0
+        && let Some(waits) = waits_of(recent.workload)
+    {
+        add(&mut waits.all[0], short);
     }
 }
 
@@ -129,16 +172,23 @@ fn save(recent: &mut Recent) -> Option<&'static mut Counters> {
     Some(own)
 }
 
-/// Blames each offline time slice since `queued` for the part of the wait that it overlapped.
+/// Blames each offline time slice since `queued` for the part of the wait that it overlapped,
+/// and returns the sum of those parts.
 #[inline(always)]
-fn blame(cpu: &Cpu, queued: u64, own: &mut Counters) {
+fn blame(
+    turns: &[TimeSlice; REMEMBERED_SLICES],
+    finished: u64,
+    queued: u64,
+    own: &mut Counters,
+) -> u64 {
+    let mut behind_offline = 0;
     for age in 1..=REMEMBERED_SLICES as u64 {
-        let turn = &cpu.turns[cpu.finished.wrapping_sub(age) as usize % REMEMBERED_SLICES];
+        let turn = &turns[finished.wrapping_sub(age) as usize % REMEMBERED_SLICES];
         if turn.end <= queued {
             break;
         }
         let overlap = turn.end - turn.start.max(queued);
-        add(&mut own.waited_behind_offline, overlap);
+        behind_offline += overlap;
         if age == 1 {
             vote(own, turn.workload, overlap);
         }
@@ -146,6 +196,8 @@ fn blame(cpu: &Cpu, queued: u64, own: &mut Counters) {
             add(&mut culprit.wait_caused, overlap);
         }
     }
+    add(&mut own.waited_behind_offline, behind_offline);
+    behind_offline
 }
 
 /// Updates the workload's blocker by a majority vote, weighted by time. CPUs may race here, which

@@ -5,6 +5,8 @@
 #![allow(unsafe_code, reason = "the probes read kernel memory and call helpers")]
 
 #[cfg(target_arch = "bpf")]
+mod allowance;
+#[cfg(target_arch = "bpf")]
 mod cost;
 #[cfg(target_arch = "bpf")]
 mod disk;
@@ -21,6 +23,8 @@ mod load;
 #[cfg(target_arch = "bpf")]
 mod maps;
 #[cfg(target_arch = "bpf")]
+mod network;
+#[cfg(target_arch = "bpf")]
 mod oom;
 #[cfg(target_arch = "bpf")]
 mod place;
@@ -30,6 +34,8 @@ mod reclaim;
 mod stall;
 #[cfg(target_arch = "bpf")]
 mod stops;
+#[cfg(target_arch = "bpf")]
+mod waits;
 
 /// The kernel offers its probing helpers only to programs with a GPL-compatible licence.
 #[cfg(target_arch = "bpf")]

@@ -1,6 +1,8 @@
 //! Finding the workload that a cgroup belongs to.
 
 use aya_ebpf::Global;
+use aya_ebpf::bindings::__sk_buff;
+use aya_ebpf::helpers::generated::bpf_skb_ancestor_cgroup_id;
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::HashMap;
 use levee_common::{Fact, MAX_DEPTH, MAX_WORKLOADS, Mark, UNPLACED};
@@ -27,6 +29,19 @@ pub struct Place {
 }
 
 impl Place {
+    /// The place of work whose nearest mark is on the cgroup `id`, and that is in or below that
+    /// cgroup's `child`, unless that is `UNPLACED`.
+    #[inline(always)]
+    fn below(Mark { flags, lines }: Mark, id: u64, child: u64) -> Self {
+        if flags & Mark::WORKLOAD != 0 {
+            Self { workload: id, flags, lines }
+        } else if flags & Mark::PARENT != 0 && child != UNPLACED {
+            Self { workload: child, flags, lines }
+        } else {
+            Self { workload: UNPLACED, flags: 0, lines }
+        }
+    }
+
     #[inline(always)]
     pub fn is(&self, flag: u32) -> bool {
         self.flags & flag != 0
@@ -41,14 +56,8 @@ pub fn place<R: Reader>(mut cgroup: u64) -> Place {
     for _ in 0..MAX_DEPTH {
         let id = cgroup_id::<R>(cgroup);
         // SAFETY: the value is copied at once, and stays valid while the program runs.
-        if let Some(Mark { flags, lines }) = unsafe { MARKS.get(id) }.copied() {
-            return if flags & Mark::WORKLOAD != 0 {
-                Place { workload: id, flags, lines }
-            } else if flags & Mark::PARENT != 0 && child != UNPLACED {
-                Place { workload: child, flags, lines }
-            } else {
-                Place { workload: UNPLACED, flags: 0, lines }
-            };
+        if let Some(mark) = unsafe { MARKS.get(id) }.copied() {
+            return Place::below(mark, id, child);
         }
         let parent = R::follow(cgroup, Fact::CgroupParentCss);
         if parent == 0 {
@@ -58,6 +67,26 @@ pub fn place<R: Reader>(mut cgroup: u64) -> Place {
         cgroup = R::follow(parent, Fact::CssCgroup);
     }
     Place { workload: UNPLACED, flags: Mark::TOO_DEEP, lines: UNMARKED_LINES.load() }
+}
+
+/// Finds the workload of a packet's socket. The helper gives zero for a level below the socket's
+/// own cgroup.
+#[inline(always)]
+pub fn socket_owner(packet: *mut __sk_buff) -> Place {
+    let mut child = UNPLACED;
+    for level in (0..MAX_DEPTH as i32).rev() {
+        // SAFETY: `packet` is the program's context.
+        let id = unsafe { bpf_skb_ancestor_cgroup_id(packet, level) };
+        if id == 0 {
+            continue;
+        }
+        // SAFETY: the value is copied at once, and stays valid while the program runs.
+        if let Some(mark) = unsafe { MARKS.get(id) }.copied() {
+            return Place::below(mark, id, child);
+        }
+        child = id;
+    }
+    Place { workload: UNPLACED, flags: 0, lines: 0 }
 }
 
 /// The workload of a cgroup that owns IO.

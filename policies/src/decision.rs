@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::settings::Mode;
 use crate::snapshot::{Candidate, Inodes, Limit, Pool, Volume};
-use crate::units::{Bytes, Name, Percent};
+use crate::units::{BitRate, Bytes, Name, Percent};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -238,6 +238,24 @@ pub struct Figures {
     pub grower: Option<Grower>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub job: Option<JobFacts>,
+    /// More than one in a hundred of the harmed workload's waits behind offline work were longer than this.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tail_wait_seconds: Option<f64>,
+    /// A busy service with CPUs of its own, whose cores and NUMA nodes offline work is kept off.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub dedicated_workload: Option<Name>,
+    /// The most cores that online work has lately used.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub online_peak_cores: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub link_bits_per_second: Option<BitRate>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub online_bits_per_second: Option<BitRate>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub offline_bits_per_second: Option<BitRate>,
+    /// The cap that the configuration or a capacity plan puts on the network allowance.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cap_bits_per_second: Option<BitRate>,
 }
 
 /// A workload that has grown, by how much, and in what time.

@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 use rustc_hash::FxHashMap;
 
-use crate::snapshot::{Device, Sample, Signals, Snapshot, Transfers, Workload};
+use crate::snapshot::{Device, Sample, Signals, Snapshot, Transfers, Waits, Workload};
 use crate::units::{CgroupId, Moment, Name, Percent};
 
 /// The sample that stands for a job before it started: every running total is zero.
@@ -19,6 +19,7 @@ static UNBORN: LazyLock<Sample> = LazyLock::new(|| Sample {
     signals: Signals {
         wait_caused_seconds: Some(0.0),
         disks: Some(Vec::new()),
+        network_bytes: Some(Default::default()),
         ..Signals::default()
     },
 });
@@ -99,6 +100,16 @@ impl Pair<'_> {
 
     pub fn cores_used(&self) -> Option<f64> {
         self.rate(|it| Some(it.cpu?.used_seconds))
+    }
+
+    /// The run-queue waits that ended in the interval, if the workload is online and has ever had any.
+    pub fn waits(&self) -> Option<Waits> {
+        let (now, none) = (self.after.signals.waits.as_deref()?, Waits::default());
+        let then = self.before.signals.waits.as_deref().unwrap_or(&none);
+        Some(Waits {
+            all: now.all.since(&then.all),
+            behind_offline: now.behind_offline.since(&then.behind_offline),
+        })
     }
 
     /// Whether a CPU quota held the workload back, in which case its waiting says nothing about the node.

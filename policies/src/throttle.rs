@@ -1,4 +1,4 @@
-//! What the CPU, disk and cache rules have in common.
+//! What the contention rules have in common.
 //!
 //! Each returns, at every step, all the limits that it wants in force. One that it no longer lists
 //! is undone, so a throttle cannot outlive its reason.
@@ -6,6 +6,8 @@
 //! A queue of short jobs does the same harm as one long job, and each would be gone before a rule
 //! had judged it. So while a rule needs a limit, every job that begins gets it too. Such a limit is
 //! provisional: it is announced once it holds the job back, and dropped if it never does.
+
+use serde::{Deserialize, Serialize};
 
 use crate::decision::{Case, Eviction, Figures, Rule};
 use crate::snapshot::{Sample, Workload};
@@ -15,8 +17,9 @@ pub use crate::snapshot::Limit;
 /// A workload whose part is below this share of the largest part is a bystander.
 const MATERIAL: f64 = 0.1;
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Throttle {
+    /// The workload that is limited. For a shared limit, it is the one that did most to cause it.
     pub workload: Workload,
     pub limit: Limit,
 }
@@ -47,6 +50,8 @@ pub struct Outcome {
     pub throttles: Vec<Throttle>,
     /// The limits for each offline workload that starts before the next step.
     pub for_newborns: Vec<Limit>,
+    /// The limits that all offline work shares.
+    pub shared: Vec<Limit>,
     pub notices: Vec<Notice>,
     pub evictions: Vec<Eviction>,
     /// Whether online work has just been found harmed, which is a DropOff.

@@ -6,13 +6,14 @@ use std::time::Instant;
 
 use anyhow::{Context, Result};
 use levee_tests::kernel::{self, either};
-use levee_tests::{Load, Node, SLOW_DISK, Task, levee_json, mib, text, wait_until};
+use levee_tests::{FAR, Link, Load, Node, SLOW_DISK, Task, levee_json, mib, text, wait_until};
 use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::signal::Signal;
+use procfs::KernelVersion;
 
-use crate::cpu::BATCH_AND_JOBS;
+use crate::cpu::{BATCH_AND_JOBS, BEYOND_IDLE};
 use crate::line::MARGIN;
-use crate::signals;
+use crate::{network, pool, signals};
 
 /// A probe that does not run must be named in a warning.
 fn runs(node: &Node, probe: &str) -> Result<bool> {
@@ -127,7 +128,7 @@ fn the_probe_alone_stops_a_runaway_at_the_line() -> Result<()> {
 #[test]
 fn spinners_yield_to_a_service() -> Result<()> {
     // Priority ranks a job only among its siblings, so below `jobs` only a quota helps.
-    let node = Node::new()?.guard_with("", BATCH_AND_JOBS, "")?;
+    let node = Node::new()?.guard_with("", &format!("cpu.pool = false\n{BATCH_AND_JOBS}"), "")?;
     let (service, job) = (node.pinned_spinner("service")?, node.pinned_spinner("batch/job")?);
     wait_until("the job to yield", || Ok(job.cores()? < 0.1))?;
     assert!(service.cores()? > 0.5);
@@ -168,5 +169,49 @@ fn a_flood_of_reads_is_throttled() -> Result<()> {
     agent.end(Signal::SIGTERM)?;
     assert_eq!(cap()?, "");
     println!("FACT disk: throttled");
+    Ok(())
+}
+
+#[test]
+fn a_pool_is_taken_only_where_online_affinity_stays_as_it_is() -> Result<()> {
+    let node = Node::new()?;
+    let (service, job) = (node.after("service", Load::Spin(1, 0))?, node.idle("jobs/spinners")?);
+    let all = pool::affinity(&job)?;
+    let node = node.guard_with("", &format!("{}{BEYOND_IDLE}", pool::SENSITIVE), "")?;
+    let cpus = std::thread::available_parallelism()?.get() as u32;
+    job.run(Load::spinners(2 * cpus))?;
+
+    service.run(pool::requests())?;
+
+    let is_new_enough = KernelVersion::current()? >= KernelVersion::new(6, 2, 0);
+    if is_new_enough && !kernel::is_legacy() && runs(&node, "load")? {
+        wait_until("a pool", || Ok(pool::affinity(&job)? != all))?;
+        println!("FACT pool: yes");
+    } else {
+        node.agent()?.watch_for(3)?;
+        assert_eq!(pool::affinity(&job)?, all);
+        println!("FACT pool: no");
+    }
+    node.agent()?.end(Signal::SIGTERM)?;
+    assert_eq!([pool::affinity(&service)?, pool::affinity(&job)?], ["1".into(), all]);
+    Ok(())
+}
+
+#[test]
+fn an_upload_keeps_to_its_allowance() -> Result<()> {
+    let node = Node::new()?;
+    let link = Link::new(&node)?;
+    let node = node.guard(network::FIXED)?;
+
+    let job = node.after("batch/upload", Load::Repeat(Task::Upload(FAR), 2, 0))?;
+
+    if runs(&node, "network")? {
+        network::wait_until_limited(&link.far)?;
+        println!("FACT network: limited");
+    } else {
+        node.agent()?.ensure_no_action()?;
+        println!("FACT network: not limited");
+    }
+    assert!(job.is_running());
     Ok(())
 }

@@ -16,10 +16,9 @@ use crate::{PROGRAMS, UNGUARDED, patience, text, wait_for, wait_until};
 
 pub(crate) const LOG: &str = "/run/agent.log";
 const CONFIG: &str = "/run/agent.toml";
-const RULES: &str = "memory cpu disk cache scratch capacity taints.oom taints.high_load \
+const RULES: &str = "memory cpu disk cache network scratch capacity taints.oom taints.high_load \
                      taints.high_disk taints.low_resource taints.need_to_stop";
-pub const PROBES_OFF: &str =
-    "probes = { memory = 'off', stall = 'off', load = 'off', disk = 'off', oom = 'off' }";
+pub const PROBES_OFF: &str = "probes = { memory = 'off', stall = 'off', load = 'off', disk = 'off', oom = 'off', network = 'off' }";
 /// What `levee status` exits with while the node is tainted.
 pub const TAINTED: i32 = 3;
 

@@ -8,6 +8,7 @@ pub mod cluster;
 mod disk;
 pub mod hadoop;
 pub mod kernel;
+mod link;
 mod load;
 mod node;
 mod report;
@@ -24,7 +25,8 @@ pub use agent::{
     Agent, Outcome, PROBES_OFF, TAINTED, http_get, levee, levee_json, try_levee, unless_unguarded,
 };
 pub use disk::{SLOW_DISK, SLOW_IOPS};
-pub use load::{Holding, Load, Pages, Task};
+pub use link::{FAR, FAR_EXEMPT, FAR_V6, Link, PORT, megabits};
+pub use load::{Holding, Load, NETWORK_BLOCK, Pages, Task};
 pub use node::{Node, RESERVE};
 pub use report::{Samples, Scorecard, publish, table};
 pub use witness::Witness;

@@ -1,5 +1,6 @@
 //! What a workload can be told to do. Sizes are bytes.
 
+use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
@@ -56,6 +57,11 @@ pub enum Load {
     Exit,
     /// Starts this many threads that repeat a task, each resting this many milliseconds in between.
     Repeat(Task, u32, u64),
+    /// Starts a thread that does a task this many times a second, at seeded Poisson times. Each round
+    /// is timed from when it was due.
+    Requests(Task, u32),
+    /// Serves the network tasks on this port. Each block of an upload that arrives counts as a round.
+    Serve(u16),
     /// Ends those threads.
     Rest,
     /// Forgets the rounds that they have finished so far.
@@ -117,7 +123,20 @@ pub enum Task {
     Scribble(PathBuf),
     /// Appends 4 KiB to a file, and syncs it.
     Commit(PathBuf),
+    /// Uses this many microseconds of CPU time, however fast the guest is.
+    Burn(u64),
+    /// Sends a short request to a server, and reads its answer.
+    Ask(SocketAddr),
+    /// Sends a block to a server.
+    Upload(SocketAddr),
+    /// Receives a block from a server.
+    Download(SocketAddr),
+    /// Sends a block as UDP datagrams. Any error ends the workload.
+    Datagrams(SocketAddr),
 }
+
+/// The size of a block of the network tasks.
+pub const NETWORK_BLOCK: usize = 8 << 10;
 
 impl Load {
     pub fn resident(bytes: i64) -> Self {

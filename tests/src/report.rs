@@ -35,14 +35,19 @@ impl Samples {
         self.quantile(1.0)
     }
 
-    /// The mean, and half the width of its 95% confidence interval. It needs 20 samples or more.
+    /// The mean, and half the width of its 95% confidence interval. It needs five samples or more.
     pub fn mean_within(&self) -> (f64, f64) {
-        /// Student's t for 20 samples, which is on the safe side for more.
-        const T: f64 = 2.093;
+        // Student's t for the fewest samples of each range, which is on the safe side for more.
+        let t = match self.0.len() {
+            0..5 => f64::NAN,
+            5..8 => 2.776,
+            8..20 => 2.365,
+            _ => 2.093,
+        };
         let count = self.0.len() as f64;
         let mean = self.0.iter().sum::<f64>() / count;
         let variance = self.0.iter().map(|it| (it - mean).powi(2)).sum::<f64>() / (count - 1.0);
-        (mean, T * (variance / count).sqrt())
+        (mean, t * (variance / count).sqrt())
     }
 }
 

@@ -33,8 +33,10 @@ pub enum Benchmark {
     Memory,
     /// A service's latency beside a flood of reads
     Disk,
-    /// A service's throughput beside spinners
+    /// A service's p99 and throughput beside batch work that wants every CPU
     Cpu,
+    /// A service's p99 beside uploads and downloads, and how well an allowance is kept
+    Network,
     /// A service's refaults beside a streaming reader
     Cache,
     /// A simulated day of overcommit, which needs no guest
@@ -62,7 +64,8 @@ fn one(benchmark: Benchmark) -> Result<()> {
         Benchmark::Maps => show(System::HOST, Boot::MANY_CPUS, "bench-peers maps"),
         Benchmark::Native => native(),
         Benchmark::Memory => show(System::HOST, Boot::BARE, "bench-memory"),
-        Benchmark::Disk | Benchmark::Cpu | Benchmark::Cache => {
+        Benchmark::Cpu => show(System::HOST, Boot::POLLING, "bench-interference cpu"),
+        Benchmark::Disk | Benchmark::Network | Benchmark::Cache => {
             show(System::HOST, Boot::BARE, &format!("bench-interference {name}"))
         }
         Benchmark::Kubernetes => kubernetes::bench(),

@@ -10,10 +10,11 @@ use crate::guest::{Boot, Cpus, Guest, Job, Kernel, System};
 use crate::shell::workspace;
 
 const PAGE: &str = "docs/kernels.md";
-const HEAD: &str = "| Cell | Release | Probes | A runaway is | CPU | Disk | What is lost |\n\
-                    |---|---|---|---|---|---|---|\n";
+const HEAD: &str = "| Cell | Release | Probes | A runaway is | CPU | CPU pool | Disk | Network | What is lost |\n\
+                    |---|---|---|---|---|---|---|---|---|\n";
 /// The scenarios print each as `FACT column: text`.
-const COLUMNS: [&str; 6] = ["release", "probes", "memory", "cpu", "disk", "lost"];
+const COLUMNS: [&str; 8] =
+    ["release", "probes", "memory", "cpu", "pool", "disk", "network", "lost"];
 pub const ARM: &str = "6.1 on arm64";
 
 pub const CELLS: [Boot<'_>; 19] = [

@@ -39,6 +39,8 @@ const NEED_NO_GUARD: &[&str] = &[
     // These accept a missing probe, as some cells require. The support table says where.
     "matrix::the_counters",
     "matrix::a_flood",
+    "matrix::a_pool",
+    "matrix::an_upload",
 ];
 
 fn tier_of(program: &'static str, scenario: &str) -> &'static str {
@@ -47,6 +49,7 @@ fn tier_of(program: &'static str, scenario: &str) -> &'static str {
         // The default tier is small: on a slow machine, a cold build takes most of its 20 minutes.
         Some("line" | "refusals") => "guest",
         Some("cache" | "capacity" | "cpu" | "disk" | "scope" | "scratch") => "policy",
+        Some("network" | "pool") => "policy",
         Some("admission" | "control" | "incidents" | "parking" | "report" | "resting") => "policy",
         module => TIERS.into_iter().find(|tier| Some(*tier) == module).unwrap_or("host"),
     }
@@ -210,9 +213,15 @@ fn on_a_host(
 ) -> Result<()> {
     let guest = Guest::prepare(system)?.with(programs)?;
     let (mut wrong, slowness) = (Vec::new(), if tier == "soak" { 10 } else { 1 });
-    for boot in
-        [Boot::BARE, Boot::PSI_OFF, Boot::SYSTEMD, Boot::NUMA, Boot::MULTIPATH, Boot::LEGACY]
-    {
+    for boot in [
+        Boot::BARE,
+        Boot::PSI_OFF,
+        Boot::SYSTEMD,
+        Boot::NUMA,
+        Boot::SMT,
+        Boot::MULTIPATH,
+        Boot::LEGACY,
+    ] {
         let wanted = scenarios.iter().filter(|scenario| Boot::of(scenario) == boot);
         let job = |name: &String| Job::scenario("scenarios", name, unguarded).slower(slowness);
         wrong.extend(guest.run_all(boot, &wanted.map(job).collect::<Vec<_>>())?);

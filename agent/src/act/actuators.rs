@@ -5,8 +5,10 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Result;
+use aya::maps::{Array, MapData};
+use levee_common::Allowance;
 use levee_policies::engine::{AttemptedThrottle, LimitResults, RuleSettings};
-use levee_policies::snapshot::Limit;
+use levee_policies::snapshot::{Limit, NetworkAllowance};
 use levee_policies::units::CgroupId;
 use nix::unistd::Pid;
 use rustc_hash::FxHashMap;
@@ -15,6 +17,7 @@ use tracing::warn;
 
 use super::gate::Gate;
 use super::oom_priority::OomPriority;
+use super::shaper::Shaper;
 use super::stop_command::StopCommand;
 use super::throttler::{DesiredLimits, Throttler};
 use crate::cgroup::Cgroup;
@@ -24,6 +27,8 @@ use crate::observe::stacks::Stacks;
 pub struct Actuators {
     pub gate: Gate,
     pub throttler: Throttler,
+    /// `None` without the `network` probe.
+    shaper: Option<Shaper>,
     pub limit_results: LimitResults,
     pub oom_priority: OomPriority,
     pub stop_command: StopCommand,
@@ -34,16 +39,24 @@ pub struct Actuators {
 }
 
 /// The limits and controllers that [`Actuators::set_limits`] should put in force.
+#[derive(Default)]
 pub struct WantedLimits {
     pub limits: Vec<(CgroupId, Limit)>,
+    pub network: Vec<NetworkAllowance>,
     /// The controllers to enable for the children of each cgroup, parents first.
     pub controllers: Vec<(Arc<Cgroup>, &'static str)>,
     pub stacks: Arc<Stacks>,
 }
 
 impl Actuators {
-    pub fn start(gate: Gate, throttle_journal: PathBuf, reflex_thread: Pid) -> Result<Self> {
+    pub fn start(
+        gate: Gate,
+        throttle_journal: PathBuf,
+        reflex_thread: Pid,
+        allowances: Option<Array<MapData, Allowance>>,
+    ) -> Result<Self> {
         Ok(Self {
+            shaper: allowances.map(|map| Shaper::start(gate.clone(), map)).transpose()?,
             throttler: Throttler::start_with_gate(gate.clone(), throttle_journal)?,
             limit_results: LimitResults::default(),
             oom_priority: OomPriority::start(gate.clone())?,
@@ -56,7 +69,10 @@ impl Actuators {
 
     /// Makes `wanted` the only limits in force. The returned channel closes once they have been set.
     pub fn set_limits(&mut self, wanted: WantedLimits, roster: &Roster) -> oneshot::Receiver<()> {
-        let WantedLimits { limits, controllers, stacks } = wanted;
+        let WantedLimits { limits, network, controllers, stacks } = wanted;
+        if let Some(shaper) = &self.shaper {
+            shaper.order(network);
+        }
         self.limit_results.keep_only(&limits);
         let roots = roster.roots.iter().map(|root| &root.cgroup);
         let offline = roots.chain(roster.offline().map(|member| &member.cgroup));

@@ -10,6 +10,7 @@ pub(crate) mod holds;
 pub mod journal;
 mod oom_priority;
 pub(crate) mod reclaimer;
+pub(crate) mod shaper;
 mod stop_command;
 pub(crate) mod throttler;
 pub(crate) mod victim;

@@ -4,6 +4,7 @@
 //! same name is never mistaken for the old one.
 
 mod cpu;
+pub(crate) mod cpuset;
 mod freezer;
 mod kept;
 mod legacy;

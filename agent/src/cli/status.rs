@@ -12,7 +12,7 @@ use levee_policies::snapshot::{OfflinePolicy, Sample, Snapshot};
 
 use super::Location;
 use crate::model::command::Command;
-use crate::model::status::{InForce, ParkedJob, PoolStatus, Status};
+use crate::model::status::{InForce, NetworkStatus, ParkedJob, PoolStatus, Status};
 use crate::serve::socket;
 
 const TAINTED: u8 = 3;
@@ -93,6 +93,9 @@ fn write(status: Status, out: &mut impl Write) -> io::Result<()> {
     }
     for InForce { cgroup, limit } in &status.throttles {
         writeln!(out, "Limit:   {cgroup} has {limit}")?;
+    }
+    for line in status.network_allowance.iter().flat_map(NetworkStatus::lines) {
+        writeln!(out, "Network: {line}")?;
     }
     let taints: Vec<_> = status
         .taints

@@ -17,6 +17,8 @@ pub enum Signal {
     Disk,
     Latency,
     Oom,
+    P99,
+    Network,
 }
 
 impl Signal {
@@ -32,6 +34,8 @@ impl Signal {
             Self::Disk => ("DISK", "bytes transferred each second"),
             Self::Latency => ("LAT", "time for each disk request"),
             Self::Oom => ("OOM", "kills by the kernel"),
+            Self::P99 => ("P99", "the 99th percentile of waits for a CPU"),
+            Self::Network => ("NET", "bytes sent and received each second"),
         }
     }
 
@@ -40,7 +44,7 @@ impl Signal {
         let short = |it: f64| if it < 9.95 { format!("{it:.1}") } else { format!("{it:.0}") };
         match self {
             _ if value == 0.0 => "0".into(),
-            Self::Memory | Self::Growth | Self::Disk => {
+            Self::Memory | Self::Growth | Self::Disk | Self::Network => {
                 let (mut value, mut units) = (value / 1024.0, "KMGT".chars().peekable());
                 while value >= 999.5 && units.next_if(|unit| *unit != 'T').is_some() {
                     value /= 1024.0;
@@ -49,8 +53,8 @@ impl Signal {
             }
             Self::Cpu => short(value),
             Self::Stall | Self::Wait | Self::Blame => short(value * 100.0) + "%",
-            Self::Latency if value < 1.0 => short(value * 1e3) + "ms",
-            Self::Latency => short(value) + "s",
+            Self::Latency | Self::P99 if value < 1.0 => short(value * 1e3) + "ms",
+            Self::Latency | Self::P99 => short(value) + "s",
             Self::Oom => value.to_string(),
         }
     }
@@ -74,6 +78,11 @@ pub struct Rates {
     pub disk_bytes_per_second: Option<f64>,
     pub disk_latency_seconds: Option<f64>,
     pub oom_kills: Option<u64>,
+    /// The 99th percentile of an online workload's waits for a CPU, rounded up to the end of its bucket.
+    pub wait_p99_seconds: Option<f64>,
+    pub wait_behind_offline_p99_seconds: Option<f64>,
+    pub sent_bytes_per_second: Option<f64>,
+    pub received_bytes_per_second: Option<f64>,
 }
 
 impl Rates {
@@ -95,6 +104,7 @@ impl Rates {
             .and_then(|id| interval.after.workloads.iter().find(|it| it.workload.id == id));
         let requests = rate(|it| on_all_disks(it, |it| Some(it.operations as f64)));
         let waiting = rate(|it| on_all_disks(it, |it| it.latency_seconds));
+        let waits = pair.and_then(Pair::waits);
         Self {
             name: sample.workload.name.clone(),
             offline: sample.workload.offline.is_some(),
@@ -108,6 +118,11 @@ impl Rates {
             disk_bytes_per_second: rate(|it| on_all_disks(it, |it| Some(it.bytes.0 as f64))),
             disk_latency_seconds: waiting.zip(requests.filter(|it| *it > 0.0)).map(|(a, b)| a / b),
             oom_kills: sample.signals.oom_kills,
+            wait_p99_seconds: waits.as_ref().and_then(|it| Some(it.all.p99()?.as_secs_f64())),
+            wait_behind_offline_p99_seconds: waits
+                .and_then(|it| Some(it.behind_offline.p99()?.as_secs_f64())),
+            sent_bytes_per_second: rate(|it| Some(it.signals.network_bytes?.egress.0 as f64)),
+            received_bytes_per_second: rate(|it| Some(it.signals.network_bytes?.ingress.0 as f64)),
         }
     }
 
@@ -122,6 +137,8 @@ impl Rates {
             Signal::Disk => self.disk_bytes_per_second,
             Signal::Latency => self.disk_latency_seconds,
             Signal::Oom => self.oom_kills.map(|it| it as f64),
+            Signal::P99 => self.wait_p99_seconds,
+            Signal::Network => Some(self.sent_bytes_per_second? + self.received_bytes_per_second?),
         }
     }
 }

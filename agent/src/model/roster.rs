@@ -241,6 +241,12 @@ impl Roster {
         self.longest_parks.get(member.platform).copied().unwrap_or(Duration::MAX)
     }
 
+    /// Whether the workload is online, and among the named services if any are named.
+    pub(crate) fn is_service(&self, Member { workload, .. }: &Member) -> bool {
+        workload.offline.is_none()
+            && self.named_services.as_ref().is_none_or(|named| named.contains(&workload.id))
+    }
+
     pub fn root_of(&self, member: &Member) -> Option<&OfflineRoot> {
         self.roots.iter().find(|root| member.cgroup.path().parent() == Some(root.cgroup.path()))
     }
@@ -308,6 +314,17 @@ impl Roster {
             let is_needed = |it: &&Controller| it.is_for_all_work || self.has_offline_in(parent);
             places.extend(controllers.iter().filter(is_needed).map(|it| (parent.clone(), it.name)));
         }
+        places.sort_by_key(|(cgroup, _)| cgroup.path().iter().count());
+        places
+    }
+
+    /// The cgroups above [`Self::wholly_offline`], whose children need the `cpuset` controller, parents first.
+    pub(crate) fn places_for_cpuset(&self) -> Vec<(Arc<Cgroup>, &'static str)> {
+        let groups = self.wholly_offline();
+        let above: HashSet<_> =
+            groups.iter().flat_map(|group| group.path().ancestors().skip(1)).collect();
+        let parents = self.parents().filter(|parent| above.contains(parent.path()));
+        let mut places = Vec::from_iter(parents.map(|parent| (parent.clone(), "cpuset")));
         places.sort_by_key(|(cgroup, _)| cgroup.path().iter().count());
         places
     }

@@ -1,9 +1,11 @@
 //! Measuring the node and its workloads, through the probes and the kernel's files.
 
+pub(crate) mod cpu_layout;
 pub mod holdings;
 pub mod host;
 pub(crate) mod identities;
 pub(crate) mod inspector;
+pub mod link;
 pub mod machine;
 pub mod meminfo;
 pub mod node;

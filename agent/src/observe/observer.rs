@@ -9,15 +9,19 @@ use levee_policies::scratch;
 use levee_policies::snapshot::{Limit, Snapshot};
 use levee_policies::units::{CgroupId, Moment};
 
+use super::cpu_layout::LayoutReader;
 use super::inspector::{self, Inspector};
+use super::link::{LinkWatch, NetworkFiles};
 use super::oom::{Kills, OomCounters};
 use super::probes::{Probes, Totals};
 use super::scratch::{Reading, Scanner};
 use super::snapshot::{self, Sampler};
 use super::speed::Speed;
 use crate::cgroup::Cgroup;
+use crate::model::config::Config;
 use crate::model::roster::Roster;
 use crate::model::status::{Probe, Report};
+use crate::sys;
 
 pub struct Observer {
     pub probes: Probes,
@@ -30,12 +34,16 @@ pub struct Observer {
     pub growth: growth::History,
     pub silence: silence::State,
     pub speed: Speed,
+    /// `None` without the `network` probe.
+    pub(crate) link: Option<LinkWatch>,
+    cpu_layout: LayoutReader,
     scanner: Scanner,
     oom_counters: OomCounters,
 }
 
 /// What goes into a snapshot beside the kernel's files.
 pub struct SnapshotInput<'a> {
+    pub config: &'a Config,
     pub roster: &'a Roster,
     /// The cgroup that stands for the node.
     pub root: &'a Cgroup,
@@ -54,7 +62,10 @@ pub struct Measurement {
 }
 
 impl Observer {
-    pub fn start(probes: Probes, inspector: Inspector) -> Result<Self> {
+    pub fn start(mut probes: Probes, inspector: Inspector, config: &Config) -> Result<Self> {
+        let watch_link =
+            |map| LinkWatch::start(map, NetworkFiles::of_node(config), &config.network, sys::now());
+        let link = probes.networks.take().map(watch_link).transpose()?;
         let (sampler, snapshot, disks, growth, silence, speed, oom_counters) = Default::default();
         let scanner = Scanner::start()?;
         Ok(Self {
@@ -66,6 +77,8 @@ impl Observer {
             growth,
             silence,
             speed,
+            link,
+            cpu_layout: LayoutReader::default(),
             scanner,
             oom_counters,
         })
@@ -77,13 +90,22 @@ impl Observer {
     }
 
     pub fn take_snapshot(&mut self, input: SnapshotInput<'_>) -> Measurement {
-        let SnapshotInput { roster, root, report, .. } = input;
+        let SnapshotInput { config, roster, root, report, totals_read_at: now, .. } = input;
+        // The interface's counts are read as soon after the probe's as possible.
+        let network = self.link.as_ref().map(|link| link.read(input.totals.link));
+        self.link.iter_mut().for_each(|link| link.refresh(&config.network, now));
+        let has_pool = config.cpu.long_wait().is_some() && self.probes.runs(Probe::Load);
+        let cpu_layout = has_pool
+            .then(|| self.cpu_layout.read(roster, config.enable_controllers, now))
+            .flatten();
         let vmstat = std::fs::read_to_string("/proc/vmstat").unwrap_or_default();
         let totals = (input.totals, input.totals_read_at);
         let snapshot = Arc::new(Snapshot {
             ends_rest: input.ends_idle_spell,
             memory_total_bytes: report.node().map(|node| node.total_bytes),
             failed_limits: input.failed_limits.to_vec(),
+            cpu_layout,
+            network,
             ..self.sampler.take(roster, &self.probes, totals, &vmstat, &self.snapshot)
         });
         let previous = std::mem::replace(&mut self.snapshot, snapshot);

@@ -256,5 +256,8 @@ fn signals(member: &Member, probes: &Probes, counters: Counters, totals: &mut To
             .runs(Probe::Disk)
             .then(|| totals.disks.remove(&workload.id).unwrap_or_default()))
         .or_else(|| cgroup.disks()),
+        waits: totals.waits.remove(&workload.id).filter(|_| !offline),
+        network_bytes: (probes.runs(Probe::Network))
+            .then(|| totals.network_bytes.remove(&workload.id).unwrap_or_default()),
     }
 }

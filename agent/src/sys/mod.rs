@@ -135,10 +135,10 @@ pub fn watch(source: impl AsFd) -> io::Result<AsyncFd<OwnedFd>> {
     Ok(unsafe { AsyncFd::register_with_interest(copy, Interest::READABLE) }?)
 }
 
-/// Reads all of a BPF hash map. It takes one system call per 256 entries, where iterating takes two
+/// Reads all of a BPF hash map. It takes one system call per 128 entries, where iterating takes two
 /// per entry.
 pub fn entries<K: Pod + Default, V: Pod + Default>(map: &HashMap<MapData, K, V>) -> Vec<(K, V)> {
-    const BATCH: usize = 256;
+    const BATCH: usize = 128;
     let (mut keys, mut values) = ([K::default(); BATCH], [V::default(); BATCH]);
     let (fd, mut bucket, mut all) = (map.map().fd().as_fd().as_raw_fd(), 0_u32, Vec::new());
     loop {
@@ -161,9 +161,12 @@ pub fn entries<K: Pod + Default, V: Pod + Default>(map: &HashMap<MapData, K, V>)
 
 /// Reads a record of the probes' ring buffer.
 pub fn alarm_from(bytes: &[u8]) -> Option<Alarm> {
-    // SAFETY: the length is checked, and every bit pattern is an `Alarm`.
-    (bytes.len() >= size_of::<Alarm>())
-        .then(|| unsafe { ptr::read_unaligned(bytes.as_ptr().cast()) })
+    record_from(bytes)
+}
+
+pub(crate) fn record_from<T: Pod>(bytes: &[u8]) -> Option<T> {
+    // SAFETY: the length is checked, and every bit pattern is valid for the probes' records.
+    (bytes.len() >= size_of::<T>()).then(|| unsafe { ptr::read_unaligned(bytes.as_ptr().cast()) })
 }
 
 /// The probes' array of lines, mapped so that granting credit needs no system call.

@@ -12,7 +12,7 @@ use jiff::{Timestamp, ToSpan};
 use serde::Deserialize;
 
 use crate::settings::{parsed, parsed_some};
-use crate::units::{Amount, Millicores, Name, Span};
+use crate::units::{Amount, BitRate, Millicores, Name, Span};
 
 const DAYS: [&str; 7] =
     ["monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday"];
@@ -24,6 +24,8 @@ pub struct Plan {
     /// The cap on CPU: a size, or a share of the physical size.
     pub cpu: Option<Amount<Millicores>>,
     pub memory: Option<Amount>,
+    /// The cap on the network allowance: a rate, or a share of the link.
+    pub network: Option<Amount<BitRate>>,
     window: Window,
     zone: TimeZone,
     lead: Span,
@@ -75,6 +77,7 @@ impl Display for Plan {
         write!(f, "{}: ", self.name)?;
         self.cpu.iter().try_for_each(|cap| write!(f, "CPU {cap}, "))?;
         self.memory.iter().try_for_each(|cap| write!(f, "memory {cap}, "))?;
+        self.network.iter().try_for_each(|cap| write!(f, "network {cap}, "))?;
         match &self.window {
             Window::Once { from, until } => write!(f, "{from:.0} to {until:.0}")?,
             Window::Weekly { days, from, until } => {
@@ -104,15 +107,18 @@ struct Entry {
     cpu: Option<Amount<Millicores>>,
     #[serde(default, deserialize_with = "parsed_some")]
     memory: Option<Amount>,
+    #[serde(default, deserialize_with = "parsed_some")]
+    network: Option<Amount<BitRate>>,
 }
 
 impl TryFrom<Entry> for Plan {
     type Error = String;
 
     fn try_from(entry: Entry) -> Result<Self, String> {
-        let Entry { name, time_zone: Zone(zone), days, from, until, lead, cpu, memory } = entry;
-        if cpu.is_none() && memory.is_none() {
-            return Err("a plan needs `cpu`, `memory` or both, which are its caps".into());
+        let Entry { name, time_zone: Zone(zone), days, from, until, lead, cpu, memory, network } =
+            entry;
+        if cpu.is_none() && memory.is_none() && network.is_none() {
+            return Err("a plan needs `cpu`, `memory` or `network`, which are its caps".into());
         }
         let midnight = Edge::Daily(Time::midnight());
         let window = match (from.unwrap_or(midnight), until.unwrap_or(midnight), days) {
@@ -133,7 +139,7 @@ impl TryFrom<Entry> for Plan {
             }
         };
         let (name, lead) = (name.unwrap_or(Name::new("unnamed")), lead.unwrap_or(Span::secs(1800)));
-        Ok(Self { name, cpu, memory, window, zone, lead })
+        Ok(Self { name, cpu, memory, network, window, zone, lead })
     }
 }
 

@@ -4,9 +4,11 @@
 //! has a `mode`, and name it in the list at the end of this file. The compiler then points out
 //! whatever else it needs. A pause, a dry run, recordings, capacity and taints follow from the list.
 
+mod blame;
 pub mod cache;
 pub mod cpu;
 pub mod disk;
+pub mod network;
 
 use serde::{Deserialize, Serialize};
 
@@ -16,7 +18,7 @@ use crate::interval::Interval;
 use crate::memory::stall;
 use crate::settings::Mode;
 use crate::throttle::{Notice, Outcome, Throttle};
-use crate::units::{Bytes, Percent};
+use crate::units::{Amount, BitRate, Bytes, Percent};
 
 /// Implemented by the state that a rule keeps between ticks.
 pub(crate) trait ContentionRule: Default {
@@ -49,6 +51,7 @@ pub(crate) enum Resource {
     Cpu,
     Memory,
     Disk,
+    Network,
 }
 
 /// A cgroup controller that must be enabled for a rule to work.
@@ -63,6 +66,8 @@ pub(crate) struct ContentionInput<'a> {
     pub interval: &'a Interval<'a>,
     pub context: &'a EvictionContext<'a>,
     pub memory: &'a cache::Memory,
+    /// The caps that the capacity plans in force put on the network allowance.
+    pub network_caps: &'a [Amount<BitRate>],
 }
 
 /// The rates above which some rule could act, so that the agent must measure the node.
@@ -99,6 +104,10 @@ impl<State> Slot<State> {
         if self.enforces(mode) { &self.outcome.throttles } else { &[] }
     }
 
+    pub(crate) fn state(&self) -> &State {
+        &self.state
+    }
+
     fn enforces(&self, mode: Mode) -> bool {
         mode == Mode::Enforce && self.mode == Some(mode)
     }
@@ -124,9 +133,24 @@ fn step<Rule: ContentionRule>(
 }
 
 impl TickRules {
-    /// Whether no rule has a throttle, enforced or only observed.
+    /// Whether no rule has a throttle, enforced or only observed. The network allowance does not
+    /// count, since it is always there.
     pub fn is_idle(&self) -> bool {
         self.outcomes().all(|(_, it)| it.throttles.is_empty() && it.for_newborns.is_empty())
+            && self.cpu.outcome.shared.is_empty()
+    }
+
+    /// Gives the CPU rule a report that cannot wait for its next step, and returns its notices.
+    pub(crate) fn on_long_waits(
+        &mut self,
+        settings: &cpu::Settings,
+        waits: &cpu::LongWaits,
+    ) -> Vec<(Notice, Mode)> {
+        let Slot { state, mode, outcome } = &mut self.cpu;
+        if *mode == Some(settings.mode) {
+            state.on_long_waits(settings, waits, outcome);
+        }
+        outcome.notices.drain(..).map(|notice| (notice, settings.mode)).collect()
     }
 
     /// Whether online work has just been found harmed for want of `resource`.
@@ -214,4 +238,4 @@ macro_rules! contention_rules {
     };
 }
 
-contention_rules![cpu, disk, cache];
+contention_rules![cpu, disk, cache, network];

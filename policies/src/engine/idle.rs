@@ -2,13 +2,13 @@
 //!
 //! Measuring the whole node is most of what the agent costs, and the probes' totals are cheap. Each
 //! rule needs something that shows in them: an online stall, an online wait behind offline work,
-//! offline IO, or offline charges. Totals are added up over the workloads, so a rate that is under
+//! offline IO, traffic or charges. Totals are added up over the workloads, so a rate that is under
 //! a rule's threshold here is under it for each of them.
 
 use std::time::Duration;
 
 use crate::contention::WakeLevels;
-use crate::units::{Bytes, Moment, Percent};
+use crate::units::{BitRate, Bytes, Moment, Percent};
 
 /// How long the node counts as active after any activity. It lets the rules see the activity end,
 /// and learn the latency of a new stream.
@@ -16,6 +16,8 @@ const LINGER: Duration = Duration::from_secs(3);
 /// How long the node counts as active after a stall or offline IO. The stall and disk rules add
 /// bursts up, and cannot count the second that ends an idle spell.
 const BETWEEN_BURSTS: Duration = Duration::from_secs(30);
+/// Offline traffic below this in each second is under the lowest allowance.
+const LEAST_TRAFFIC: Bytes = Bytes(BitRate::LEAST.0 / 8);
 
 /// The probes' running totals, summed over the workloads, which show whether the node is active.
 #[derive(Clone, Copy, Debug, Default)]
@@ -26,6 +28,8 @@ pub struct ActivityTotals {
     pub online_streams: usize,
     pub offline_operations: u64,
     pub offline_charged: Bytes,
+    /// The bytes that offline work has sent and received over the link.
+    pub offline_traffic: Bytes,
 }
 
 #[derive(Debug, Default)]
@@ -62,6 +66,7 @@ pub fn step(state: &mut State, levels: WakeLevels, totals: ActivityTotals, now: 
         }
         is_burst
             || share(|it| it.online_waited_behind_offline_seconds) > levels.wait
+            || totals.offline_traffic - before.offline_traffic > LEAST_TRAFFIC.times(seconds)
             || totals.online_streams != before.online_streams
             || totals.offline_charged - before.offline_charged >= levels.intake.times(seconds)
     });

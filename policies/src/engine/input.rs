@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::RuleSettings;
 use crate::capacity::{Alarm, Resources};
-use crate::contention::cache;
+use crate::contention::{cache, cpu};
 use crate::eviction::{EvictionContext, History};
 use crate::interval::Interval;
 use crate::scratch::{InodeScan, Scan};
@@ -100,6 +100,8 @@ pub enum EngineEvent {
         is_observed: bool,
         at: Moment,
     },
+    /// A service has just had long waits for a CPU behind offline work.
+    LongWaits(cpu::LongWaits),
     /// The platform has refused to evict this victim of the scratch rule.
     ScratchVictimRefused(CgroupId),
     /// An operator has given a command, which may have changed the taints.

@@ -6,7 +6,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{Engine, RuleSettings};
 use crate::settings::Mode;
-use crate::snapshot::{Limit, Snapshot};
+use crate::snapshot::{Limit, NetworkAllowance, Snapshot};
 use crate::units::CgroupId;
 
 /// The node's offline work as it is now, which may be newer than the last tick.
@@ -34,7 +34,15 @@ impl Engine {
         self.rules.enforced(&settings.contention).any(|outcome| !outcome.for_newborns.is_empty())
     }
 
-    /// All the limits that should be in force. `judged` is the snapshot of the last tick.
+    /// The network allowances that should be in force. They belong to no cgroup.
+    pub fn network_allowances(&self, settings: &RuleSettings) -> Vec<NetworkAllowance> {
+        let shared = self.rules.enforced(&settings.contention).flat_map(|outcome| &outcome.shared);
+        shared
+            .filter_map(|limit| if let Limit::Network(it) = limit { Some(*it) } else { None })
+            .collect()
+    }
+
+    /// All the limits that should be in force on cgroups. `judged` is the snapshot of the last tick.
     pub fn limits(
         &self,
         settings: &RuleSettings,
@@ -54,6 +62,11 @@ impl Engine {
             let throttles = outcome.throttles.iter().map(|it| (it.workload.id, it.limit.clone()));
             // The rules name only offline work, but a reload may have changed what that is.
             limits.extend(throttles.filter(|(id, _)| offline.contains_key(id)));
+            for limit in
+                outcome.shared.iter().filter(|limit| matches!(limit, Limit::CpuPool { .. }))
+            {
+                limits.extend(tier.groups.iter().map(|(id, _)| (*id, limit.clone())));
+            }
             for newborn in tier.workloads.iter().filter(|workload| !seen.contains(&workload.id)) {
                 limits.extend(outcome.for_newborns.iter().map(|limit| (newborn.id, limit.clone())));
             }

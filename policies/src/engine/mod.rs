@@ -19,13 +19,14 @@ use serde::{Deserialize, Serialize};
 use self::drain::Drain;
 use self::offer::{Offer, OfferInput};
 use crate::capacity::{Capacity, Resources};
+use crate::contention::network::LinkUse;
 use crate::contention::{ContentionInput, TickDecisions, TickRules};
 use crate::decision::Eviction;
 use crate::eviction::{EvictionContext, Permits};
 use crate::memory::stall;
 use crate::scratch;
 use crate::settings::Mode;
-use crate::snapshot::Volume;
+use crate::snapshot::{BothWays, Volume};
 use crate::taints::{ActiveTaints, Reading, Taint, TaintDecision, TaintInput};
 use crate::throttle::Notice;
 use crate::units::CgroupId;
@@ -134,7 +135,8 @@ impl Engine {
             input.snapshot,
         ));
         if let Some(memory) = &input.reflex.memory {
-            let input = ContentionInput { interval: input.interval, context, memory };
+            let network_caps = &settings.planned_network_caps(input.node);
+            let input = ContentionInput { interval: input.interval, context, memory, network_caps };
             self.rules.step_contention(&settings.contention, &input, &mut decisions);
         }
         decisions
@@ -181,6 +183,9 @@ impl Engine {
                 let reading = Reading::Above(cause);
                 plan.taints.extend(node.taints.apply(&settings.taints, Taint::Oom, reading, at));
             }
+            EngineEvent::LongWaits(ref waits) => {
+                plan.notices = self.rules.on_long_waits(&settings.contention.cpu, waits);
+            }
             EngineEvent::ScratchVictimRefused(id) => {
                 (self.scratch, node.refused_scratch_victim) = (scratch::State::default(), Some(id));
             }
@@ -224,6 +229,15 @@ impl Engine {
     /// The capacity that a restart should begin from.
     pub fn earned_capacity(&self) -> Option<Resources> {
         self.node.offer.earned
+    }
+
+    /// Whether the next report of long waits would make the CPU pool smaller.
+    pub fn can_shrink_cpu_pool(&self, settings: &RuleSettings) -> bool {
+        self.rules.cpu.state().can_shrink_pool(&settings.contention.cpu)
+    }
+
+    pub fn link_use(&self) -> BothWays<LinkUse> {
+        self.rules.network.state().link_use()
     }
 
     pub fn load_per_core(&self) -> f64 {

@@ -35,6 +35,8 @@ impl LimitResults {
     /// [`Self::take_results`] knows whether the throttle was set.
     pub fn admit(&mut self, notice: Notice, mode: Mode, snapshot: &Snapshot) -> Option<Notice> {
         match notice {
+            // The network rule waits for the kernel's drops before it says anything.
+            Notice::Throttled(Throttle { limit: Limit::Network(_), .. }, _) => Some(notice),
             Notice::Throttled(throttle, case) if mode == Mode::Enforce => {
                 self.awaited.push((throttle, case));
                 None
@@ -48,7 +50,9 @@ impl LimitResults {
     /// Forgets the throttles that are no longer among `wanted`, since they will have no result.
     pub fn keep_only(&mut self, wanted: &[(CgroupId, Limit)]) {
         self.awaited.retain(|(Throttle { workload, limit }, _)| {
-            wanted.iter().any(|(id, wanted)| *id == workload.id && wanted.is_like(limit))
+            wanted.iter().any(|(id, wanted)| {
+                (*id == workload.id || limit.is_shared()) && wanted.is_like(limit)
+            })
         });
     }
 
@@ -59,9 +63,11 @@ impl LimitResults {
         let mut attempted = Vec::new();
         for (throttle, case) in std::mem::take(&mut self.awaited) {
             let is_its = |result: &&LimitResult| {
-                result.cgroup == throttle.workload.id && result.limit.is_like(&throttle.limit)
+                (result.cgroup == throttle.workload.id || throttle.limit.is_shared())
+                    && result.limit.is_like(&throttle.limit)
             };
-            match results.iter().find(is_its).map(|result| result.failure.clone()) {
+            // A shared limit has a result for each part of the offline tier, and any failure counts.
+            match results.iter().filter(is_its).map(|result| result.failure.clone()).max() {
                 Some(failure) => attempted.push(AttemptedThrottle { throttle, case, failure }),
                 None => self.awaited.push((throttle, case)),
             }

@@ -1,10 +1,13 @@
 //! The settings of all rules together, and what follows from them.
 
+use jiff::Timestamp;
+
+use super::NodeFacts;
 use crate::contention::{self, WakeLevels};
 use crate::decision::Rule;
 use crate::eviction::{self, Permits};
 use crate::settings::{Enforcement, Memory, Mode, Protect};
-use crate::units::{Bytes, Percent};
+use crate::units::{Amount, BitRate, Bytes, Percent};
 use crate::{capacity, scratch, taints};
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -68,6 +71,19 @@ impl RuleSettings {
             protect: self.protect.clone(),
             settings: self.eviction.clone(),
         }
+    }
+
+    /// The caps that the capacity plans in force put on the network allowance. A plan that is only
+    /// observed caps nothing for real.
+    pub(super) fn planned_network_caps(&self, node: Option<&NodeFacts>) -> Vec<Amount<BitRate>> {
+        let now = node.and_then(|node| Timestamp::from_second(node.unix_seconds).ok());
+        let now = now.filter(|_| self.capacity.mode >= self.contention.network.mode);
+        let plans = self.capacity.plan.iter();
+        plans
+            .filter_map(|plan| {
+                plan.network.filter(|_| now.is_some_and(|now| plan.is_in_force(now)))
+            })
+            .collect()
     }
 
     pub fn wake_levels(&self) -> WakeLevels {

@@ -1,11 +1,11 @@
-//! The limits that Levee can put on a cgroup.
+//! The limits that Levee can put on a cgroup, or on all offline work together.
 
 use std::fmt::{self, Display};
 
 use serde::{Deserialize, Serialize};
 
-use super::Direction;
-use crate::units::{Bytes, Millicores};
+use super::{Direction, NetworkAllowance, NetworkDirection};
+use crate::units::{Bytes, CpuList, Millicores};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "kebab-case")]
@@ -32,10 +32,20 @@ pub enum Limit {
     Memory {
         memory_bytes: Bytes,
     },
+    /// The pool of CPUs that all offline work is confined to.
+    CpuPool {
+        cpus: CpuList,
+    },
+    Network(NetworkAllowance),
 }
 
 impl Limit {
-    pub const KINDS: [&str; 5] = ["idle", "cpu", "disk", "cache", "memory"];
+    pub const KINDS: [&str; 7] = ["idle", "cpu", "disk", "cache", "memory", "cpu-pool", "network"];
+
+    /// Whether all offline workloads share the one limit.
+    pub fn is_shared(&self) -> bool {
+        matches!(self, Self::CpuPool { .. } | Self::Network(_))
+    }
 
     /// Whether the two limits apply to the same thing, whatever their values.
     pub fn is_like(&self, other: &Self) -> bool {
@@ -44,18 +54,21 @@ impl Limit {
                 Self::Disk { device, direction, .. },
                 Self::Disk { device: its, direction: way, .. },
             ) => (device, direction) == (its, way),
+            (Self::Network(own), Self::Network(other)) => own.direction == other.direction,
             _ => self.kind() == other.kind(),
         }
     }
 
     pub fn kind(&self) -> &'static str {
-        let [idle, cpu, disk, cache, memory] = Self::KINDS;
+        let [idle, cpu, disk, cache, memory, cpu_pool, network] = Self::KINDS;
         match self {
             Self::Idle | Self::LeastWeight => idle,
             Self::Cpu { .. } => cpu,
             Self::Disk { .. } => disk,
             Self::Cache { .. } => cache,
             Self::Memory { .. } => memory,
+            Self::CpuPool { .. } => cpu_pool,
+            Self::Network(_) => network,
         }
     }
 }
@@ -71,6 +84,12 @@ impl Display for Limit {
                 write!(f, "{bytes_per_second} a second of {direction}s on {device}")
             }
             Self::Cache { memory_bytes } => write!(f, "{memory_bytes} of memory with its cache"),
+            Self::CpuPool { cpus } if cpus.len() == 1 => write!(f, "CPU {cpus}"),
+            Self::CpuPool { cpus } => write!(f, "CPUs {cpus}"),
+            Self::Network(NetworkAllowance { direction, bits_per_second, .. }) => match direction {
+                NetworkDirection::Egress => write!(f, "{bits_per_second} of outgoing traffic"),
+                NetworkDirection::Ingress => write!(f, "{bits_per_second} of incoming traffic"),
+            },
         }
     }
 }

@@ -1,7 +1,10 @@
 //! What the rules are told about the node. A figure that could not be read is `None`, never zero.
 
+mod cpu_layout;
 mod limit;
+mod network;
 mod volume;
+mod waits;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::{self, Display};
@@ -12,8 +15,11 @@ use serde::{Deserialize, Serialize};
 use crate::units::{Bytes, CgroupId, Headroom, Millicores, Moment, Name, Percent};
 
 pub use crate::compat::in_snapshot::*;
+pub use cpu_layout::{Core, CpuLayout};
 pub use limit::Limit;
+pub use network::{BothWays, LinkTotals, NetworkAllowance, NetworkDirection, NodeNetwork};
 pub use volume::{Inodes, Volume};
+pub use waits::{Histogram, Waits};
 
 /// Memory that online and offline work share: the node's, or a limited cgroup's.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -163,6 +169,12 @@ pub struct Signals {
     pub blocker: Option<CgroupId>,
     pub oom_kills: Option<u64>,
     pub disks: Option<Vec<Disk>>,
+    /// The run-queue waits of an online workload that has had any.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub waits: Option<Arc<Waits>>,
+    /// The bytes that have crossed the node's link.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub network_bytes: Option<BothWays<Bytes>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -294,6 +306,12 @@ pub struct Snapshot {
     /// The online workloads that the operator has named as services, or `None` if none is named.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub named_services: Option<BTreeSet<CgroupId>>,
+    /// The CPUs, or `None` where offline work cannot safely be confined to some of them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cpu_layout: Option<Arc<CpuLayout>>,
+    /// The link, or `None` without the `network` probe.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub network: Option<NodeNetwork>,
 }
 
 impl Snapshot {
@@ -304,9 +322,11 @@ impl Snapshot {
             && self.named_services.as_ref().is_none_or(|named| named.contains(&workload.id))
     }
 
-    /// Whether a limit of this kind could not be set on the workload, whatever its value.
+    /// Whether a limit of this kind could not be set on the workload, whatever its value. A shared
+    /// limit has failed if it could not be set on some part of the offline tier.
     pub fn has_failed(&self, workload: CgroupId, limit: &Limit) -> bool {
-        self.failed_limits.iter().any(|(id, failed)| *id == workload && failed.is_like(limit))
+        let is_its = |id: CgroupId| id == workload || limit.is_shared();
+        self.failed_limits.iter().any(|(id, failed)| is_its(*id) && failed.is_like(limit))
     }
 
     /// Returns a copy of the snapshot with its workloads replaced.
@@ -315,6 +335,8 @@ impl Snapshot {
             devices: self.devices.clone(),
             failed_limits: self.failed_limits.clone(),
             named_services: self.named_services.clone(),
+            cpu_layout: self.cpu_layout.clone(),
+            network: self.network.clone(),
             workloads,
             ..*self
         }

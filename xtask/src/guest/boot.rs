@@ -20,6 +20,8 @@ pub enum Cpus {
     TwoNodes,
     /// Two NUMA nodes of four each.
     Numa,
+    /// Two NUMA nodes of two cores, each with two threads.
+    Smt,
     /// The most that QEMU's machine has.
     Many,
 }
@@ -38,6 +40,9 @@ impl<'a> Boot<'a> {
     pub const SYSTEMD: Self =
         Self::with("systemd", "init=/usr/lib/systemd/systemd systemd.unit=jobs.service");
     pub const NUMA: Self = Self { cpus: Cpus::TwoNodes, ..Self::with("2 NUMA nodes", "") };
+    pub const SMT: Self = Self { cpus: Cpus::Smt, ..Self::with("2 NUMA nodes with SMT", "") };
+    /// An idle CPU spins, so that the host's load is the same whatever the guest does.
+    pub const POLLING: Self = Self::with("idle=poll", "idle=poll");
     pub const MULTIPATH: Self = Self { has_multipath: true, ..Self::with("NVMe multipath", "") };
     pub const LEGACY: Self = Self::with("cgroup v1 on 6.1", "levee.cgroups=v1").on(Kernel::V6_1);
 
@@ -56,6 +61,7 @@ impl<'a> Boot<'a> {
             Some("psi_off") => Self::PSI_OFF,
             Some("systemd") => Self::SYSTEMD,
             Some("numa") => Self::NUMA,
+            Some("smt") => Self::SMT,
             Some("multipath") => Self::MULTIPATH,
             Some("legacy") => Self::LEGACY,
             _ => Self::BARE,

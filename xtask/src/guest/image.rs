@@ -51,7 +51,7 @@ impl System {
     pub const HOST: Self = Self {
         name: "root",
         arch: Arch::Amd64,
-        packages: "dmsetup,e2fsprogs,fdisk,fio,redis-server,stress-ng",
+        packages: "dmsetup,e2fsprogs,fdisk,fio,iperf3,iproute2,redis-server,stress-ng",
         disk_size: 1 << 30,
     };
     pub const FIELD: Self = Self {
@@ -86,7 +86,8 @@ impl System {
                    perl-base,procps,prometheus,promtool,stress-ng,tar,tmux",
         ..Self::HOST
     };
-    pub const ARM: Self = Self { name: "arm", arch: Arch::Arm64, packages: "zlib1g", ..Self::HOST };
+    pub const ARM: Self =
+        Self { name: "arm", arch: Arch::Arm64, packages: "iproute2,zlib1g", ..Self::HOST };
 }
 
 pub struct Image {

@@ -41,7 +41,7 @@ impl Kernel<'_> {
         if let Some(modules) = places.iter().find(|it| it.join(release).is_dir()) {
             let mut find = command("find");
             find.current_dir(modules).arg(release);
-            find.args("( -name virtio*.ko* -o -name *failover.ko* )".split(' '));
+            find.args("( -name virtio*.ko* -o -name *failover.ko* -o -name veth.ko* )".split(' '));
             find.args(["-exec", "cp", "--parents", "-t"]).arg(copy).args(["{}", "+"]).run()?;
         }
         Ok(file)

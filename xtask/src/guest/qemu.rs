@@ -80,7 +80,12 @@ impl Machine<'_> {
             Arch::Amd64 => (EMULATED_CPU, "ttyS0"),
             Arch::Arm64 => ("cortex-a72", "ttyAMA0"),
         };
-        let accelerator = if self.kvm { ["kvm", "host"] } else { ["tcg,thread=multi", cpu] };
+        // QEMU emulates an AMD CPU by default, and cannot give that SMT siblings.
+        let cpu = format!(
+            "{cpu}{}",
+            if self.boot.cpus == Cpus::Smt { ",vendor=GenuineIntel" } else { "" }
+        );
+        let accelerator = if self.kvm { ["kvm", "host"] } else { ["tcg,thread=multi", &cpu] };
         // Without the last two, an emulated guest spends much of its time on barriers and timers.
         let arguments = format!(
             "console={console} loglevel=5 panic=-1 oops=panic root=/dev/nvme0n1 rootwait rw \
@@ -91,6 +96,7 @@ impl Machine<'_> {
             Cpus::Two => ("2", None),
             Cpus::TwoNodes => ("2,sockets=2", Some(1)),
             Cpus::Numa => ("8,sockets=2", Some(4)),
+            Cpus::Smt => ("8,sockets=2,cores=2,threads=2", Some(4)),
             Cpus::Many => ("255", None),
         };
         let mut qemu = self.emulator.command();

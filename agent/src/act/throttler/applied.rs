@@ -66,18 +66,14 @@ pub struct Report {
 }
 
 impl Report {
-    fn note(&mut self, cgroup: &Cgroup, limit: Limit, outcome: io::Result<()>) {
+    fn note(&mut self, cgroup: &Cgroup, knob: &Knob, limit: Limit, outcome: io::Result<()>) {
         let failure = outcome.err().map(|error| match error.raw_os_error() {
             Some(libc::ENOENT) => "it has no such file, since its controller is not enabled".into(),
             _ => error.to_string(),
         });
         // Cgroups vanish all the time, so warn only if this one still exists.
         if let Some(why) = failure.as_ref().filter(|_| cgroup.read("cgroup.events").is_ok()) {
-            self.warnings.push(format!(
-                "cannot set {} of {}: {why}",
-                Knob::of(&limit).file(),
-                cgroup.name()
-            ));
+            self.warnings.push(format!("cannot set {} of {}: {why}", knob.file(), cgroup.name()));
         }
         self.results.push(LimitResult { cgroup: cgroup.id(), limit, failure });
     }
@@ -112,20 +108,21 @@ impl AppliedLimits {
         let mut unwanted = std::mem::take(&mut self.entries);
         let mut wanted = Vec::new();
         for (cgroup, limit) in limits {
-            let (key, mut nearest) =
-                ((cgroup.id(), Knob::of(limit)), knob::nearest(cgroup, limit).clone());
+            let Some(knob) = Knob::of(limit) else { continue };
+            let (key, mut nearest) = ((cgroup.id(), knob), knob::nearest(cgroup, limit).clone());
             if let Limit::Cache { memory_bytes } = &mut nearest {
                 let can_go_on;
                 (*memory_bytes, can_go_on) = squeeze::next_step(cgroup, *memory_bytes);
                 report.is_unfinished |= can_go_on;
             }
-            match plan(cgroup, &nearest, unwanted.get(&key).map(|(_, entry)| entry)) {
+            match plan(cgroup, key.1.clone(), &nearest, unwanted.get(&key).map(|(_, entry)| entry))
+            {
                 Ok(Some((entry, change))) => {
                     unwanted.remove(&key);
                     self.entries.insert(key.clone(), (cgroup.clone(), entry));
                     wanted.push((cgroup, nearest, key.1, change));
                 }
-                planned => report.note(cgroup, nearest, planned.map(drop)),
+                planned => report.note(cgroup, &key.1, nearest, planned.map(drop)),
             }
         }
         for (key, (cgroup, entry)) in unwanted {
@@ -153,7 +150,7 @@ impl AppliedLimits {
             if made.is_ok() {
                 report.in_force.push(InForce { cgroup: cgroup.name(), limit: limit.clone() });
             }
-            report.note(cgroup, limit, made);
+            report.note(cgroup, &knob, limit, made);
         }
         report.is_unfinished &=
             report.results.iter().all(|it| it.limit.kind() != "cache" || it.failure.is_none());
@@ -182,15 +179,19 @@ impl AppliedLimits {
 /// Returns `None` if the original value is at least as tight.
 fn plan(
     cgroup: &Cgroup,
+    knob: Knob,
     limit: &Limit,
     earlier: Option<&Entry>,
 ) -> io::Result<Option<(Entry, Option<String>)>> {
-    let knob = Knob::of(limit);
     let current = knob.read(cgroup)?;
     cgroup.ensure_twin_matches(knob.file())?;
     let earlier = earlier.filter(|entry| entry.ours.contains(&current));
     let original = earlier.map_or(&current, |entry| &entry.original).clone();
-    Ok(knob::value(limit, &original).map(|value| {
+    let value = match limit {
+        Limit::CpuPool { cpus } => knob::pool_value(cgroup, cpus, &original)?,
+        _ => knob::value(limit, &original),
+    };
+    Ok(value.map(|value| {
         let change = (value != current).then(|| value.clone());
         let previous = (earlier.is_some() && change.is_some()).then_some(current);
         let ours = [value].into_iter().chain(previous).collect();

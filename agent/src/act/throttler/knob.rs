@@ -3,6 +3,7 @@
 use std::io;
 
 use levee_policies::snapshot::{Direction, Limit};
+use levee_policies::units::CpuList;
 use serde::{Deserialize, Serialize};
 
 use super::squeeze::LONGEST_WRITE;
@@ -22,6 +23,8 @@ pub enum Knob {
     /// priority resets the weight.
     CpuWeight,
     CpuMax,
+    /// The value of `cpuset.cpus`, or nothing if that restricts nothing.
+    CpusetCpus,
     MemoryHigh,
     MemoryMax,
     /// One key on one line of `io.max`.
@@ -32,8 +35,11 @@ pub enum Knob {
 }
 
 impl Knob {
-    pub fn of(limit: &Limit) -> Self {
-        match limit {
+    /// Returns `None` for a limit that no cgroup file holds.
+    pub fn of(limit: &Limit) -> Option<Self> {
+        Some(match limit {
+            Limit::Network(_) => return None,
+            Limit::CpuPool { .. } => Self::CpusetCpus,
             Limit::Idle | Limit::LeastWeight => Self::CpuWeight,
             Limit::Memory { .. } => Self::MemoryMax,
             Limit::Cpu { .. } => Self::CpuMax,
@@ -42,13 +48,14 @@ impl Knob {
                 let key = if *direction == Direction::Read { "rbps" } else { "wbps" };
                 Self::IoMax { device: device.clone(), key: key.into() }
             }
-        }
+        })
     }
 
     pub fn file(&self) -> &'static str {
         match self {
             Self::CpuWeight => "cpu.weight",
             Self::CpuMax => "cpu.max",
+            Self::CpusetCpus => "cpuset.cpus",
             Self::MemoryHigh => "memory.high",
             Self::MemoryMax => "memory.max",
             Self::IoMax { .. } => "io.max",
@@ -59,6 +66,7 @@ impl Knob {
         let text = cgroup.read(self.file())?;
         Ok(match self {
             Self::CpuWeight if is_idle(cgroup) => IDLE.into(),
+            Self::CpusetCpus => cgroup.own_cpus()?.to_string(),
             Self::CpuWeight | Self::CpuMax | Self::MemoryHigh | Self::MemoryMax => {
                 text.trim().into()
             }
@@ -77,6 +85,7 @@ impl Knob {
                 cgroup.write(IDLE_FILE, "0").and_then(|()| cgroup.write(self.file(), value))
             }
             Self::CpuWeight | Self::CpuMax => cgroup.write(self.file(), value),
+            Self::CpusetCpus => cgroup.set_cpus(value),
             Self::MemoryHigh | Self::MemoryMax => {
                 sys::with_time_limit(LONGEST_WRITE, || cgroup.write(self.file(), value))?
             }
@@ -97,6 +106,25 @@ pub fn nearest<'a>(cgroup: &Cgroup, limit: &'a Limit) -> &'a Limit {
     if *limit == Limit::Idle && lacks_idle() { &Limit::LeastWeight } else { limit }
 }
 
+/// Returns the value that confines a cgroup to a pool, or `None` if it is confined enough already.
+/// CPUs that someone else has set are never overwritten, since systemd would only set them again.
+pub fn pool_value(cgroup: &Cgroup, pool: &CpuList, original: &str) -> io::Result<Option<String>> {
+    if cgroup.effective_cpus()?.without(pool).is_empty() && !original.is_empty() {
+        return Ok(None);
+    }
+    if !original.is_empty() {
+        return Err(io::Error::other(format!("someone else has set it to {original}")));
+    }
+    let available = cgroup.available_cpus()?;
+    match pool.within(&available) {
+        cpus if cpus == available => Ok(None),
+        cpus if cpus.is_empty() => {
+            Err(io::Error::other(format!("its parent has only the CPUs {available}")))
+        }
+        cpus => Ok(Some(cpus.to_string())),
+    }
+}
+
 /// Returns the value that imposes `limit`, or `None` if `original` is at least as tight. Levee
 /// never loosens a limit.
 pub fn value(limit: &Limit, original: &str) -> Option<String> {
@@ -105,6 +133,7 @@ pub fn value(limit: &Limit, original: &str) -> Option<String> {
         Limit::Idle => return (original != IDLE).then(|| IDLE.into()),
         Limit::LeastWeight if original == IDLE => return None,
         Limit::LeastWeight => 1,
+        Limit::CpuPool { .. } | Limit::Network(_) => return None,
         // The kernel rounds down to a page, and the value must read back the same.
         Limit::Memory { memory_bytes } => memory_bytes.0.next_multiple_of(procfs::page_size()),
         Limit::Cpu { quota_millicores } => {

@@ -27,7 +27,8 @@ use crate::sys::worker::Worker;
 
 pub use applied::{AppliedLimits, CANNOT_RESTORE, Report, undo, undo_set_aside};
 
-const EXPIRY: Duration = Duration::from_secs(30);
+/// How long limits last once the control loop has fallen silent.
+pub(super) const EXPIRY: Duration = Duration::from_secs(30);
 /// The pause between the steps that lower a page cache limit. It lets a process that is waiting to
 /// remove the cgroup go ahead.
 const BETWEEN_STEPS: Duration = Duration::from_millis(10);

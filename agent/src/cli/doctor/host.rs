@@ -2,23 +2,31 @@
 //! gets no finding.
 
 use std::fs;
+use std::path::Path;
 
 use anyhow::{Result, anyhow};
 use levee_common::MAX_NUMA_NODES;
-use levee_policies::units::Bytes;
+use levee_policies::settings::Mode;
+use levee_policies::units::{Amount, Bytes, Name};
 
 use crate::cgroup::numa::NumaNodes;
-use crate::cgroup::{Cgroup, ProtectedCache};
+use crate::cgroup::{Cgroup, ProtectedCache, cpuset};
 use crate::model::config::Config;
 use crate::model::finding::Finding;
+use crate::model::status::NetworkStatus;
 use crate::observe::host::has_strict_overcommit;
+use crate::observe::link::NetworkFiles;
 use crate::observe::meminfo::Meminfo;
 use crate::observe::stacks::Stacks;
 use crate::observe::zfs;
 
+const SCHED_EXT: &str = "/sys/kernel/sched_ext";
+
 pub fn examine(config: &Config, root: &Cgroup) -> Vec<Finding> {
     let mut findings = memory(config, root);
     findings.extend(disks());
+    findings.extend(cpus(config, root));
+    findings.extend(network(config));
     findings
 }
 
@@ -81,6 +89,71 @@ fn memory(config: &Config, root: &Cgroup) -> Vec<Finding> {
         });
     }
     findings
+}
+
+fn cpus(config: &Config, root: &Cgroup) -> Vec<Finding> {
+    let mut findings = Vec::from_iter(sched_ext_scheduler().map(|name| {
+        Finding::optional(
+            "CPU scheduler",
+            lacking(format!("the sched_ext scheduler {name} is running")),
+            "idle priority and CPU quotas may be ignored, and waits for a CPU may be measured wrongly",
+            "stop that scheduler, or have it rank offline work and set cpu.mode = \"off\"",
+        )
+    }));
+    if config.cpu.long_wait().is_some() {
+        let (consequence, fix) = (
+            "offline work gets no CPU pool, unless its cgroups already have the cpuset controller",
+            "use cgroup v2 with that controller on Linux 6.2 or later, and leave enable_controllers on",
+        );
+        let state = match root.effective_cpus() {
+            _ if root.is_legacy() => lacking("cgroup v1"),
+            Err(_) => lacking("the cpuset controller is absent"),
+            Ok(_) if !cpuset::is_safe_to_enable() => {
+                lacking("enabling cpuset would reset the affinity of online tasks")
+            }
+            Ok(_) if !config.enable_controllers => lacking("enable_controllers is off"),
+            Ok(cpus) => Ok(format!("chosen from CPUs {cpus}")),
+        };
+        let consequence =
+            if root.is_legacy() { "offline work gets no CPU pool" } else { consequence };
+        findings.push(Finding::optional("CPU pool", state, consequence, fix));
+    }
+    findings
+}
+
+/// Returns the name of the sched_ext scheduler that is running, if any is.
+fn sched_ext_scheduler() -> Option<Name> {
+    let dir = Path::new(SCHED_EXT);
+    fs::read_to_string(dir.join("state")).ok().filter(|state| state.trim() != "disabled")?;
+    let name = fs::read_to_string(dir.join("root/ops")).unwrap_or("with no name".into());
+    Some(Name::new(name.trim()))
+}
+
+fn network(config: &Config) -> Option<Finding> {
+    let settings = Some(&config.network).filter(|settings| settings.mode != Mode::Off)?;
+    let link = NetworkFiles::of_node(config).find_link(settings);
+    let interface = link.interface.as_deref();
+    let state = match (settings.link.or(link.speed), &settings.interface) {
+        (_, Some(name)) if interface.is_none() => {
+            lacking(format!("there is no interface {name:?}"))
+        }
+        (Some(speed), _) => {
+            Ok(format!("{}, at {speed}", Name::new(interface.unwrap_or("no interface"))))
+        }
+        (None, _) => lacking(NetworkStatus::why_no_speed(Some(interface?))),
+    };
+    let consequence = match settings.allowance {
+        Some(Amount::Size(_)) => {
+            "offline work keeps its fixed allowance however much online work sends"
+        }
+        _ => "traffic is only counted, and not limited",
+    };
+    Some(Finding::optional(
+        "network link",
+        state,
+        consequence,
+        "set network.link, and check network.interface",
+    ))
 }
 
 fn disks() -> Vec<Finding> {

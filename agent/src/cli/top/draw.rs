@@ -14,7 +14,6 @@ use super::view::{Point, View};
 use crate::model::rates::{Rates, Signal};
 use crate::model::status::PoolStatus;
 
-const COLUMN: u16 = 5;
 /// A graph of a share is never scaled to less, so that noise stays flat.
 const LEAST_SHARE: f64 = 0.1;
 /// A wait below this share is too small to show whom it was behind.
@@ -90,7 +89,7 @@ impl View {
 
     fn workloads(&self, width: u16) -> Table<'_> {
         let signals = Signal::value_variants();
-        let widths = signals.iter().map(|it| if *it == Signal::Oom { 3 } else { COLUMN });
+        let widths = signals.iter().copied().map(column_width);
         let for_names = width.saturating_sub(widths.clone().map(|it| it + 1).sum::<u16>() + 4);
         let title = |it: &Signal| {
             let style = if *it == self.sort { Style::new().reversed() } else { Style::new() };
@@ -144,6 +143,14 @@ impl View {
             Line::from(vec![when.dim(), action, Name::new(&it.summary).to_string().into()])
         });
         list("Recent actions (UTC)", lines.collect(), "None since the agent started.")
+    }
+}
+
+fn column_width(signal: Signal) -> u16 {
+    match signal {
+        Signal::Cpu | Signal::Oom => 3,
+        Signal::Memory | Signal::Growth | Signal::Disk | Signal::Network => 4,
+        Signal::Stall | Signal::Wait | Signal::Blame | Signal::Latency | Signal::P99 => 5,
     }
 }
 

@@ -7,11 +7,12 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::time::timeout;
 
 use super::Control;
-use crate::act::throttler::DesiredLimits;
+use crate::act::actuators::WantedLimits;
 use crate::daemon::reflex::Request;
 use crate::model::audit::{Action, Record};
 use crate::model::command::Command;
 use crate::serve::CommandRequest;
+use crate::sys;
 
 /// How long a reply waits for the change to reach the cgroups and the disk.
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -40,7 +41,7 @@ impl Control {
                 self.reflex.link.request(Request::ReleaseHolds);
                 self.engine.rules = Default::default();
                 self.restart_recorder();
-                self.actuators.throttler.order(DesiredLimits::default())
+                self.actuators.set_limits(WantedLimits::default(), &self.discovery.roster)
             }
             Command::Pause | Command::Resume => self.apply_configuration(),
             Command::Allow(_) => {
@@ -100,6 +101,7 @@ impl Control {
         self.configuration.update(is_paused);
         let config = self.configuration.in_effect.clone();
         self.discovery.platforms.configure(&config);
+        self.observer.link.iter_mut().for_each(|link| link.refresh(&config.network, sys::now()));
         self.discovery.arming.memory = config.memory.clone();
         self.scan();
         self.send_permits();

@@ -9,6 +9,7 @@ mod configuration;
 mod discovery;
 mod events;
 mod jobs;
+mod limits;
 mod records;
 mod start;
 mod status;
@@ -86,6 +87,7 @@ impl Control {
             inbox;
         let reflex_events = sys::watch(&self.reflex.link.to_control)?;
         let cgroups = sys::watch(&*self.discovery.changes)?;
+        let long_waits = self.observer.probes.tail_watcher.as_ref().map(sys::watch).transpose()?;
         if let Some(log) = self.observer.probes.log.take() {
             tokio::spawn(relay_kernel_log(sys::watch(&log)?, log));
         }
@@ -114,6 +116,13 @@ impl Control {
                     ready?.clear_ready();
                     let _ = self.reflex.link.to_control.read();
                     self.take_reflex_events();
+                }
+                Some(ready) = async { Some(long_waits.as_ref()?.readable().await) } => {
+                    ready?.clear_ready();
+                    self.answer_long_waits();
+                    if self.records.store.unpublished.is_empty() {
+                        continue;
+                    }
                 }
                 ready = async { sleep_until(next_scan).await; cgroups.readable().await } => {
                     ready?.clear_ready();

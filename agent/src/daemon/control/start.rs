@@ -199,16 +199,17 @@ fn arm(parts: Parts, dir: &StateDir) -> Result<Control> {
     let link = reflex.link.clone();
     let inspector =
         Inspector::start(move |found| link.send_shared_memories(found), survey_is_stale)?;
+    let allowances = probes.allowances.take();
     Ok(Control {
         jobs: JobWatch::start()?,
         admission: Default::default(),
-        observer: Observer::start(probes, inspector)?,
+        observer: Observer::start(probes, inspector, config)?,
         engine: Engine::restored(
             &configuration.rules,
             &checkpoint.stored_taints(),
             checkpoint.capacity,
         ),
-        actuators: Actuators::start(gate, dir.throttle_journal(), reflex.thread_id)?,
+        actuators: Actuators::start(gate, dir.throttle_journal(), reflex.thread_id, allowances)?,
         records: Records::new(store, Recorder::start(dir.recordings())?, UsageLog::start(dir)?),
         report: reflex.link.new_report().unwrap_or_default(),
         pace: Default::default(),

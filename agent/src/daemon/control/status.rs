@@ -7,7 +7,7 @@ use levee_policies::settings::Mode;
 use levee_policies::units::Name;
 
 use super::Control;
-use crate::model::status::{Status, Totals};
+use crate::model::status::{NetworkStatus, Status, Totals};
 use crate::sys;
 
 impl Control {
@@ -43,6 +43,7 @@ impl Control {
             )
             .cloned()
             .chain(throttles.warnings)
+            .chain(observer.link.as_ref().and_then(|link| link.warning()))
             .chain(self.actuators.oom_priority.warning())
             .chain(self.weaknesses())
             .chain(losses(&totals))
@@ -72,6 +73,7 @@ impl Control {
             scratch_inodes: observer.disks.inodes.clone(),
             disk_heavy_jobs: records.tally.disk_heavy.iter().map(|(job, _)| job.clone()).collect(),
             throttles: throttles.in_force,
+            network_allowance: self.network_status(),
             eviction_budget: self.report.budget.left(&config.eviction, sys::now()),
             attributes: configuration.attributes.clone(),
             scope: self
@@ -91,6 +93,18 @@ impl Control {
                 .metrics
                 .choose(&observer.snapshot, |id| observer.sampler.populated_at(id)),
             snapshot: observer.snapshot.clone(),
+        })
+    }
+
+    fn network_status(&self) -> Option<NetworkStatus> {
+        let settings = &self.configuration.in_effect.network;
+        let network =
+            self.observer.snapshot.network.as_ref().filter(|_| settings.mode != Mode::Off)?;
+        Some(NetworkStatus {
+            mode: settings.mode,
+            interface: network.interface.clone(),
+            link_bits_per_second: settings.link_speed(network),
+            traffic: self.engine.link_use(),
         })
     }
 

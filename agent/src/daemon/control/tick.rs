@@ -4,19 +4,14 @@ use std::sync::Arc;
 
 use anyhow::{Result, bail};
 use levee_policies::contention::cache;
-use levee_policies::engine::{
-    AttemptedThrottle, EngineEvent, NodeFacts, Plan, ReflexSummary, TickInput, idle,
-};
+use levee_policies::engine::{EngineEvent, NodeFacts, Plan, ReflexSummary, TickInput, idle};
 use levee_policies::interval::Interval;
 use levee_policies::settings::Mode;
 use levee_policies::snapshot::Snapshot;
-use levee_policies::throttle::Notice;
 use levee_policies::units::Moment;
 use sd_notify::NotifyState;
-use tokio::sync::oneshot;
 
 use super::{Control, supervisor};
-use crate::act::actuators::WantedLimits;
 use crate::daemon::reflex::{Request, UsageCache};
 use crate::model::audit::{Action, Record};
 use crate::model::status::Probe;
@@ -104,7 +99,8 @@ impl Control {
             && self
                 .engine
                 .may_skip_tick(&self.configuration.rules, now.since(self.observer.snapshot.at))
-            && Probe::ALL.into_iter().all(|probe| self.observer.probes.runs(probe))
+            // Without the `network` probe, nothing is done about traffic in any case.
+            && Probe::ALL.into_iter().all(|probe| probe == Probe::Network || self.observer.probes.runs(probe))
             && self.admission.queue.is_idle()
             && self.discovery.is_settled()
             && self.report.victims.is_empty()
@@ -119,8 +115,9 @@ impl Control {
         ends_idle_spell: bool,
     ) -> Arc<Snapshot> {
         self.audit_attempted_throttles();
-        let Self { observer, discovery, actuators, report, .. } = self;
+        let Self { configuration, observer, discovery, actuators, report, .. } = self;
         let measurement = observer.take_snapshot(SnapshotInput {
+            config: &configuration.in_effect,
             roster: &discovery.roster,
             root: &discovery.root,
             report,
@@ -275,42 +272,6 @@ impl Control {
             );
         }
         records.into_iter().for_each(|record| store.audit(record));
-    }
-
-    /// Gives the throttler all the limits that should be in force. The returned channel closes once
-    /// they have been set.
-    pub(super) fn set_limits(&mut self) -> oneshot::Receiver<()> {
-        self.audit_attempted_throttles();
-        let (roster, settings) = (&self.discovery.roster, &self.configuration.rules);
-        let may_enable = self.configuration.in_effect.enable_controllers;
-        let controllers: Vec<_> =
-            settings.contention.controllers().filter(|_| may_enable).collect();
-        let wanted = WantedLimits {
-            limits: self.engine.limits(
-                settings,
-                &roster.offline_tier(&self.report.dying),
-                &self.observer.snapshot,
-            ),
-            controllers: roster.places_for(&controllers),
-            stacks: self.observer.sampler.stacks.clone(),
-        };
-        self.actuators.set_limits(wanted, roster)
-    }
-
-    /// Audits new throttles. Each is audited only once the throttler has reported whether it was set.
-    pub(super) fn audit_attempted_throttles(&mut self) {
-        for AttemptedThrottle { throttle, case, failure } in
-            self.actuators.take_attempted_throttles()
-        {
-            let record = match failure {
-                None => self
-                    .records
-                    .tally
-                    .note_notice(&Notice::Throttled(throttle, case), Mode::Enforce),
-                Some(why) => Record::of_failed_throttle(&throttle, &case, &why),
-            };
-            self.records.store.audit(record);
-        }
     }
 
     fn audit_stop_command(&mut self) {

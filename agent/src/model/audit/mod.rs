@@ -48,7 +48,7 @@ pub enum Action {
     Override,
     /// The platform could not be told in time that an eviction was no fault of the job.
     Blamed,
-    /// A workload's CPU, disk IO or page cache was limited.
+    /// A workload's CPU, disk IO or page cache was limited, or the CPUs or network of all offline work.
     Throttle,
     /// A limit was lifted.
     Unthrottle,

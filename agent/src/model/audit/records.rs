@@ -7,7 +7,7 @@ use levee_policies::decision::{Case, Eviction, Figures, Rule};
 use levee_policies::engine::OfferChange;
 use levee_policies::eviction;
 use levee_policies::settings::Mode;
-use levee_policies::snapshot::Workload;
+use levee_policies::snapshot::{Limit, Workload};
 use levee_policies::taints::{Taint, TaintChange, TaintDecision};
 use levee_policies::throttle::{Lift, Notice, Throttle};
 use levee_policies::units::{Bytes, Name};
@@ -110,7 +110,7 @@ impl Record {
                     ""
                 };
                 let summary =
-                    format!("{mood}limited {} to {}{since}: {why}", it.workload.name, it.limit);
+                    format!("{mood}limited {} to {}{since}: {why}", subject(it), it.limit);
                 about(it, Self::new(Action::Throttle, summary).on(case))
             }
             Notice::Lifted(it, lift) => {
@@ -122,14 +122,19 @@ impl Record {
                         "it delays online writes, as happens when both share a filesystem's journal"
                     }
                 };
-                let summary = format!(
-                    "{mood}lifted the limit of {} on {}: {why}",
-                    it.limit, it.workload.name
-                );
+                let summary =
+                    format!("{mood}lifted the limit of {} on {}: {why}", it.limit, subject(it));
+                // The network allowance stays in force when nothing reaches it.
+                let summary = match it.limit {
+                    Limit::Network(_) => {
+                        format!("offline work no longer reaches its allowance of {}", it.limit)
+                    }
+                    _ => summary,
+                };
                 about(it, Self::new(Action::Unthrottle, summary))
             }
             Notice::NoEffect(it, figures) => {
-                let (name, why) = (&it.workload.name, describe_harm(figures));
+                let (name, why) = (subject(it), describe_harm(figures));
                 let summary =
                     format!("the limit of {} has no effect on {name}, and {why}", it.limit);
                 about(
@@ -146,10 +151,10 @@ impl Record {
 
     /// Records that a throttle which a rule has asked for could not be set.
     pub fn of_failed_throttle(throttle: &Throttle, case: &Case, why: &str) -> Self {
-        let Throttle { workload, limit } = throttle;
         let summary = format!(
-            "could not limit {} to {limit} ({why}): {}",
-            workload.name,
+            "could not limit {} to {} ({why}): {}",
+            subject(throttle),
+            throttle.limit,
             describe_harm(&case.figures)
         );
         let made =
@@ -231,5 +236,13 @@ impl Record {
 
     fn on(self, case: &Case) -> Self {
         Self { figures: case.figures.clone(), candidates: case.candidates.clone(), ..self }
+    }
+}
+
+/// Names the work that a throttle applies to.
+fn subject(Throttle { workload, limit }: &Throttle) -> String {
+    match limit.is_shared() {
+        true => format!("all offline work (mostly {})", workload.name),
+        false => workload.name.to_string(),
     }
 }

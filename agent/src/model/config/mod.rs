@@ -13,7 +13,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
-use levee_policies::contention::{self, cache, cpu, disk};
+use levee_policies::contention::{self, cache, cpu, disk, network};
 use levee_policies::engine::RuleSettings;
 use levee_policies::settings::{self, Enforcement, one_of, parsed};
 use levee_policies::units::Name;
@@ -36,12 +36,13 @@ pub struct Config {
     pub log_format: LogFormat,
     /// The cgroup to treat as the node, in place of the whole host.
     pub scope: Option<PathBuf>,
-    /// Whether the agent may give cgroups the `cpu` and `io` controllers.
+    /// Whether the agent may give cgroups the `cpu`, `cpuset` and `io` controllers.
     pub enable_controllers: bool,
     pub memory: settings::Memory,
     pub cpu: cpu::Settings,
     pub disk: disk::Settings,
     pub cache: cache::Settings,
+    pub network: network::Settings,
     pub scratch: scratch::Settings,
     pub eviction: eviction::Settings,
     pub protect: settings::Protect,
@@ -69,6 +70,7 @@ impl Default for Config {
             cpu: Default::default(),
             disk: Default::default(),
             cache: Default::default(),
+            network: Default::default(),
             scratch: Default::default(),
             eviction: Default::default(),
             protect: Default::default(),
@@ -97,9 +99,20 @@ impl Config {
 
     /// The settings of the rules, as the engine takes them.
     pub(crate) fn rules(&self) -> RuleSettings {
-        let Self { memory, cpu, disk, cache, scratch, eviction, protect, capacity, taints, .. } =
-            self.clone();
-        let contention = contention::Settings { cpu, disk, cache };
+        let Self {
+            memory,
+            cpu,
+            disk,
+            cache,
+            network,
+            scratch,
+            eviction,
+            protect,
+            capacity,
+            taints,
+            ..
+        } = self.clone();
+        let contention = contention::Settings { cpu, disk, cache, network };
         RuleSettings { memory, contention, scratch, eviction, protect, capacity, taints }
     }
 
@@ -109,12 +122,13 @@ impl Config {
         let enforcement = Enforcement::new(self.dry_run, paused);
         let RuleSettings { memory, contention, scratch, eviction, protect, capacity, taints } =
             self.rules().restrained(enforcement);
-        let contention::Settings { cpu, disk, cache } = contention;
+        let contention::Settings { cpu, disk, cache, network } = contention;
         let mut config = Self {
             memory,
             cpu,
             disk,
             cache,
+            network,
             scratch,
             eviction,
             protect,
@@ -146,6 +160,7 @@ impl Config {
             cpu: _,
             disk: _,
             cache: _,
+            network: _,
             scratch: _,
             eviction: _,
             protect: _,
@@ -240,6 +255,8 @@ pub struct ProbeSettings {
     pub disk: ProbeChoice,
     #[serde(deserialize_with = "parsed")]
     pub oom: ProbeChoice,
+    #[serde(deserialize_with = "parsed")]
+    pub network: ProbeChoice,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -247,7 +264,7 @@ pub enum ProbeChoice {
     /// Use the fastest mechanism that the kernel accepts.
     #[default]
     Auto,
-    /// Use a kprobe, and never fentry. Probes that use only tracepoints are not affected.
+    /// Use a kprobe, and never fentry. Probes that use neither are not affected.
     Kprobe,
     Off,
 }

@@ -1,6 +1,7 @@
 //! The agent's state as `levee status` and the metrics show it.
 
 mod memory;
+mod network;
 mod probes;
 mod records;
 
@@ -21,6 +22,7 @@ use crate::model::scope::Allowance;
 
 pub(crate) use memory::NODE_POOL;
 pub use memory::{BackingOff, ParkedJob, PoolStatus, Report, Worst};
+pub use network::NetworkStatus;
 pub use probes::{Mechanism, Probe, ProbeCost, ProbeState};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -49,6 +51,9 @@ pub struct Status {
     pub scratch_inodes: Vec<Inodes>,
     pub disk_heavy_jobs: Vec<Name>,
     pub throttles: Vec<InForce>,
+    /// The network rule, or `None` while it is off or has no probe.
+    #[serde(default)]
+    pub network_allowance: Option<NetworkStatus>,
     /// The number of evictions that the budget still allows.
     pub eviction_budget: usize,
     pub attributes: Attributes,

@@ -12,6 +12,7 @@ pub enum Probe {
     Load,
     Disk,
     Oom,
+    Network,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -20,6 +21,7 @@ pub enum Mechanism {
     Fentry,
     Kprobe,
     Tracepoint,
+    CgroupSkb,
     /// No probe: the kernel's files are polled.
     Files,
 }

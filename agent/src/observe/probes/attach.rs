@@ -1,12 +1,18 @@
-//! The five probes: where each attaches, what it needs, and what it falls back on.
+//! The probes: where each attaches, what it needs, and what it falls back on.
 
-use anyhow::{Context, Result, bail};
-use aya::programs::{BtfTracePoint, FEntry, KProbe, Program, ProgramError};
+use std::fs::File;
+
+use anyhow::{Context, Result, bail, ensure};
+use aya::programs::{
+    BtfTracePoint, CgroupAttachMode, CgroupSkb, CgroupSkbAttachType, FEntry, KProbe, Program,
+    ProgramError,
+};
 use aya::{Btf, Ebpf};
 use levee_common::Fact::{self, *};
 use levee_common::Source;
 
 use super::facts::Facts;
+use crate::cgroup::Cgroup;
 use crate::model::config::{ProbeChoice, ProbeSettings};
 use crate::model::status::{Mechanism, Probe};
 
@@ -16,18 +22,21 @@ use crate::model::status::{Mechanism, Probe};
 enum Hook {
     Function(&'static str, &'static str),
     Tracepoint(&'static str, &'static str),
+    /// The packets of the node's cgroup, in the direction that the second name gives.
+    Packets(&'static str, &'static str),
 }
 
 const PLACING: &[Fact] =
     &[TaskCgroups, CssSetCgroup, CgroupNode, CgroupParentCss, CssCgroup, NodeId, CssSetSubsystems];
 
 impl Probe {
-    pub const ALL: [Self; 5] = [Self::Memory, Self::Stall, Self::Load, Self::Disk, Self::Oom];
+    pub const ALL: [Self; 6] =
+        [Self::Memory, Self::Stall, Self::Load, Self::Disk, Self::Oom, Self::Network];
 
     /// Returns the probe's hooks in the order of attaching. The hook for the end of an event comes
     /// before the one for its start.
     fn hooks(self) -> &'static [Hook] {
-        use Hook::{Function, Tracepoint};
+        use Hook::{Function, Packets, Tracepoint};
         match self {
             Self::Memory => &[Function("charge", "page_counter_try_charge")],
             Self::Stall => &[
@@ -37,6 +46,7 @@ impl Probe {
             Self::Load => &[Tracepoint("switch", "sched_switch")],
             Self::Disk => &[Tracepoint("complete", "block_rq_complete")],
             Self::Oom => &[Function("oom", "out_of_memory"), Tracepoint("victim", "mark_victim")],
+            Self::Network => &[Packets("network", "egress"), Packets("network", "ingress")],
         }
     }
 
@@ -50,12 +60,13 @@ impl Probe {
                 StatActiveAnon, StatInactiveAnon, StatUnevictable, StatSlab,
             ],
             Self::Stall => &[TaskFlags],
-            Self::Load => &[TaskQueued, TaskCfsQueue, CfsRunQueue, RunQueueClock],
+            Self::Load => &[TaskQueued, TaskAllowedCpus, TaskCfsQueue, CfsRunQueue, RunQueueClock],
             Self::Disk => &[
                 RequestBio, RequestFlags, RequestRemaining, RequestStarted, RequestQueue,
                 DiskMajor, DiskMinor, BioGroup, GroupBlkcg, BlkcgCgroup,
             ],
             Self::Oom => &[TaskProcess, MemcgCss, OomMemcg, OomOrder, OomChosen, OomConstraint],
+            Self::Network => &[],
         }
     }
 
@@ -67,10 +78,11 @@ impl Probe {
             }
             Self::Stall => "stalls come from memory.pressure, which needs PSI",
             Self::Load => {
-                "waits have no known cause, so offline work gets idle priority but no quota"
+                "waits have no known cause, so offline work gets idle priority but no quota or CPU pool"
             }
             Self::Disk => "IO has no known latency, so none is throttled",
             Self::Oom => "OOM kills come from counters, without their victim",
+            Self::Network => "traffic is neither counted nor limited",
         }
     }
 
@@ -81,6 +93,7 @@ impl Probe {
             Self::Load => settings.load,
             Self::Disk => settings.disk,
             Self::Oom => settings.oom,
+            Self::Network => settings.network,
         }
     }
 }
@@ -104,6 +117,8 @@ pub(super) struct Attacher<'a> {
     pub ebpf: &'a mut Ebpf,
     pub btf: &'a Btf,
     pub facts: &'a Facts,
+    /// The cgroup that stands for the node.
+    pub root: &'a Cgroup,
 }
 
 impl Attacher<'_> {
@@ -116,6 +131,13 @@ impl Attacher<'_> {
         }
         if probe.hooks().iter().all(|hook| matches!(hook, Hook::Tracepoint(..))) {
             return self.attach_by(probe, Mechanism::Tracepoint);
+        }
+        if probe == Probe::Network {
+            ensure!(
+                !self.root.is_legacy(),
+                "sockets belong to cgroups of v2, and the workloads are on v1"
+            );
+            return self.attach_by(probe, Mechanism::CgroupSkb);
         }
         if choice == ProbeChoice::Kprobe {
             return self.attach_by(probe, Mechanism::Kprobe);
@@ -138,6 +160,7 @@ impl Attacher<'_> {
             .map(|hook| match *hook {
                 Hook::Function(stem, place) => (format!("{stem}_{mechanism}"), place),
                 Hook::Tracepoint(stem, place) => (format!("{stem}_tracepoint"), place),
+                Hook::Packets(stem, direction) => (format!("{stem}_{direction}"), direction),
             })
             .collect();
         let attached = programs.iter().try_for_each(|(name, place)| {
@@ -157,6 +180,16 @@ impl Attacher<'_> {
             Program::BtfTracePoint(it) => {
                 it.load(place, self.btf).and_then(|()| it.attach().map(drop))
             }
+            Program::CgroupSkb(it) => {
+                let cgroup = File::open(self.root.handle_path())?;
+                let direction = match place {
+                    "egress" => CgroupSkbAttachType::Egress,
+                    _ => CgroupSkbAttachType::Ingress,
+                };
+                // A link always coexists with other programs, and the kernel refuses any other mode for one.
+                it.load()
+                    .and_then(|()| it.attach(cgroup, direction, CgroupAttachMode::Single).map(drop))
+            }
             _ => bail!("unexpected kind of program"),
         };
         attached.map_err(|error| match error {
@@ -175,6 +208,7 @@ impl Attacher<'_> {
             Some(Program::FEntry(it)) => FEntry::unload(it),
             Some(Program::KProbe(it)) => KProbe::unload(it),
             Some(Program::BtfTracePoint(it)) => BtfTracePoint::unload(it),
+            Some(Program::CgroupSkb(it)) => CgroupSkb::unload(it),
             _ => Ok(()),
         };
     }

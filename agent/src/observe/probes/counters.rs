@@ -1,12 +1,20 @@
 //! Reading the probes' counters, and clearing out those of workloads that have gone.
 
-use aya::maps::{Array, HashMap, MapData, PerCpuArray};
-use levee_common::{Cost, Counters, DiskCounters, DiskKey, Loss, Signal, TIME_EVERY, UNPLACED};
+use std::sync::Arc;
+
+use anyhow::Result;
+use aya::maps::{Array, HashMap, Map, MapData, PerCpuArray};
+use aya::{Ebpf, Pod};
+use levee_common::{
+    Cost, Counters, DiskCounters, DiskKey, EGRESS, INGRESS, LinkQueues, Loss, Signal, TIME_EVERY,
+    Traffic, UNPLACED,
+};
 use levee_policies::engine::idle::ActivityTotals;
-use levee_policies::snapshot::{Disk, Transfers};
+use levee_policies::snapshot::{BothWays, Disk, Histogram, LinkTotals, Transfers, Waits};
 use levee_policies::units::{Bytes, CgroupId};
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::take;
 use crate::model::roster::{Member, Roster};
 use crate::model::status::{Probe, ProbeCost};
 use crate::sys;
@@ -14,6 +22,9 @@ use crate::sys;
 pub struct CounterMaps {
     counters: HashMap<MapData, u64, Counters>,
     disks: HashMap<MapData, DiskKey, DiskCounters>,
+    waits: HashMap<MapData, u64, levee_common::Waits>,
+    traffic: HashMap<MapData, u64, Traffic>,
+    link_queues: Array<MapData, LinkQueues>,
     losses: Array<MapData, u64>,
     costs: PerCpuArray<MapData, Cost>,
     /// The ids that were not on the roster at the last reading. Their cgroups have either been
@@ -28,6 +39,10 @@ pub struct CounterMaps {
 pub struct Totals {
     pub counters: FxHashMap<CgroupId, Counters>,
     pub disks: FxHashMap<CgroupId, Vec<Disk>>,
+    pub waits: FxHashMap<CgroupId, Arc<Waits>>,
+    pub network_bytes: FxHashMap<CgroupId, BothWays<Bytes>>,
+    /// The link's totals, without the interface's own count.
+    pub link: BothWays<LinkTotals>,
     /// Whether counts were lost since the last reading, because a map was full or a task's cgroup
     /// was nested too deeply.
     pub is_incomplete: bool,
@@ -35,7 +50,8 @@ pub struct Totals {
 
 impl Totals {
     pub fn activity(&self, roster: &Roster) -> ActivityTotals {
-        let mut totals = ActivityTotals::default();
+        let offline_traffic = self.link.egress.offline_bytes + self.link.ingress.offline_bytes;
+        let mut totals = ActivityTotals { offline_traffic, ..ActivityTotals::default() };
         for Member { workload, .. } in &roster.members {
             let counters = self.counters.get(&workload.id).copied().unwrap_or_default();
             let disks = self.disks.get(&workload.id).into_iter().flatten();
@@ -55,13 +71,18 @@ impl Totals {
 }
 
 impl CounterMaps {
-    pub(super) fn new(
-        counters: HashMap<MapData, u64, Counters>,
-        disks: HashMap<MapData, DiskKey, DiskCounters>,
-        losses: Array<MapData, u64>,
-        costs: PerCpuArray<MapData, Cost>,
-    ) -> Self {
-        Self { counters, disks, losses, costs, unlisted: FxHashSet::default(), refused: [None; 2] }
+    pub(super) fn new(counters: Map, ebpf: &mut Ebpf) -> Result<Self> {
+        Ok(Self {
+            counters: counters.try_into()?,
+            disks: take(ebpf, "DISKS")?.try_into()?,
+            waits: take(ebpf, "WAITS")?.try_into()?,
+            traffic: take(ebpf, "TRAFFIC")?.try_into()?,
+            link_queues: take(ebpf, "LINK_QUEUES")?.try_into()?,
+            losses: take(ebpf, "LOSSES")?.try_into()?,
+            costs: take(ebpf, "COSTS")?.try_into()?,
+            unlisted: FxHashSet::default(),
+            refused: [None; 2],
+        })
     }
 
     /// Reads all counters, and removes those of workloads that have been off the roster for two readings.
@@ -70,6 +91,8 @@ impl CounterMaps {
         let is_incomplete = std::mem::replace(&mut self.refused, refused) != refused;
         let listed: FxHashSet<_> =
             roster.members.iter().map(|member| member.workload.id.0).collect();
+        let link =
+            BothWays { egress: self.link_totals(EGRESS), ingress: self.link_totals(INGRESS) };
         let old_strangers = std::mem::take(&mut self.unlisted);
         let mut is_stale = |id: u64| {
             let stranger = id != UNPLACED && !listed.contains(&id);
@@ -79,14 +102,14 @@ impl CounterMaps {
             stranger && old_strangers.contains(&id)
         };
 
-        let mut totals = Totals { is_incomplete, ..Totals::default() };
-        totals.counters.reserve(listed.len());
-        for (id, counters) in sys::entries(&self.counters) {
-            if is_stale(id) {
-                let _ = self.counters.remove(&id);
-            }
-            totals.counters.insert(CgroupId(id), counters);
-        }
+        let mut totals = Totals { is_incomplete, link, ..Totals::default() };
+        totals.counters = by_workload(&mut self.counters, &mut is_stale, |counters| counters);
+        totals.waits = by_workload(&mut self.waits, &mut is_stale, waits);
+        totals.network_bytes =
+            by_workload(&mut self.traffic, &mut is_stale, |Traffic { bytes }| BothWays {
+                egress: Bytes(bytes[EGRESS as usize]),
+                ingress: Bytes(bytes[INGRESS as usize]),
+            });
         for (key, counters) in sys::entries(&self.disks) {
             if is_stale(key.workload) {
                 let _ = self.disks.remove(&key);
@@ -100,6 +123,12 @@ impl CounterMaps {
         totals
     }
 
+    fn link_totals(&self, direction: u32) -> LinkTotals {
+        let LinkQueues { offline_bytes, dropped_packets, .. } =
+            self.link_queues.get(&direction, 0).unwrap_or_default();
+        LinkTotals { interface_bytes: None, offline_bytes: Bytes(offline_bytes), dropped_packets }
+    }
+
     pub fn cost(&self, probe: Probe) -> Option<ProbeCost> {
         let signal = match probe {
             Probe::Memory => Signal::Memory,
@@ -107,6 +136,7 @@ impl CounterMaps {
             Probe::Load => Signal::Load,
             Probe::Disk => Signal::Disk,
             Probe::Oom => Signal::Oom,
+            Probe::Network => Signal::Network,
         };
         let cpus = self.costs.get(&(signal as u32), 0).ok()?;
         let timed: u64 = cpus.iter().map(|it| it.timed_for).sum();
@@ -117,6 +147,27 @@ impl CounterMaps {
     pub fn lost(&self, loss: Loss) -> Option<u64> {
         self.losses.get(&(loss as u32), 0).ok()
     }
+}
+
+/// Reads a map whose keys are workloads, and removes the entries that are stale.
+fn by_workload<Raw: Pod + Default, T>(
+    map: &mut HashMap<MapData, u64, Raw>,
+    is_stale: &mut impl FnMut(u64) -> bool,
+    convert: impl Fn(Raw) -> T,
+) -> FxHashMap<CgroupId, T> {
+    let entries = sys::entries(map).into_iter().map(|(id, raw)| {
+        if is_stale(id) {
+            let _ = map.remove(&id);
+        }
+        (CgroupId(id), convert(raw))
+    });
+    entries.collect()
+}
+
+fn waits(raw: levee_common::Waits) -> Arc<Waits> {
+    let (all, mut behind_offline) = (Histogram(raw.all), Histogram(raw.behind_offline));
+    behind_offline.0[0] = all.count().saturating_sub(behind_offline.0[1..].iter().sum());
+    Arc::new(Waits { all, behind_offline })
 }
 
 fn transfers(raw: levee_common::Transfers) -> Transfers {

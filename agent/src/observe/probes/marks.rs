@@ -92,7 +92,11 @@ fn marks(roster: &Roster, permits: &Permits<'_>) -> Vec<(CgroupId, Mark)> {
     });
     let members = roster.members.iter().map(|member| {
         let armed_as = roster.top_of(&member.cgroup);
-        let flags = member.workload.offline.as_ref().map_or(0, |policy| offline(policy, armed_as));
+        let flags = match &member.workload.offline {
+            Some(policy) => offline(policy, armed_as),
+            None if roster.is_service(member) => Mark::SERVICE,
+            None => 0,
+        };
         mark(&member.cgroup, Mark::WORKLOAD | flags)
     });
     scope.chain(limits).chain(roots).chain(members).collect()

@@ -4,6 +4,8 @@ mod attach;
 mod counters;
 mod facts;
 mod marks;
+mod networks;
+mod tail_watch;
 
 use std::thread;
 
@@ -11,7 +13,9 @@ use anyhow::{Context, Result, anyhow};
 use aya::maps::{Array, HashMap, Map, MapData, MapError, RingBuf};
 use aya::{Btf, Ebpf, EbpfLoader, include_bytes_aligned};
 use aya_log::EbpfLogger;
-use levee_common::{Counters, Fact, FreezeRequest, Hold, MAX_WORKLOADS, NODE_LINE, StopSignals};
+use levee_common::{
+    Allowance, Counters, Fact, FreezeRequest, Hold, MAX_WORKLOADS, NODE_LINE, StopSignals,
+};
 
 use self::attach::Attacher;
 use self::facts::{Facts, Symbols};
@@ -23,6 +27,8 @@ use crate::sys::MappedLines;
 pub use attach::MissingHelper;
 pub use counters::{CounterMaps, Totals};
 pub use marks::{Marks, Permits};
+pub(crate) use networks::NetworkMap;
+pub(crate) use tail_watch::TailWatcher;
 
 static OBJECT: &[u8] = include_bytes_aligned!(concat!(env!("OUT_DIR"), "/probes.o"));
 
@@ -61,6 +67,9 @@ pub struct Probes {
     pub loaded: Option<Loaded>,
     pub reflex_maps: Option<ReflexMaps>,
     pub log: Option<KernelLog>,
+    pub(crate) tail_watcher: Option<TailWatcher>,
+    pub(crate) networks: Option<NetworkMap>,
+    pub(crate) allowances: Option<Array<MapData, Allowance>>,
 }
 
 impl Probes {
@@ -112,7 +121,7 @@ impl Probes {
             .load(OBJECT)?;
 
         let mut probes = Self::default();
-        let mut attacher = Attacher { ebpf: &mut ebpf, btf: &btf, facts: &facts };
+        let mut attacher = Attacher { ebpf: &mut ebpf, btf: &btf, facts: &facts, root };
         for probe in Probe::ALL {
             let attached = match probe.choice(settings) {
                 ProbeChoice::Off => Err(anyhow!(TURNED_OFF)),
@@ -148,18 +157,19 @@ impl Probes {
             stop_signals: take(&mut ebpf, "STOP_SIGNALS")?.try_into()?,
             counters: Map::HashMap(duplicate(data(&counters)?)?).try_into()?,
         });
-        let losses: Array<MapData, u64> = take(&mut ebpf, "LOSSES")?.try_into()?;
+        if probes.runs(Probe::Load) {
+            probes.tail_watcher = Some(TailWatcher::new(&mut ebpf)?);
+        }
+        if probes.runs(Probe::Network) {
+            probes.networks = Some(NetworkMap::new(take(&mut ebpf, "NETWORKS")?.try_into()?));
+            probes.allowances = Some(take(&mut ebpf, "ALLOWANCES")?.try_into()?);
+        }
         probes.loaded = Some(Loaded {
             marks: Marks::new(
                 take(&mut ebpf, "MARKS")?.try_into()?,
                 take(&mut ebpf, "IO_TWINS")?.try_into()?,
             ),
-            counters: CounterMaps::new(
-                counters.try_into()?,
-                take(&mut ebpf, "DISKS")?.try_into()?,
-                losses,
-                take(&mut ebpf, "COSTS")?.try_into()?,
-            ),
+            counters: CounterMaps::new(counters, &mut ebpf)?,
             _programs: ebpf,
         });
         Ok(probes)
@@ -182,7 +192,7 @@ fn explain(error: &anyhow::Error) -> String {
     let denied = error.chain().filter_map(|cause| cause.downcast_ref::<std::io::Error>());
     let hint = match denied.last().and_then(std::io::Error::raw_os_error) {
         Some(nix::libc::EPERM) => {
-            " (loading probes needs root, or CAP_BPF and CAP_PERFMON, and a kernel that allows it)"
+            " (loading probes needs root, or CAP_BPF, CAP_PERFMON and CAP_NET_ADMIN, and a kernel that allows it)"
         }
         _ => "",
     };

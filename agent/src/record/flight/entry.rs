@@ -61,7 +61,7 @@ impl Start {
 #[serde(rename_all = "kebab-case")]
 pub enum Entry {
     Pass(Pass),
-    Tick(Tick),
+    Tick(Box<Tick>),
     Record(Moment, Box<Record>),
 }
 
@@ -207,6 +207,9 @@ pub struct TickRecord {
 pub struct Tick {
     /// The snapshot, with only the workloads that have changed since the previous snapshot.
     pub changes: Snapshot,
+    /// Whether the CPU layout is left out of `changes`, because it is that of the previous snapshot.
+    #[serde(default)]
+    same_cpu_layout: bool,
     /// The ids of all workloads in order, if that list differs from the previous snapshot's.
     order: Option<Vec<CgroupId>>,
     #[serde(rename = "judged")]
@@ -223,8 +226,17 @@ impl Tick {
             .peekable();
         let has_changed = |it: &&Sample| same.next_if_eq(&it.workload.id).is_none();
         let workloads = after.workloads.iter().filter(has_changed).cloned().collect();
-        let changes = after.with_workloads(workloads);
-        Self { changes, order: ids(before).ne(ids(after)).then(|| ids(after).collect()), inputs }
+        let mut changes = after.with_workloads(workloads);
+        let same_cpu_layout = changes
+            .cpu_layout
+            .take_if(|layout| Some(&*layout) == before.cpu_layout.as_ref())
+            .is_some();
+        Self {
+            changes,
+            same_cpu_layout,
+            order: ids(before).ne(ids(after)).then(|| ids(after).collect()),
+            inputs,
+        }
     }
 
     pub fn snapshot(&self, before: &Snapshot) -> Snapshot {
@@ -232,7 +244,9 @@ impl Tick {
         let latest: HashMap<_, _> = all.map(|it| (it.workload.id, it)).collect();
         let order = self.order.clone().unwrap_or_else(|| ids(before).collect());
         let workloads = order.iter().filter_map(|id| latest.get(id).copied().cloned()).collect();
-        self.changes.with_workloads(workloads)
+        let cpu_layout =
+            if self.same_cpu_layout { &before.cpu_layout } else { &self.changes.cpu_layout };
+        Snapshot { cpu_layout: cpu_layout.clone(), ..self.changes.with_workloads(workloads) }
     }
 }
 

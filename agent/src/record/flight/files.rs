@@ -129,7 +129,7 @@ impl Recording {
         self.entries.iter().filter_map(move |entry| {
             let Entry::Tick(tick) = entry else { return None };
             let after = Arc::new(tick.snapshot(&latest));
-            Some((std::mem::replace(&mut latest, after.clone()), after, tick))
+            Some((std::mem::replace(&mut latest, after.clone()), after, &**tick))
         })
     }
 }

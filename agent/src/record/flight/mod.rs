@@ -154,7 +154,7 @@ impl Recorder {
         tick.events = events;
         tick.selector_inputs.append(&mut self.selector_inputs);
         tick.decisions.splice(..0, decisions.into_iter().flatten());
-        self.add(Entry::Tick(Tick::new(interval, tick)));
+        self.add(Entry::Tick(Box::new(Tick::new(interval, tick))));
     }
 
     /// Begins a new segment if the current one is full. Call it after each tick, with the resulting state.

@@ -12,11 +12,13 @@ use crate::record::html::{COLOURS, Plot, Points};
 
 const MIB: f64 = Bytes::mib(1).0 as f64;
 /// The signals that are charted, each with its title and the divisor that converts it to the chart's unit.
-const SIGNALS: [(Signal, &str, f64); 6] = [
+const SIGNALS: [(Signal, &str, f64); 8] = [
     (Signal::Memory, "Memory that cannot be reclaimed, MiB", MIB),
     (Signal::Stall, "Stalled on memory, % of the time", 0.01),
     (Signal::Cpu, "CPU, cores", 1.0),
     (Signal::Blame, "Online wait behind offline work, suffered or caused, % of the time", 0.01),
+    (Signal::P99, "The 99th percentile of waits for a CPU, ms", 0.001),
+    (Signal::Network, "Sent and received, Mbit/s", 1e6 / 8.0),
     (Signal::Disk, "Disk IO, MiB a second", MIB),
     (Signal::Latency, "Disk latency, ms", 0.001),
 ];

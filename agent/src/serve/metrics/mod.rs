@@ -1,6 +1,8 @@
 //! The metrics, rendered from the latest status. A figure that is unknown has no series.
 
+mod network;
 mod page;
+mod waits;
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -49,6 +51,9 @@ impl Collector for Metrics {
         let exported: Vec<_> =
             self.0.exported.iter().map(|it| &self.0.snapshot.workloads[*it]).collect();
         workloads(&mut page, &exported)?;
+        waits::histograms(&mut page, &exported)?;
+        network::link(&mut page, &self.0)?;
+        network::workloads(&mut page, &exported)?;
         disks(&mut page, &exported)
     }
 }
@@ -122,9 +127,17 @@ fn actions(page: &mut Page<'_>, Status { totals, memory, taints, eviction_budget
 }
 
 #[rustfmt::skip]
-fn throttles(page: &mut Page<'_>, Status { totals, throttles, .. }: &Status) -> fmt::Result {
+fn throttles(page: &mut Page<'_>, status @ Status { totals, throttles, snapshot, .. }: &Status) -> fmt::Result {
     let series = |kind: &str, value| (vec![("kind", kind.to_owned())], value);
-    let in_force = Limit::KINDS.map(|kind| series(kind, whole(throttles.iter().filter(|it| it.limit.kind() == kind).count())));
+    let count = |kind| match kind {
+        "network" => network::limiting_directions(status),
+        _ => throttles.iter().filter(|it| it.limit.kind() == kind).count(),
+    };
+    let in_force = Limit::KINDS.map(|kind| series(kind, whole(count(kind))));
+    let pool = throttles.iter().find_map(|it| if let Limit::CpuPool { cpus } = &it.limit { Some(cpus.len() as f64) } else { None });
+    if let Some(cpus) = pool.or(snapshot.cpu.map(|cpu| cpu.cores)) {
+        page.single(Gauge, "offline_cpus", "The CPUs that offline work may run on: those of its pool, or all.", Value::Real(cpus))?;
+    }
     page.family(Gauge, "active_throttles", "Limits that are in force.", in_force)?;
     let kinds = Limit::KINDS.into_iter().filter(|kind| !["idle", "memory"].contains(kind));
     let begun = kinds.map(|kind| series(kind, whole(totals.throttles.get(kind).copied().unwrap_or(0))));

@@ -11,6 +11,9 @@ use std::{process, thread};
 use anyhow::{Result, ensure};
 use levee_tests::{Pages, Task};
 use memmap2::MmapMut;
+use nix::time::ClockId;
+
+use crate::network;
 
 const BLOCK: u64 = 4096;
 
@@ -36,13 +39,23 @@ impl Background {
                 }
                 Ok(())
             };
-            thread::spawn(move || {
-                if let Err(error) = repeat() {
-                    eprintln!("a background task failed: {error:#}");
-                    process::exit(1);
-                }
-            });
+            spawn(repeat);
         }
+    }
+
+    pub fn start_open_loop(&mut self, task: Task, rate: u32) {
+        let (shared, generation) = (self.clone(), self.generation.load(Relaxed));
+        spawn(move || {
+            let (mut round, mut random) = (prepare(&task, 0)?, fastrand::Rng::with_seed(1));
+            let mut due = Instant::now();
+            while shared.generation.load(Relaxed) == generation {
+                thread::sleep(due.saturating_duration_since(Instant::now()));
+                round()?;
+                shared.rounds().push(due.elapsed());
+                due += Duration::from_secs_f64(-(1.0 - random.f64()).ln() / f64::from(rate));
+            }
+            Ok(())
+        });
     }
 
     pub fn stop(&mut self) {
@@ -63,7 +76,19 @@ impl Background {
     }
 }
 
-fn prepare(task: &Task, mut seed: u64) -> Result<Box<dyn FnMut() -> Result<()>>> {
+/// Runs `work` on a thread. If it fails, the process ends.
+fn spawn(work: impl FnOnce() -> Result<()> + Send + 'static) {
+    thread::spawn(move || {
+        if let Err(error) = work() {
+            eprintln!("a background task failed: {error:#}");
+            process::exit(1);
+        }
+    });
+}
+
+pub type Round = Box<dyn FnMut() -> Result<()>>;
+
+fn prepare(task: &Task, mut seed: u64) -> Result<Round> {
     let mut random = move || {
         seed = seed.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
         std::hint::black_box(seed >> 33)
@@ -74,6 +99,18 @@ fn prepare(task: &Task, mut seed: u64) -> Result<Box<dyn FnMut() -> Result<()>>>
             std::hint::black_box((0..1_000_000).map(|_| random()).max());
             Ok(())
         }),
+        &Task::Burn(microseconds) => Box::new(move || {
+            let used = || ClockId::CLOCK_THREAD_CPUTIME_ID.now().map(Duration::from);
+            let end = used()? + Duration::from_micros(microseconds);
+            while used()? < end {
+                std::hint::black_box((0..1000).map(|_| random()).max());
+            }
+            Ok(())
+        }),
+        &Task::Ask(server) => network::ask(server)?,
+        &Task::Upload(server) => network::upload(server)?,
+        &Task::Download(server) => network::download(server)?,
+        &Task::Datagrams(server) => network::datagrams(server)?,
         &Task::Fault(bytes) => {
             Box::new(move || crate::allocate(bytes, bytes, Pages::Small).map(drop))
         }

@@ -5,6 +5,7 @@
 
 mod background;
 mod holding;
+mod network;
 mod pod;
 
 use std::fs::{self, File};
@@ -138,6 +139,8 @@ fn perform(load: Load, memory: &mut Vec<MmapMut>, background: &mut Background) -
         Load::Repeat(task, threads, rest) => {
             background.start(&task, threads, Duration::from_millis(rest))
         }
+        Load::Requests(task, rate) => background.start_open_loop(task, rate),
+        Load::Serve(port) => network::serve(port, background.clone())?,
         Load::Rest => background.stop(),
         Load::Forget => background.rounds().clear(),
         Load::Rounds => return Ok(background.rounds().len() as i64),

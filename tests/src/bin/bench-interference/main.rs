@@ -1,5 +1,8 @@
-//! `cargo xtask bench disk`, `cpu` and `cache`: a service undisturbed, beside batch work, and
+//! `cargo xtask bench disk`, `cpu`, `network` and `cache`: a service undisturbed, beside batch work, and
 //! beside the same work under fixed cgroup settings and under Levee's defaults. Each also scores what the batch work kept.
+
+mod network;
+mod tail;
 
 use std::path::Path;
 use std::thread::sleep;
@@ -62,9 +65,10 @@ fn main() -> Result<()> {
     let name = std::env::args().nth(1);
     match name.as_deref() {
         Some("disk") => disk(&mut card),
-        Some("cpu") => cpu(&mut card),
+        Some("cpu") => tail::run(&mut card).and_then(|()| cpu(&mut card)),
+        Some("network") => network::run(&mut card),
         Some("cache") => cache(&mut card),
-        _ => bail!("usage: bench-interference disk|cpu|cache"),
+        _ => bail!("usage: bench-interference disk|cpu|network|cache"),
     }?;
     card.finish(&name.unwrap_or_default())
 }

@@ -1,5 +1,8 @@
 //! Typed quantities, and how an operator spells them.
 
+mod bit_rate;
+mod cpu_list;
+
 use std::fmt::{self, Display};
 use std::iter::Sum;
 use std::ops::{Add, Sub};
@@ -8,6 +11,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+
+pub use bit_rate::BitRate;
+pub use cpu_list::CpuList;
 
 /// An amount of memory or data. Arithmetic saturates.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -203,7 +209,7 @@ impl FromStr for Factor {
     }
 }
 
-/// An amount of CPU or of memory, for arithmetic that is the same for both.
+/// An amount of CPU, memory or bandwidth, for arithmetic that is the same for each.
 pub trait Quantity: Copy + Ord + Default + Display + FromStr<Err = String> {
     fn value(self) -> f64;
     fn of_value(value: f64) -> Self;

@@ -1,20 +1,20 @@
-//! Online work that waits for a CPU behind offline work.
+//! CPU quotas for the offline workloads that keep online work waiting.
 //!
 //! Idle priority prevents nearly all of it, but ranks a cgroup only among its siblings. So the rule
 //! watches the wait itself, in cores, as a share of what the online workload asks for. Once that
 //! has lasted, it cuts the quota of the workloads that ran meanwhile, in proportion to the excess.
 //! A quota doubles again whenever the wait has stayed under half of the threshold. While the wait
 //! is between half of the threshold and the threshold, quotas do not change.
+//!
+//! Long waits that a pool of one core has not ended lead to quotas too, but never to an eviction.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
-use serde::{Deserialize, Serialize};
-
-use super::{ContentionInput, ContentionRule, Controller, Resource, RuleInfo, WakeLevels};
+use super::{Settings, State};
 use crate::decision::{Figures, Rule};
-use crate::eviction::{Escalation, EvictionContext, inherited_case, throttling_case};
+use crate::eviction::{EvictionContext, inherited_case, throttling_case};
 use crate::interval::{Interval, Pair};
-use crate::settings::{Mode, parsed};
+use crate::settings::Mode;
 use crate::snapshot::{Limit, Workload};
 use crate::throttle::{Lift, Notice, Outcome, Part, Throttle, culprits, material};
 use crate::units::{CgroupId, Millicores, Moment, Percent, Span};
@@ -31,88 +31,15 @@ const LEAST_PER_CORE: Millicores = Millicores(10);
 /// A quota is judged to have no effect if its workload uses this many cores beyond twice the quota.
 const TOLERATED_EXCESS: f64 = 0.1;
 
-#[derive(Clone, Debug, PartialEq, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Settings {
-    #[serde(deserialize_with = "parsed")]
-    pub mode: Mode,
-    /// Whether offline work runs at idle priority.
-    pub idle: bool,
-    /// The share of its time that an online workload may wait behind offline work.
-    #[serde(deserialize_with = "parsed")]
-    pub above: Percent,
-    #[serde(deserialize_with = "parsed")]
-    pub lasting: Span,
-    #[serde(deserialize_with = "parsed")]
-    pub floor: Millicores,
-    #[serde(deserialize_with = "parsed")]
-    pub ease_every: Span,
-}
-
-impl Default for Settings {
-    fn default() -> Self {
-        Self {
-            mode: Mode::Enforce,
-            idle: true,
-            above: Percent(5.0),
-            lasting: Span::secs(3),
-            floor: Millicores(50),
-            ease_every: Span::secs(5),
-        }
-    }
-}
-
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct State {
-    quotas: BTreeMap<CgroupId, (Workload, Millicores)>,
-    harmed_since: Option<Moment>,
-    calm_since: Option<Moment>,
-    escalation: Escalation,
-    /// The quota for new jobs, and the harm that it was learned from.
-    #[serde(default)]
-    learned: Option<(Millicores, Figures)>,
-    /// The workloads in `quotas` that got their quota when they started, and have not yet been reported.
-    #[serde(default)]
-    provisional: BTreeSet<CgroupId>,
-    /// The workloads in `quotas` whose quota has been reported as having no effect.
-    #[serde(default)]
-    unaffected: BTreeSet<CgroupId>,
-}
-
-impl ContentionRule for State {
-    type Settings = Settings;
-    const INFO: RuleInfo = RuleInfo {
-        name: "cpu",
-        resource: Resource::Cpu,
-        controller: Some(Controller { name: "cpu", is_for_all_work: false }),
-        judges_idle_spells: false,
-    };
-
-    fn step(&mut self, settings: &Settings, input: &ContentionInput<'_>) -> Outcome {
-        step(self, settings, input.interval, input.context)
-    }
-
-    fn lower_wake_levels(settings: &Settings, levels: &mut WakeLevels) {
-        levels.wait = Percent(levels.wait.0.min(settings.above.0));
-    }
-
-    fn describe_harm(harmed: &str, figures: &Figures) -> Option<String> {
-        let share = figures.waited_percent?;
-        Some(format!("{harmed} waited behind offline work for {share} of its time"))
-    }
-}
-
-pub fn step(
+/// `tail` is a service's long waits, if the pool can do no more about them.
+pub(super) fn step(
     state: &mut State,
     settings: &Settings,
     interval: &Interval<'_>,
     context: &EvictionContext<'_>,
+    tail: Option<Figures>,
 ) -> Outcome {
     let (mut outcome, now) = (Outcome::default(), interval.now());
-    if settings.mode == Mode::Off {
-        *state = State::default();
-        return outcome;
-    }
     let offline: BTreeMap<_, _> = interval.offline().map(|it| (it.after.workload.id, it)).collect();
     state.quotas.retain(|id, _| offline.contains_key(id));
     state.pass_on(&offline, &mut outcome);
@@ -120,20 +47,21 @@ pub fn step(
     let waits = interval.services().filter_map(|pair| Some((pair, wait(pair)?)));
     let worst = waits.max_by(|(_, a), (_, b)| a.0.total_cmp(&b.0));
     let harmed = worst.filter(|(_, share)| *share > settings.above);
-    let calm = worst.is_none_or(|(_, share)| share.0 <= settings.above.0 / 2.0);
+    let calm = tail.is_none() && worst.is_none_or(|(_, share)| share.0 <= settings.above.0 / 2.0);
+    let of_mean = harmed.map(|(waiter, share)| {
+        let harmed_workload = Some(waiter.after.workload.name.clone());
+        (share, Figures { harmed_workload, waited_percent: Some(share), ..Figures::default() })
+    });
+    // With no mean wait to go by, the cut is the mildest, and there is no reason to evict.
+    let harm = of_mean.or(tail.map(|figures| (Percent(0.0), figures)));
     let has_lasted = |since: &mut Option<Moment>, holds: bool, span: Span| {
         *since = holds.then(|| since.unwrap_or(interval.before.at));
         since.take_if(|since| now.since(*since) >= span.0).is_some()
     };
-    if has_lasted(&mut state.harmed_since, harmed.is_some(), settings.lasting)
-        && let Some((waiter, share)) = harmed
+    if has_lasted(&mut state.harmed_since, harm.is_some(), settings.lasting)
+        && let Some(harm) = harm
     {
-        let figures = Figures {
-            harmed_workload: Some(waiter.after.workload.name.clone()),
-            waited_percent: Some(share),
-            ..Figures::default()
-        };
-        state.squeeze(settings, (share, figures), &offline, context, &mut outcome);
+        state.squeeze(settings, harm, &offline, context, &mut outcome);
     }
     if has_lasted(&mut state.calm_since, calm, settings.ease_every) {
         state.ease(cores(context), &offline, &mut outcome);
