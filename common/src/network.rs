@@ -54,6 +54,8 @@ pub struct LinkQueues {
     /// The cookie of the one offline TCP socket that may keep sending on a congested link, and since when.
     pub turn_socket: u64,
     pub turn_began: u64,
+    /// The bytes that this socket has received on a congested link since it last lost a packet.
+    pub turn_bytes: u64,
     pub offline_bytes: u64,
     pub dropped_packets: u64,
 }

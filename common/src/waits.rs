@@ -16,6 +16,8 @@ pub struct Waits {
     pub long_waits: u64,
     pub window_began: u64,
     pub slices_then: u64,
+    /// The fewest time slices that the window counts as having.
+    pub least_slices: u64,
 }
 
 /// When the probe reports long waits. The agent writes all but `reported_at`.

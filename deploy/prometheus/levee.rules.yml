@@ -46,7 +46,7 @@ groups:
 
       - alert: LeveeDegraded
         expr: |
-          count by (instance) (levee_probe_up == 0 or levee_config_ok == 0 or increase(levee_lost_total[10m]) > 0)
+          count by (instance) (levee_probe_up{probe!="network"} == 0 or levee_config_ok == 0 or increase(levee_lost_total[10m]) > 0)
         for: 15m
         labels: {severity: warning}
         annotations:
@@ -100,6 +100,25 @@ groups:
         annotations:
           summary: "Online work on {{ $labels.instance }} is short of something, and evicting does not help."
           runbook: docs/runbooks.md#leveenorelief
+
+      - alert: LeveeLongWaits
+        expr: |
+          sum by (instance, workload) (rate(levee_workload_wait_behind_offline_seconds_bucket{le="0.004"}[5m]))
+            < 0.99 * sum by (instance, workload) (rate(levee_workload_wait_behind_offline_seconds_count[5m]) > 20)
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The p99 of the waits of {{ $labels.workload }} behind offline work on {{ $labels.instance }} is over 4 ms."
+          runbook: docs/runbooks.md#leveelongwaits
+
+      - alert: LeveeNetworkOverrun
+        expr: |
+          rate(levee_network_offline_bytes_total[5m]) > 1.5 * avg_over_time(levee_network_allowance_bytes_per_second[5m])
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Offline work on {{ $labels.instance }} is far over its {{ $labels.direction }} allowance."
+          runbook: docs/runbooks.md#leveenetworkoverrun
 
       - alert: LeveeEvictionRate
         expr: fleet:levee_eviction_ratio:1h > 0.01 and fleet:levee_evictions:increase1h >= 10

@@ -220,3 +220,37 @@ tests:
             exp_annotations:
               summary: "a computes much more slowly than other nodes with fast."
               runbook: docs/runbooks.md#leveeslownode
+
+  - name: long waits of a busy service, beside a healthy one and a daemon that seldom runs
+    interval: 1m
+    input_series:
+      - {series: 'levee_workload_wait_behind_offline_seconds_bucket{instance="a", workload="web", le="0.004"}', values: 0+5800x30}
+      - {series: 'levee_workload_wait_behind_offline_seconds_count{instance="a", workload="web"}', values: 0+6000x30}
+      - {series: 'levee_workload_wait_behind_offline_seconds_bucket{instance="b", workload="web", le="0.004"}', values: 0+5990x30}
+      - {series: 'levee_workload_wait_behind_offline_seconds_count{instance="b", workload="web"}', values: 0+6000x30}
+      - {series: 'levee_workload_wait_behind_offline_seconds_bucket{instance="b", workload="cron", le="0.004"}', values: 0+30x30}
+      - {series: 'levee_workload_wait_behind_offline_seconds_count{instance="b", workload="cron"}', values: 0+60x30}
+    alert_rule_test:
+      - eval_time: 25m
+        alertname: LeveeLongWaits
+        exp_alerts:
+          - exp_labels: {instance: a, workload: web, severity: warning}
+            exp_annotations:
+              summary: "The p99 of the waits of web behind offline work on a is over 4 ms."
+              runbook: docs/runbooks.md#leveelongwaits
+
+  - name: an incoming flood, beside a download that loses some packets
+    interval: 1m
+    input_series:
+      - {series: 'levee_network_offline_bytes_total{instance="a", direction="ingress"}', values: 0+180000x30}
+      - {series: 'levee_network_allowance_bytes_per_second{instance="a", direction="ingress"}', values: 1000x30}
+      - {series: 'levee_network_offline_bytes_total{instance="b", direction="ingress"}', values: 0+70000x30}
+      - {series: 'levee_network_allowance_bytes_per_second{instance="b", direction="ingress"}', values: 1000x30}
+    alert_rule_test:
+      - eval_time: 20m
+        alertname: LeveeNetworkOverrun
+        exp_alerts:
+          - exp_labels: {instance: a, direction: ingress, severity: warning}
+            exp_annotations:
+              summary: "Offline work on a is far over its ingress allowance."
+              runbook: docs/runbooks.md#leveenetworkoverrun

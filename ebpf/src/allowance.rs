@@ -8,7 +8,7 @@
 //! There are therefore two tests. A deep virtual queue holds offline traffic to its mean rate. A
 //! shallow one, which online traffic fills too, says when the link is congested. Offline packets
 //! are then dropped, except those of one TCP socket at a time, which keeps the link busy with a
-//! couple of packets in flight.
+//! couple of packets in flight. The others sleep, or back off after their losses.
 //!
 //! CPUs may race for the queues. That only forgives a packet now and then.
 
@@ -29,17 +29,22 @@ const LONGEST_DEBT: u64 = 1000 * MILLISECOND;
 /// The link is congested while its virtual queue is longer than this.
 const CONGESTED_ABOVE: u64 = 2 * MILLISECOND;
 /// The link's queue is charged only up to this, so that offline work resumes soon after a flood.
-const LINK_DEPTH: u64 = 3 * MILLISECOND;
+const LINK_DEPTH: u64 = 4 * MILLISECOND;
 const FLOOR_DEPTH: u64 = 20 * MILLISECOND;
-/// A packet up to this size, such as a DNS query, gets this much more depth, so that bulk traffic
-/// cannot crowd it out.
+/// A packet up to this size, such as a DNS query, may go deeper into the floor's queue, and beyond
+/// the allowance, so that bulk traffic cannot crowd it out.
 const SMALL_PACKET: u64 = 512;
-const EXTRA_FOR_SMALL: u64 = 100 * MILLISECOND;
+const FLOOR_DEPTH_FOR_SMALL: u64 = 200 * MILLISECOND;
 /// A TCP packet up to this size is an acknowledgement, a handshake or little more. It is never dropped.
 const TCP_CONTROL_PACKET: u64 = 114;
 /// The socket whose turn it is may send while it has fewer packets than this in flight.
 const IN_FLIGHT: u32 = 2;
-const SHORTEST_TURN: u64 = 20 * MILLISECOND;
+/// The socket whose turn it is to receive loses a packet after this many bytes.
+const BETWEEN_LOSSES: u64 = 30_000;
+/// How long a turn lasts before another socket may take it. Ending a turn to receive wastes the
+/// packets that are on their way, so it is longer.
+const TURN_TO_SEND: u64 = 20 * MILLISECOND;
+const TURN_TO_RECEIVE: u64 = 150 * MILLISECOND;
 /// TCP ends a connection after 15 failed tries, which take seven seconds. So a socket that has been
 /// refused for this long gets a packet through.
 const LONGEST_REFUSAL: u64 = 2000 * MILLISECOND;
@@ -50,15 +55,15 @@ static ALLOWANCES: Array<Allowance> = Array::with_max_entries(2, 0);
 #[map]
 static LINK_QUEUES: Array<LinkQueues> = Array::with_max_entries(2, 0);
 
-/// The TCP sockets that were refused with nothing in flight, by their cookies.
+/// The TCP sockets that were refused by their cookies. For incoming packets the cookie is inverted.
 #[map]
-static REFUSALS: LruHashMap<u64, Refusal> = LruHashMap::with_max_entries(4096, 0);
+static REFUSALS: LruHashMap<u64, Refusal> = LruHashMap::with_max_entries(8192, 0);
 
 #[repr(C)]
 struct Refusal {
     since: u64,
-    /// The socket's count of acknowledged bytes. Once that changes, the refusal is over.
-    bytes_acked: u64,
+    /// The socket's count of bytes in that direction. Once that changes, the refusal is over.
+    bytes_moved: u64,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -141,6 +146,8 @@ pub fn judge_offline(packet: &Packet) -> Verdict {
             if queues.offline_until <= now + LONGEST_DEBT {
                 packet.charge(&mut queues.offline_until, allowance.byte_time, now);
             }
+        }
+        if packet.crosses_link(verdict) {
             charge_link(packet, allowance, queues, now);
         }
     }
@@ -152,8 +159,7 @@ pub fn judge_offline(packet: &Packet) -> Verdict {
 
 #[inline(always)]
 fn judge(packet: &Packet, allowance: &Allowance, queues: &mut LinkQueues, now: u64) -> Verdict {
-    let extra = if packet.bytes <= SMALL_PACKET { EXTRA_FOR_SMALL } else { 0 };
-    let is_within_allowance = queues.offline_until <= now + OFFLINE_DEPTH + extra;
+    let is_within_allowance = queues.offline_until <= now + OFFLINE_DEPTH;
     if is_within_allowance && queues.link_until <= now + CONGESTED_ABOVE {
         return Verdict::Pass;
     }
@@ -161,44 +167,82 @@ fn judge(packet: &Packet, allowance: &Allowance, queues: &mut LinkQueues, now: u
         if packet.bytes <= TCP_CONTROL_PACKET {
             return Verdict::Pass;
         }
-        if packet.direction == EGRESS && socket.packets_out < IN_FLIGHT {
-            let cookie = packet.socket_cookie();
-            if (is_within_allowance && takes_turn(cookie, queues, now))
-                || is_starved(cookie, socket, now)
-            {
-                return Verdict::Slow;
-            }
+        let may_go_on = match packet.direction {
+            EGRESS => may_send(packet, socket, is_within_allowance, queues, now),
+            _ => may_receive(packet, socket, is_within_allowance, queues, now),
+        };
+        if may_go_on {
+            return Verdict::Slow;
         }
-        if packet.direction == EGRESS {
+        // A few packets more would keep every remote sender awake, so the floor serves incoming TCP
+        // only when it is all that offline work has.
+        if packet.direction == INGRESS && allowance.byte_time < allowance.floor_byte_time {
             return Verdict::Drop;
         }
     }
-    if is_within_allowance && queues.floor_until <= now + FLOOR_DEPTH + extra {
+    let is_small = packet.bytes <= SMALL_PACKET;
+    let depth = if is_small { FLOOR_DEPTH_FOR_SMALL } else { FLOOR_DEPTH };
+    if (is_within_allowance || is_small) && queues.floor_until <= now + depth {
         packet.charge(&mut queues.floor_until, allowance.floor_byte_time, now);
-        return Verdict::Pass;
+        return Verdict::Slow;
     }
     Verdict::Drop
 }
 
+/// A socket with enough in flight can be refused, since the next acknowledgement makes it try again.
 #[inline(always)]
-fn takes_turn(cookie: u64, queues: &mut LinkQueues, now: u64) -> bool {
-    if queues.turn_socket != cookie && now >= queues.turn_began + SHORTEST_TURN {
-        (queues.turn_socket, queues.turn_began) = (cookie, now);
+fn may_send(
+    packet: &Packet,
+    socket: &bpf_tcp_sock,
+    is_within_allowance: bool,
+    queues: &mut LinkQueues,
+    now: u64,
+) -> bool {
+    let in_flight = (socket.packets_out + socket.retrans_out)
+        .saturating_sub(socket.sacked_out + socket.lost_out);
+    if in_flight >= IN_FLIGHT {
+        return false;
+    }
+    let cookie = packet.socket_cookie();
+    (is_within_allowance && takes_turn(cookie, queues, now, TURN_TO_SEND))
+        || is_starved(cookie, socket.bytes_acked, now)
+}
+
+/// Only loss keeps a remote sender's window small, so the socket whose turn it is loses a packet now and then.
+#[inline(always)]
+fn may_receive(
+    packet: &Packet,
+    socket: &bpf_tcp_sock,
+    is_within_allowance: bool,
+    queues: &mut LinkQueues,
+    now: u64,
+) -> bool {
+    let cookie = packet.socket_cookie();
+    if !(is_within_allowance && takes_turn(cookie, queues, now, TURN_TO_RECEIVE)) {
+        return is_starved(!cookie, socket.bytes_received, now);
+    }
+    let is_spared = queues.turn_bytes < BETWEEN_LOSSES;
+    queues.turn_bytes = if is_spared { queues.turn_bytes + packet.bytes } else { 0 };
+    is_spared
+}
+
+#[inline(always)]
+fn takes_turn(cookie: u64, queues: &mut LinkQueues, now: u64, shortest: u64) -> bool {
+    if queues.turn_socket != cookie && now >= queues.turn_began + shortest {
+        (queues.turn_socket, queues.turn_began, queues.turn_bytes) = (cookie, now, 0);
     }
     queues.turn_socket == cookie
 }
 
 /// Notes a refusal, and returns whether the socket has had nothing but refusals for too long.
 #[inline(always)]
-fn is_starved(cookie: u64, socket: &bpf_tcp_sock, now: u64) -> bool {
+fn is_starved(key: u64, bytes_moved: u64, now: u64) -> bool {
     // SAFETY: the value is read at once, and stays valid while the program runs.
-    match unsafe { REFUSALS.get(cookie) } {
-        Some(refusal) if refusal.bytes_acked == socket.bytes_acked => {
+    match unsafe { REFUSALS.get(key) } {
+        Some(refusal) if refusal.bytes_moved == bytes_moved => {
             now >= refusal.since + LONGEST_REFUSAL
         }
         // If the refusal cannot be noted, the packet goes through.
-        _ => REFUSALS
-            .insert(cookie, Refusal { since: now, bytes_acked: socket.bytes_acked }, 0)
-            .is_err(),
+        _ => REFUSALS.insert(key, Refusal { since: now, bytes_moved }, 0).is_err(),
     }
 }

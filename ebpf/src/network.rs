@@ -35,7 +35,7 @@ static NETWORKS: LpmTrie<[u32; 4], u32> =
 /// which also drops, a UDP sender would get `EPERM`.
 #[cgroup_skb(egress)]
 pub fn network_egress(context: SkBuffContext) -> i32 {
-    match verdict(context.skb.skb, EGRESS) {
+    match verdict::<EGRESS>(context.skb.skb) {
         Verdict::Pass => 1,
         Verdict::Slow => 3,
         Verdict::Drop => 2,
@@ -45,16 +45,17 @@ pub fn network_egress(context: SkBuffContext) -> i32 {
 /// Returns 1 to keep the packet, or 0 to drop it.
 #[cgroup_skb(ingress)]
 pub fn network_ingress(context: SkBuffContext) -> i32 {
-    match verdict(context.skb.skb, INGRESS) {
+    match verdict::<INGRESS>(context.skb.skb) {
         Verdict::Drop => 0,
         Verdict::Pass | Verdict::Slow => 1,
     }
 }
 
+/// The direction is a constant, so that each program gets its own copy of the code.
 #[inline(always)]
-fn verdict(skb: *mut __sk_buff, direction: u32) -> Verdict {
+fn verdict<const DIRECTION: u32>(skb: *mut __sk_buff) -> Verdict {
     let mut verdict = Verdict::Pass;
-    counted(Signal::Network, || verdict = count_and_judge(skb, direction));
+    counted(Signal::Network, || verdict = count_and_judge(skb, DIRECTION));
     verdict
 }
 

@@ -11,6 +11,7 @@ use crate::kernel::now;
 use crate::maps::{add, entry};
 
 const WINDOW_NS: u64 = 1_000_000_000;
+const SHORTEST_WINDOW_NS: u64 = 100_000_000;
 
 #[map]
 static WAITS: HashMap<u64, Waits> = HashMap::with_max_entries(MAX_WORKLOADS, 0);
@@ -51,15 +52,25 @@ pub fn watch_tail(waits: &mut Waits, behind_offline: u64, report: impl FnOnce() 
     }
     let (now, slices) = (now(), waits.all.iter().sum::<u64>());
     if now.saturating_sub(waits.window_began) > WINDOW_NS {
-        (waits.long_waits, waits.window_began, waits.slices_then) = (0, now, slices);
+        start_window(waits, slices, now);
     }
     waits.long_waits += 1;
     if waits.long_waits >= watch.least_count
-        && waits.long_waits * 100 > slices.saturating_sub(waits.slices_then)
+        && waits.long_waits * 100 > slices.saturating_sub(waits.slices_then).max(waits.least_slices)
         && now.saturating_sub(watch.reported_at) >= watch.gap
     {
-        (watch.reported_at, waits.window_began) = (now, 0);
+        watch.reported_at = now;
+        start_window(waits, slices, now);
         // If the buffer is full, the next tick finds the waits in the histogram.
         let _ = LONG_WAITS.output::<LongWaitReport>(&report(), BPF_RB_FORCE_WAKEUP.into());
     }
+}
+
+/// A window begins with a long wait, so its share of long ones would at first be too high. It
+/// therefore counts as having at least the time slices that are usual in `SHORTEST_WINDOW_NS`.
+#[inline(always)]
+fn start_window(waits: &mut Waits, slices: u64, now: u64) {
+    let periods = now.saturating_sub(waits.window_began) / SHORTEST_WINDOW_NS;
+    waits.least_slices = slices.saturating_sub(waits.slices_then) / periods.max(1);
+    (waits.long_waits, waits.window_began, waits.slices_then) = (0, now, slices);
 }

@@ -179,6 +179,7 @@ fn a_pool_is_taken_only_where_online_affinity_stays_as_it_is() -> Result<()> {
     let all = pool::affinity(&job)?;
     let node = node.guard_with("", &format!("{}{BEYOND_IDLE}", pool::SENSITIVE), "")?;
     let cpus = std::thread::available_parallelism()?.get() as u32;
+    pool::outweigh_services()?;
     job.run(Load::spinners(2 * cpus))?;
 
     service.run(pool::requests())?;

@@ -118,3 +118,18 @@ fn without_symbol_addresses_it_says_so_and_still_holds() -> Result<()> {
     assert!(node.agent()?.metric("levee_holds_total", &[])? >= 1.0);
     Ok(())
 }
+
+#[test]
+fn doctor_warns_of_a_sched_ext_scheduler() -> Result<()> {
+    // Debian's kernel has no sched_ext, so these files stand in for those of one that does.
+    let node = Node::new()?;
+    node.change("busybox mount -t tmpfs tmpfs /sys/kernel", "busybox umount /sys/kernel")?;
+    std::fs::create_dir_all("/sys/kernel/sched_ext/root")?;
+    std::fs::write("/sys/kernel/sched_ext/root/ops", "layered\n")?;
+
+    for (state, warns) in [("disabled\n", false), ("enabled\n", true)] {
+        std::fs::write("/sys/kernel/sched_ext/state", state)?;
+        assert_eq!(levee("doctor")?.contains("the sched_ext scheduler layered is running"), warns);
+    }
+    Ok(())
+}

@@ -1,6 +1,7 @@
 //! The pool of CPUs that offline work is confined to.
 
 use anyhow::Result;
+use levee_tests::kernel::either;
 use levee_tests::{Load, Node, Task, Workload, expect, kernel, levee, wait_for, wait_until};
 use nix::sys::signal::Signal;
 
@@ -18,6 +19,11 @@ pub fn affinity(workload: &Workload) -> Result<String> {
     let status = kernel::read(format!("/proc/{}/status", workload.pid()))?;
     let list = status.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:"));
     Ok(list.unwrap_or_default().trim().into())
+}
+
+/// Gives `jobs` so much weight that a service has to wait for it, on any number of CPUs.
+pub fn outweigh_services() -> Result<()> {
+    kernel::write(kernel::file("jobs", either("cpu.weight", "cpu.shares")), either("2000", "20480"))
 }
 
 fn guarded() -> Result<Node> {
@@ -149,9 +155,10 @@ mod smt {
         kernel::write(kernel::cgroup("jobs/cgroup.subtree_control"), "+cpuset")?;
         other.set("cpuset.cpus", "0,7")?;
         let node = node.guard_with("", &format!("{SENSITIVE}{BEYOND_IDLE}"), "")?;
+        outweigh_services()?;
         job.run(Load::spinners(12))?;
 
-        let service = node.after("service", Load::Requests(Task::Burn(500), 50))?;
+        let service = node.after("service", requests())?;
 
         let pool = wait_for("a pool", || Ok(Some(affinity(&job)?).filter(|cpus| cpus != "0-7")))?;
         let is_whole = |range: &str| {

@@ -36,6 +36,7 @@ const NEED_NO_GUARD: &[&str] = &[
     "eviction::only_root",
     "faults::strangers::a_user",
     "operate::alerts::promtool",
+    "operating::doctor_warns_of_a_sched_ext",
     // These accept a missing probe, as some cells require. The support table says where.
     "matrix::the_counters",
     "matrix::a_flood",

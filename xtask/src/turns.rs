@@ -20,6 +20,7 @@ const ALWAYS: &[&str] = &[
     // Online work is never signalled, throttled or evicted.
     "operating::never_touches_online_work",
     "lifecycle::leaves_alone_a_process_that_reuses_a_held_pid",
+    "network::online_work_loopback",
     // No hold or throttle outlives its reason.
     "faults::crashes::nothing_outlives_a_kill",
     "parking::nothing_stays_parked",

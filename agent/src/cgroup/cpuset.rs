@@ -1,14 +1,18 @@
 //! A cgroup's CPUs, on cgroup v2.
 
+use std::hash::BuildHasher;
 use std::io;
 
 use levee_policies::units::CpuList;
 use nix::libc;
 use procfs::KernelVersion;
+use rustc_hash::FxBuildHasher;
 
 use super::Cgroup;
 
 const CPUS: &str = "cpuset.cpus";
+/// The attribute that marks a list as what Levee wrote in place of an empty one.
+const LEFTOVER: &str = "user.levee.cpus";
 const EFFECTIVE_CPUS: &str = "cpuset.cpus.effective";
 
 /// Whether enabling the `cpuset` controller leaves the affinity of tasks alone. Before Linux 6.2 it
@@ -32,16 +36,11 @@ impl Cgroup {
         self.open("..")?.effective_cpus()
     }
 
-    /// Returns the CPUs that the cgroup is set to, which is none if its setting restricts nothing.
+    /// Returns the CPUs that the cgroup is set to. What is left of a lifted pool counts as none.
     pub(crate) fn own_cpus(&self) -> io::Result<CpuList> {
         let own = self.cpu_list(CPUS)?;
-        let is_open = own.is_empty() || self.available_cpus()?.without(&own).is_empty();
-        Ok(if is_open { CpuList::default() } else { own })
-    }
-
-    /// Returns the CPUs that the cgroup is set to, even if they are all that its parent has.
-    pub(crate) fn assigned_cpus(&self) -> CpuList {
-        self.cpu_list(CPUS).unwrap_or_default()
+        let is_leftover = self.attribute(LEFTOVER).is_some_and(|mark| mark == fingerprint(&own));
+        Ok(if is_leftover { CpuList::default() } else { own })
     }
 
     /// Sets the cgroup's CPUs, or with an empty list lifts the setting. Most kernels refuse to
@@ -49,9 +48,17 @@ impl Cgroup {
     pub(crate) fn set_cpus(&self, list: &str) -> io::Result<()> {
         match self.write(CPUS, &format!("{list}\n")) {
             Err(error) if list.is_empty() && error.raw_os_error() == Some(libc::ENOSPC) => {
-                self.write(CPUS, &self.available_cpus()?.to_string())
+                let all = self.available_cpus()?;
+                // Without the mark, a later pool is refused if the parent has gained CPUs.
+                let _ = self.set_attribute(LEFTOVER, &fingerprint(&all));
+                self.write(CPUS, &all.to_string())
             }
-            outcome => outcome,
+            outcome => outcome.inspect(|()| self.remove_note(LEFTOVER)),
         }
     }
+}
+
+/// A list may be longer than an attribute's value.
+fn fingerprint(cpus: &CpuList) -> String {
+    format!("{:016x}", FxBuildHasher.hash_one(&cpus.0))
 }

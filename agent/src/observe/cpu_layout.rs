@@ -20,7 +20,7 @@ pub struct LayoutReader {
     usable: CpuList,
     cores: Vec<Core>,
     latest: Option<Arc<CpuLayout>>,
-    /// When `latest` was read, and how many workloads there were.
+    /// When `latest` was read, and how many online workloads there were.
     read_at: Option<(Moment, usize)>,
 }
 
@@ -32,7 +32,8 @@ impl LayoutReader {
         may_enable: bool,
         now: Moment,
     ) -> Option<Arc<CpuLayout>> {
-        let online = roster.members.iter().filter(|member| roster.is_service(member)).count();
+        let online =
+            roster.members.iter().filter(|member| member.workload.offline.is_none()).count();
         if self.read_at.is_none_or(|(at, count)| now.since(at) >= REFRESH || count != online) {
             self.read_at = Some((now, online));
             let layout = self.layout(roster);
@@ -56,9 +57,9 @@ impl LayoutReader {
         if usable != self.usable {
             (self.cores, self.usable) = (cores(&usable), usable);
         }
-        let services = roster.members.iter().filter(|member| roster.is_service(member));
-        let dedicated = services
-            .filter_map(|it| Some((it.workload.id, dedicated_cpus(it, self.usable.len())?)));
+        let online = roster.members.iter().filter(|member| member.workload.offline.is_none());
+        let dedicated =
+            online.filter_map(|it| Some((it.workload.id, dedicated_cpus(it, self.usable.len())?)));
         Some(CpuLayout { cores: self.cores.clone(), dedicated: dedicated.collect() })
     }
 }
@@ -69,12 +70,13 @@ fn dedicated_cpus(service: &Member, node_cpus: usize) -> Option<CpuList> {
     let is_few = |cpus: &CpuList| (1..=node_cpus / 2).contains(&cpus.len());
     if let Some(cores) = service.dedicated {
         // A pod's sandbox, and any container without whole cores, has the CPUs that all pods share.
-        let sets =
-            Vec::from_iter(service.cgroup.open_children().map(|it: Cgroup| it.assigned_cpus()));
+        let sets = Vec::from_iter(
+            service.cgroup.open_children().map(|it: Cgroup| it.own_cpus().unwrap_or_default()),
+        );
         let own = CpuList::union(sets.iter().filter(|cpus| cpus.len() as f64 <= cores.cores()));
         return Some(own).filter(|cpus| !cpus.is_empty());
     }
-    Some(service.cgroup.assigned_cpus())
+    Some(service.cgroup.own_cpus().unwrap_or_default())
         .filter(|cpus| is_few(cpus) || (!cpus.is_empty() && service.cgroup.dedicated().0 > 0))
 }
 

@@ -11,6 +11,8 @@ mod host;
 mod incidents;
 #[cfg(test)]
 mod kubernetes;
+#[cfg(test)]
+mod link;
 mod node;
 mod parsers;
 #[cfg(test)]

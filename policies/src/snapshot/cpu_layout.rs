@@ -8,7 +8,7 @@ use crate::units::{CgroupId, CpuList};
 pub struct CpuLayout {
     /// The cores that work may be scheduled on, in the order of their first CPUs.
     pub cores: Vec<Core>,
-    /// The services that are confined to a few CPUs, each with those CPUs.
+    /// The online workloads that are confined to a few CPUs, each with those CPUs.
     pub dedicated: Vec<(CgroupId, CpuList)>,
 }
 

@@ -23,7 +23,7 @@ pub enum Knob {
     /// priority resets the weight.
     CpuWeight,
     CpuMax,
-    /// The value of `cpuset.cpus`, or nothing if that restricts nothing.
+    /// The value of `cpuset.cpus`, or nothing if that is only what is left of a pool.
     CpusetCpus,
     MemoryHigh,
     MemoryMax,
@@ -107,15 +107,16 @@ pub fn nearest<'a>(cgroup: &Cgroup, limit: &'a Limit) -> &'a Limit {
 }
 
 /// Returns the value that confines a cgroup to a pool, or `None` if it is confined enough already.
-/// CPUs that someone else has set are never overwritten, since systemd would only set them again.
+/// Someone else's choice of CPUs is never overwritten, since systemd would only set it again.
 pub fn pool_value(cgroup: &Cgroup, pool: &CpuList, original: &str) -> io::Result<Option<String>> {
-    if cgroup.effective_cpus()?.without(pool).is_empty() && !original.is_empty() {
-        return Ok(None);
+    let (own, available) =
+        (original.parse::<CpuList>().map_err(io::Error::other)?, cgroup.available_cpus()?);
+    if !own.is_empty() && !available.without(&own).is_empty() {
+        return match own.without(pool).is_empty() {
+            true => Ok(None),
+            false => Err(io::Error::other(format!("someone else has set it to {original}"))),
+        };
     }
-    if !original.is_empty() {
-        return Err(io::Error::other(format!("someone else has set it to {original}")));
-    }
-    let available = cgroup.available_cpus()?;
     match pool.within(&available) {
         cpus if cpus == available => Ok(None),
         cpus if cpus.is_empty() => {

@@ -72,8 +72,11 @@ impl Control {
         let report = self.observer.probes.tail_watcher.as_mut().and_then(|it| it.newest_report());
         if let Some(waits) = report.and_then(|report| self.describe_long_waits(report)) {
             self.pace.mark_active();
+            let before = self.engine.rules.cpu.outcome.shared.clone();
             self.tell_engine(EngineEvent::LongWaits(waits));
-            self.set_limits();
+            if self.engine.rules.cpu.outcome.shared != before {
+                self.set_limits();
+            }
         }
     }
 

@@ -5,6 +5,7 @@ mod watch;
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::net::IpAddr;
 use std::path::PathBuf;
 
 use ipnet::IpNet;
@@ -20,6 +21,8 @@ pub(crate) use watch::LinkWatch;
 
 const ETHERNET: &str = "1";
 const LOOPBACK: &str = "772";
+/// In IPVS mode, kube-proxy gives this device the address of every Service, wherever its pods are.
+const IPVS_DEVICE: &str = "kube-ipvs0";
 /// The most devices that are followed down a stack, such as a VLAN on a bridge on a bond.
 const MAX_STACK: u32 = 4;
 
@@ -52,19 +55,29 @@ impl NetworkFiles {
         let routes = routes::routes(&self.proc_net);
         let defaults = routes.iter().filter(|route| route.network.prefix_len() == 0);
         let default = defaults.min_by_key(|route| (route.network.addr().is_ipv6(), route.metric));
-        let interface = (settings.interface.clone().or(default.map(|route| route.device.clone())))
+        let named = (settings.interface.clone().or(default.map(|route| route.device.clone())))
             .filter(|name| self.attribute(name, "type").is_some());
+        let interface = named.map(|name| self.carrier(name, MAX_STACK));
         let megabits =
             interface.as_ref().and_then(|name| self.attribute(name, "speed")?.parse::<i32>().ok());
         // A device that does not know its speed says -1.
         let speed =
             megabits.and_then(|it| u64::try_from(it).ok()).filter(|it| *it > 0).map(BitRate::mbit);
 
-        // Mapped IPv4 addresses must not fall under the default route of IPv6.
+        let mut own = routes::own_addresses(&self.proc_net);
+        if self.attribute(IPVS_DEVICE, "type").is_some() {
+            let attached = || routes.iter().filter(|route| route.gateway.is_none());
+            own.retain(|address| {
+                attached()
+                    .any(|route| route.network.contains(address) && route.device != IPVS_DEVICE)
+            });
+        }
+        // This is 0.0.0.0/0. The probe's mapped IPv4 addresses must not fall under IPv6's default route.
         let mut networks = BTreeMap::from([(IpNet::default(), Reach::Link)]);
         if let Some(link) = &interface {
-            let mut routes =
-                Vec::from_iter(routes.iter().map(|route| (route, self.uses_link(route, link))));
+            let mut routes = Vec::from_iter(
+                routes.iter().map(|route| (route, self.uses_link(route, link, &own))),
+            );
             // Of two routes to one network, the one that is inserted last counts.
             routes.sort_by_key(|(route, uses_link)| (std::cmp::Reverse(route.metric), *uses_link));
             let reach = |uses_link| if uses_link { Reach::Link } else { Reach::Elsewhere };
@@ -81,8 +94,7 @@ impl NetworkFiles {
                 .for_each(|(_, reach)| *reach = Reach::Exempt);
         }
         let loopback = ["127.0.0.0/8", "::1/128"].into_iter().flat_map(str::parse);
-        let own = routes::own_addresses(&self.proc_net).into_iter().chain(loopback);
-        networks.extend(own.map(|network| (network, Reach::Elsewhere)));
+        networks.extend(own.into_iter().chain(loopback).map(|network| (network, Reach::Elsewhere)));
         Link { interface, speed, networks }
     }
 
@@ -101,26 +113,56 @@ impl NetworkFiles {
 
     /// A route over another physical device does not use the link. Nor does one to a network that is
     /// attached to a bridge or a veth, as containers are. Any other may lead into a tunnel over it.
-    fn uses_link(&self, route: &Route, link: &str) -> bool {
-        let below = self.stack(&route.device, MAX_STACK);
-        if below.iter().any(|device| device == link) {
+    fn uses_link(&self, route: &Route, link: &str, own: &[IpNet]) -> bool {
+        let stack = self.stack(&route.device, MAX_STACK);
+        if stack.iter().any(|device| device == link) {
             return true;
         }
-        let is_physical =
-            below.iter().any(|device| self.interfaces.join(device).join("device").exists());
-        match self.attribute(&route.device, "type").as_deref() {
+        // Cilium reaches the node's own pods through a gateway that is one of the node's addresses.
+        let is_remote =
+            |gateway: IpAddr| !(route.network.contains(&gateway) && own.contains(&gateway.into()));
+        let may_be_tunnel = match self.attribute(&route.device, "type").as_deref() {
             Some(LOOPBACK) => false,
-            Some(ETHERNET) => !is_physical && route.has_gateway,
-            _ => !is_physical,
+            Some(ETHERNET) => route.gateway.is_some_and(is_remote),
+            _ => true,
+        };
+        may_be_tunnel && !self.has_hardware(&route.device)
+    }
+
+    /// Returns the card or the bond that carries a VLAN or a bridge, and any other device as it is.
+    /// Only that has the true speed, and counts the traffic of other VLANs and of virtual machines.
+    fn carrier(&self, device: String, levels: u32) -> String {
+        let carriers =
+            Vec::from_iter(self.lower_devices(&device).filter(|lower| self.has_hardware(lower)));
+        match <[String; 1]>::try_from(carriers) {
+            Ok([lower])
+                if levels > 0 && !self.has(&device, "bonding") && !self.has(&device, "device") =>
+            {
+                self.carrier(lower, levels - 1)
+            }
+            _ => device,
         }
+    }
+
+    fn has(&self, device: &str, entry: &str) -> bool {
+        self.interfaces.join(device).join(entry).exists()
+    }
+
+    fn has_hardware(&self, device: &str) -> bool {
+        self.stack(device, MAX_STACK).iter().any(|device| self.has(device, "device"))
+    }
+
+    fn lower_devices(&self, device: &str) -> impl Iterator<Item = String> {
+        let entries = fs::read_dir(self.interfaces.join(device)).into_iter().flatten().flatten();
+        entries.filter_map(|it| Some(it.file_name().to_str()?.strip_prefix("lower_")?.to_owned()))
     }
 
     /// Lists a device and those that it is stacked on.
     fn stack(&self, device: &str, levels: u32) -> Vec<String> {
-        let entries = fs::read_dir(self.interfaces.join(device)).into_iter().flatten().flatten();
-        let lower = entries
-            .filter_map(|it| Some(it.file_name().to_str()?.strip_prefix("lower_")?.to_owned()));
-        let below = lower.filter(|_| levels > 0).flat_map(|lower| self.stack(&lower, levels - 1));
+        let below = self
+            .lower_devices(device)
+            .filter(|_| levels > 0)
+            .flat_map(|lower| self.stack(&lower, levels - 1));
         below.chain([device.to_owned()]).collect()
     }
 }

@@ -9,14 +9,13 @@ use ipnet::IpNet;
 
 /// No more than this is read of one table. It holds about 8,000 routes.
 const MAX_TABLE_BYTES: u64 = 1 << 20;
-const RTF_GATEWAY: u32 = 0x2;
 const RTF_REJECT: u32 = 0x200;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Route {
     pub network: IpNet,
     pub device: String,
-    pub has_gateway: bool,
+    pub gateway: Option<IpAddr>,
     pub metric: u32,
 }
 
@@ -65,33 +64,37 @@ fn v6_address(digits: &str) -> Option<IpAddr> {
     Some(Ipv6Addr::from_bits(u128::from_str_radix(digits, 16).ok()?).into())
 }
 
+fn v4_address(digits: &str) -> Option<IpAddr> {
+    Some(Ipv4Addr::from(hex(digits)?.to_ne_bytes()).into())
+}
+
 fn v4_route(line: &str) -> Option<Route> {
     let words = Vec::from_iter(line.split_whitespace());
-    let [device, destination, _, flags, _, _, metric, mask, ..] = words[..] else { return None };
-    let address = Ipv4Addr::from(hex(destination)?.to_ne_bytes());
-    route(
-        IpNet::new(address.into(), hex(mask)?.count_ones() as u8).ok()?,
-        device,
-        flags,
-        metric.parse().ok()?,
-    )
+    let [device, destination, gateway, flags, _, _, metric, mask, ..] = words[..] else {
+        return None;
+    };
+    leads_somewhere(device, flags)?.then_some(Route {
+        network: IpNet::new(v4_address(destination)?, hex(mask)?.count_ones() as u8).ok()?,
+        device: device.into(),
+        gateway: v4_address(gateway).filter(|address| !address.is_unspecified()),
+        metric: metric.parse().ok()?,
+    })
 }
 
 fn v6_route(line: &str) -> Option<Route> {
     let words = Vec::from_iter(line.split_whitespace());
-    let [destination, length, _, _, _, metric, _, _, flags, device] = words[..] else {
+    let [destination, length, _, _, gateway, metric, _, _, flags, device] = words[..] else {
         return None;
     };
-    route(
-        IpNet::new(v6_address(destination)?, hex(length)? as u8).ok()?,
-        device,
-        flags,
-        hex(metric)?,
-    )
+    leads_somewhere(device, flags)?.then_some(Route {
+        network: IpNet::new(v6_address(destination)?, hex(length)? as u8).ok()?,
+        device: device.into(),
+        gateway: v6_address(gateway).filter(|address| !address.is_unspecified()),
+        metric: hex(metric)?,
+    })
 }
 
-fn route(network: IpNet, device: &str, flags: &str, metric: u32) -> Option<Route> {
-    // A black hole has `*` for its device.
-    let flags = hex(flags).filter(|flags| flags & RTF_REJECT == 0 && device != "*")?;
-    Some(Route { network, device: device.into(), has_gateway: flags & RTF_GATEWAY != 0, metric })
+/// A black hole has `*` for its device.
+fn leads_somewhere(device: &str, flags: &str) -> Option<bool> {
+    Some(hex(flags)? & RTF_REJECT == 0 && device != "*")
 }

@@ -60,7 +60,7 @@ impl Start {
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Entry {
-    Pass(Pass),
+    Pass(Box<Pass>),
     Tick(Box<Tick>),
     Record(Moment, Box<Record>),
 }

@@ -118,7 +118,7 @@ impl Recording {
 
     pub(super) fn passes(&self) -> impl Iterator<Item = &Pass> {
         self.entries.iter().filter_map(|entry| match entry {
-            Entry::Pass(pass) => Some(pass),
+            Entry::Pass(pass) => Some(&**pass),
             _ => None,
         })
     }

@@ -132,7 +132,7 @@ impl Recorder {
 
     pub fn add_pass(&mut self, pass: Pass, outcome: &Outcome) {
         let decisions = Decision::of_outcome(outcome, self.mode);
-        self.add(Entry::Pass(Pass { decisions, ..pass }));
+        self.add(Entry::Pass(Box::new(Pass { decisions, ..pass })));
     }
 
     pub(crate) fn add_event(&mut self, event: EngineEvent, decisions: Vec<Decision>) {

@@ -158,7 +158,9 @@ impl State {
             interval.online().partition(|pair| dedicated.contains(&pair.after.workload.id));
         self.online_use.retain(|(at, _)| now.since(*at) < PEAK_WINDOW);
         self.online_use.push_back((now, sharing.into_iter().filter_map(Pair::cores_used).sum()));
-        let busy = own.into_iter().filter(|pair| is_busy(pair, interval));
+        let busy = own
+            .into_iter()
+            .filter(|it| interval.after.is_service(&it.after.workload) && is_busy(it, interval));
         self.busy_dedicated.extend(busy.map(|pair| (pair.after.workload.id, now)));
         self.busy_dedicated.retain(|_, at| *at == now || now.since(*at) < settings.ease_every.0);
     }
@@ -226,7 +228,7 @@ impl State {
         let usual = self.usual_size(settings);
         let Some(harm) = &self.harm else { return usual };
         let present = self.cpus(harm.most_cpus, &harm.preference).len().min(harm.most_cpus);
-        present.saturating_sub((present / STEPS).max(1)).clamp(usual / 2, usual)
+        present.saturating_sub((present / STEPS).max(1)).clamp(usual / 2, usual).min(harm.most_cpus)
     }
 
     fn eligible_cores(&self) -> Vec<&Core> {
