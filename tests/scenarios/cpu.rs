@@ -8,10 +8,11 @@ const UNLIMITED: &str = "max 100000";
 
 /// Idle priority ranks a job only among its siblings, so below `jobs` it is no help to a service.
 pub const BEYOND_IDLE: &str = "[[host.offline]]\ncgroup = 'jobs/*'\n";
-pub const BATCH_AND_JOBS: &str =
-    "cpu.lasting = '1s'\nhost.offline = [{ children_of = 'batch' }, { cgroup = 'jobs/*' }]";
+/// For the scenarios of quotas. A pool would move a job off the CPU that it is meant to contend for.
+pub const BATCH_AND_JOBS: &str = "cpu.pool = false\ncpu.lasting = '1s'\nhost.offline = [{ children_of = 'batch' }, { cgroup = 'jobs/*' }]";
 /// A floor so high that squeezing cannot be enough, and a short way from there to an eviction.
-const HIGH_FLOOR: &str = "cpu = { floor = '1.5 cores', lasting = '1s' }\neviction.breaches = 2\n";
+const HIGH_FLOOR: &str =
+    "cpu = { pool = false, floor = '1.5 cores', lasting = '1s' }\neviction.breaches = 2\n";
 
 fn guarded(config: &str) -> Result<Node> {
     Node::new()?.guard_with("", &format!("{config}\n{BEYOND_IDLE}"), "")
@@ -60,7 +61,7 @@ fn threads_that_their_own_quota_holds_back_are_no_load() -> Result<()> {
     agent.watch_for(6)?;
 
     agent.ensure_no_action()?;
-    assert!(agent.records(&["taint"])?.is_empty());
+    assert!(agent.records(&["taint"])?.is_empty() && agent.pool_records("throttle")?.is_empty());
     workloads[1].set("cpu.max", UNLIMITED)?;
     agent.wait_for_taint("high-load", true)?;
     workloads[1].run(Load::Rest)?;
@@ -91,7 +92,7 @@ fn squeezes_the_cause_of_a_wait_and_keeps_to_whatever_limit_others_set() -> Resu
 
 #[test]
 fn throttles_that_a_crash_left_are_undone_by_reset_and_by_a_restart() -> Result<()> {
-    let quick = format!("cpu.lasting = '1s'\n{BEYOND_IDLE}");
+    let quick = format!("cpu.pool = false\ncpu.lasting = '1s'\n{BEYOND_IDLE}");
     let mut node = Node::new()?;
     let job = node.after("jobs/spinner", Load::spinners(4))?;
     let _service = node.after("service", Load::spinners(2))?;

@@ -128,7 +128,7 @@ fn the_probe_alone_stops_a_runaway_at_the_line() -> Result<()> {
 #[test]
 fn spinners_yield_to_a_service() -> Result<()> {
     // Priority ranks a job only among its siblings, so below `jobs` only a quota helps.
-    let node = Node::new()?.guard_with("", &format!("cpu.pool = false\n{BATCH_AND_JOBS}"), "")?;
+    let node = Node::new()?.guard_with("", BATCH_AND_JOBS, "")?;
     let (service, job) = (node.pinned_spinner("service")?, node.pinned_spinner("batch/job")?);
     wait_until("the job to yield", || Ok(job.cores()? < 0.1))?;
     assert!(service.cores()? > 0.5);

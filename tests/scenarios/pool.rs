@@ -46,8 +46,11 @@ fn long_waits_confine_batch_work_away_from_a_pinned_service_until_that_is_idle()
     service.run(requests())?;
 
     wait_until("the job to leave the service's CPU", || Ok(affinity(&job)? == "0"))?;
-    let record = agent.wait_for_record("throttle")?;
-    assert_eq!([&record["rule"], &record["figures"]["harmed_workload"]], ["cpu-pool", "service"]);
+    let record = agent.wait_for_pool_record("throttle")?;
+    assert_eq!(
+        [&record["workload"], &record["figures"]["harmed_workload"]],
+        ["jobs/spinners", "service"]
+    );
     agent.settle()?;
     let behind = || agent.metric("levee_workload_wait_behind_offline_seconds_sum", &["service"]);
     let slices = || agent.metric("levee_workload_wait_seconds_count", &["service"]);
@@ -59,7 +62,7 @@ fn long_waits_confine_batch_work_away_from_a_pinned_service_until_that_is_idle()
 
     service.run(Load::Rest)?;
     wait_until("the job to have every CPU", || Ok(affinity(&job)? == "0-1"))?;
-    assert_eq!(agent.wait_for_record("unthrottle")?["rule"], "cpu-pool");
+    agent.wait_for_pool_record("unthrottle")?;
     assert!(agent.victims()?.is_empty());
     agent.ensure_replays("throttle")
 }
@@ -132,7 +135,7 @@ mod smt {
         first.run(requests())?;
         has("2-3")?;
         assert_eq!(
-            node.agent()?.wait_for_record("throttle")?["figures"]["dedicated_workload"],
+            node.agent()?.wait_for_pool_record("throttle")?["figures"]["dedicated_workload"],
             "first"
         );
         second.run(requests())?;

@@ -36,7 +36,7 @@ fn a_scrape_of_a_resting_agent_is_current_and_offline_io_ends_the_rest() -> Resu
 
 #[test]
 fn a_short_peak_after_a_long_rest_is_not_lasting_but_a_long_one_is() -> Result<()> {
-    let config = format!("cpu = {{ above = '2%', lasting = '5s' }}\n{BEYOND_IDLE}");
+    let config = format!("cpu = {{ pool = false, above = '2%', lasting = '5s' }}\n{BEYOND_IDLE}");
     let node = Node::new()?.guard_with("", &config, "")?;
     let (agent, service, job) = (node.agent()?, node.idle("service")?, node.idle("jobs/job")?);
     wait_until_resting(agent)?;

@@ -154,7 +154,7 @@ fn only(probe: &str, mechanism: &str) -> Result<Node> {
     let choice = if mechanism == "kprobe" { "kprobe" } else { "auto" };
     let setting =
         |name| format!("probes.{name} = '{}'\n", if name == probe { choice } else { "off" });
-    let probes = ["memory", "stall", "load", "disk", "oom"].map(setting).concat();
+    let probes = ["memory", "stall", "load", "disk", "oom", "network"].map(setting).concat();
     // At idle priority a batch job would cause no wait to measure.
     let node = Node::new()?.guard(&format!("cpu.mode = 'off'\n{probes}"))?;
     assert_eq!(node.agent()?.metric("levee_probe_up", &[probe, mechanism])?, 1.0);

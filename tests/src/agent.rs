@@ -15,6 +15,7 @@ use serde_json::Value;
 use crate::{PROGRAMS, UNGUARDED, patience, text, wait_for, wait_until};
 
 pub(crate) const LOG: &str = "/run/agent.log";
+const CPU_POOL: &str = "cpu-pool";
 const CONFIG: &str = "/run/agent.toml";
 const RULES: &str = "memory cpu disk cache network scratch capacity taints.oom taints.high_load \
                      taints.high_disk taints.low_resource taints.need_to_stop";
@@ -207,8 +208,21 @@ impl Agent {
         Ok(fs::read_to_string(LOG)?)
     }
 
-    /// The audit log's records of these actions.
+    /// The audit log's records of these actions. Those of the CPU pool are left out, since a noisy
+    /// guest can give any service long waits, whatever the scenario is about.
     pub fn records(&self, actions: &[&str]) -> Result<Vec<Value>> {
+        Ok(self.all_records(actions)?.into_iter().filter(|it| it["rule"] != CPU_POOL).collect())
+    }
+
+    pub fn pool_records(&self, action: &str) -> Result<Vec<Value>> {
+        Ok(self.all_records(&[action])?.into_iter().filter(|it| it["rule"] == CPU_POOL).collect())
+    }
+
+    pub fn wait_for_pool_record(&self, action: &str) -> Result<Value> {
+        wait_for(&format!("the pool's record of {action}"), || Ok(self.pool_records(action)?.pop()))
+    }
+
+    fn all_records(&self, actions: &[&str]) -> Result<Vec<Value>> {
         let mut records: Vec<Value> =
             levee("audit --json")?.lines().map(serde_json::from_str).collect::<Result<_, _>>()?;
         records.retain(|record| actions.iter().any(|action| record["action"] == *action));

@@ -60,6 +60,8 @@ pub enum Load {
     /// Starts a thread that does a task this many times a second, at seeded Poisson times. Each round
     /// is timed from when it was due.
     Requests(Task, u32),
+    /// The same at even intervals, so that no request waits for the one before.
+    EvenRequests(Task, u32),
     /// Serves the network tasks on this port. Each block of an upload that arrives counts as a round.
     Serve(u16),
     /// Ends those threads.

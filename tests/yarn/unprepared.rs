@@ -30,7 +30,9 @@ fn without_container_cgroups_doctor_and_readiness_fail_and_name_the_settings() -
     };
     // An idle node that has the parent cgroup cannot be told from a good one.
     let examined = doctor()?;
-    assert!(examined.success && !examined.output.contains("lacking"), "{}", examined.output);
+    // The guest's network card reports no speed.
+    let others = examined.output.replace("lacking network link", "");
+    assert!(examined.success && !others.contains("lacking"), "{}", examined.output);
 
     node.wait_for_size(node.ceiling()?)?;
     let _job = Application::submit("default", 0)?;

@@ -198,6 +198,7 @@ fn the_metrics_reference_is_current() {
             .filter_map(|it| it.trim_start_matches(',').strip_suffix('='));
         let labels = Vec::from_iter(labels.map(|it| format!("`{it}`"))).join(", ");
         let (kind, help) = (kind.rsplit(' ').next().unwrap(), help.split_once(' ').unwrap().1);
+        let name = if kind == "histogram" { name.replace("_sum", "_bucket") } else { name.into() };
         table += &format!("| `{name}` | {kind} | {labels} | {} |\n", help.trim_end_matches('.'));
     }
     check_blocks("docs/metrics.md", |_| table.clone());

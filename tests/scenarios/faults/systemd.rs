@@ -29,7 +29,11 @@ fn a_unit_that_cannot_start_leaves_the_running_agents_throttles_alone() -> Resul
     let node = Node::new()?;
     install(&node)?;
     run("systemctl daemon-reload")?;
-    let node = node.guard_with("", &format!("cpu.ease_every = '10m'\n{BEYOND_IDLE}"), "")?;
+    let node = node.guard_with(
+        "",
+        &format!("cpu = {{ pool = false, ease_every = '10m' }}\n{BEYOND_IDLE}"),
+        "",
+    )?;
     let (service, job) = (node.idle("service")?, node.idle("jobs/job")?);
     job.start(Load::Spin(0, 600_000))?;
     service.start(Load::Spin(0, 600_000))?;

@@ -118,6 +118,6 @@ fn cargo_install_from_git_gives_an_agent_that_guards() -> Result<()> {
     let mut command = std::process::Command::new(format!("{PROGRAMS}/installed"));
     let agent = Agent::start(command.args(["run", "--config", "/tmp/levee.toml"]))?;
 
-    assert_eq!(agent.metric("levee_probe_up", &[])?, 5.0);
+    assert_eq!(agent.metric("levee_probe_up", &[])?, 6.0);
     guards_offline_slice(&node)
 }

@@ -114,7 +114,10 @@ impl Levee<'_> {
     }
 
     pub fn record_of(&self, action: &str, pod: &Pod<'_>) -> Result<Option<Value>> {
-        Ok(self.records(action)?.into_iter().find(|record| record["workload"] == pod.title()))
+        // The CPU pool is for all offline pods, and a noisy guest can bring it at any time.
+        let is_its =
+            |record: &Value| record["workload"] == pod.title() && record["rule"] != "cpu-pool";
+        Ok(self.records(action)?.into_iter().find(is_its))
     }
 
     pub fn wait_for_record(&self, action: &str, pod: &Pod<'_>) -> Result<Value> {

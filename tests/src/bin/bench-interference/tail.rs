@@ -8,10 +8,14 @@ use anyhow::Result;
 use levee_tests::{Load, Node, Samples, Scorecard, Task, Workload, kernel, table, wait_until};
 
 const ROUNDS: usize = 5;
-const WARM_UP: Duration = Duration::from_secs(4);
-const MEASURED: Duration = Duration::from_secs(8);
-/// With the cost of waking, the service uses about 0.6 cores.
-const REQUESTS: Load = Load::Requests(Task::Burn(2500), 220);
+const WARM_UP: Duration = Duration::from_secs(3);
+/// The host stalls a guest for tens of milliseconds now and then, which would decide the p99 of a
+/// whole run. So a run's percentile is the median of those of several windows.
+const WINDOWS: usize = 5;
+const WINDOW: Duration = Duration::from_millis(1500);
+/// With the cost of waking, the service uses 0.6 cores. At Poisson times its own queue would be most
+/// of its p99, and would hide a delay of a few milliseconds.
+const REQUESTS: Load = Load::EvenRequests(Task::Burn(2900), 200);
 const SYSTEM_CALLS: &str =
     "stress-ng --cpu 2 --mmap 1 --mmap-bytes 32M --fork 1 --dentry 1 --temp-path /scratch -q";
 
@@ -35,7 +39,7 @@ enum Guard {
 #[derive(Clone, Copy)]
 struct Arm(Batch, Guard);
 
-const ARMS: [Arm; 10] = [
+const ARMS: [Arm; 9] = [
     Arm(Batch::None, Guard::CpuIdle),
     Arm(Batch::Spinners, Guard::CpuIdle),
     Arm(Batch::Spinners, Guard::Levee),
@@ -43,8 +47,7 @@ const ARMS: [Arm; 10] = [
     Arm(Batch::BurstablePod, Guard::Levee),
     Arm(Batch::SystemCalls, Guard::CpuIdle),
     Arm(Batch::SystemCalls, Guard::Levee),
-    Arm(Batch::SystemCalls, Guard::Tail("4ms")),
-    Arm(Batch::SystemCalls, Guard::Tail("1ms")),
+    Arm(Batch::SystemCalls, Guard::Tail("8ms")),
     Arm(Batch::SystemCalls, Guard::Tail("250us")),
 ];
 
@@ -61,6 +64,7 @@ impl Display for Arm {
 
 #[derive(Clone, Copy, Debug)]
 struct Figures {
+    p90_ms: f64,
     p99_ms: f64,
     service_cores: f64,
     batch_cores: f64,
@@ -109,17 +113,18 @@ impl Arm {
                 job.figure("cpu.stat", "usage_usec ")?,
             ])
         };
-        service.run(Load::Forget)?;
         let (before, began) = (used()?, Instant::now());
-        sleep(MEASURED);
+        let (mut p90, mut p99) = (Samples::default(), Samples::default());
+        for _ in 0..WINDOWS {
+            service.run(Load::Forget)?;
+            sleep(WINDOW);
+            p90.add(service.run(Load::Latency(0.9))? as f64 / 1e3);
+            p99.add(service.run(Load::Latency(0.99))? as f64 / 1e3);
+        }
         let (after, elapsed) = (used()?, began.elapsed().as_micros() as f64);
         let [service_cores, batch_cores] =
             [0, 1].map(|index| (after[index] - before[index]) as f64 / elapsed);
-        Ok(Figures {
-            p99_ms: service.run(Load::Latency(0.99))? as f64 / 1e3,
-            service_cores,
-            batch_cores,
-        })
+        Ok(Figures { p90_ms: p90.median(), p99_ms: p99.median(), service_cores, batch_cores })
     }
 }
 
@@ -136,12 +141,14 @@ pub fn run(card: &mut Scorecard) -> Result<()> {
             Samples::from_iter(rounds.iter().map(|round| figure(round[index], round[0])))
                 .mean_within()
         };
+        let (p90, _) = mean(|own, _| own.p90_ms);
         let (p99, _) = mean(|own, _| own.p99_ms);
         let (ratio, within) = mean(|own, alone| own.p99_ms / alone.p99_ms);
         let (used, _) = mean(|own, _| 50.0 * (own.service_cores + own.batch_cores));
         let (kept, _) = mean(|own, alone| 100.0 * own.batch_cores / (2.0 - alone.service_cores));
         rows.push([
             arm.to_string(),
+            format!("{p90:.1}"),
             format!("{p99:.1}"),
             format!("{ratio:.2} ± {within:.2}"),
             format!("{used:.0}"),
@@ -160,7 +167,8 @@ pub fn run(card: &mut Scorecard) -> Result<()> {
     }
     let header = [
         &format!("Mean of {ROUNDS}"),
-        "Service p99, ms",
+        "Service p90, ms",
+        "p99, ms",
         "Against alone",
         "CPU in use, %",
         "Spare CPU kept, %",
@@ -187,7 +195,7 @@ fn reaction_ms() -> Result<f64> {
     for _ in 0..4 {
         service.run(Load::Requests(Task::Burn(500), 200))?;
     }
-    while job.get("cpuset.cpus")?.is_empty() && began.elapsed() < MEASURED {
+    while job.get("cpuset.cpus")?.is_empty() && began.elapsed() < WARM_UP {
         sleep(Duration::from_millis(5));
     }
     Ok(began.elapsed().as_secs_f64() * 1e3)

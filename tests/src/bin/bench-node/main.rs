@@ -128,7 +128,7 @@ fn main() -> Result<()> {
         0.0,
         "",
     );
-    card.note("Service p99, against alone", p99(levee) / p99(alone), "times");
+    card.at_most("Service p99, against alone", p99(levee) / p99(alone), 1.05, "times");
     let noise = most(alone, |run| run.p99_ms) / -most(alone, |run| -run.p99_ms);
     card.note("Service p99 alone, its worst run against its best", noise, "times");
     card.finish("node")

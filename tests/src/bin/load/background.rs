@@ -43,16 +43,17 @@ impl Background {
         }
     }
 
-    pub fn start_open_loop(&mut self, task: Task, rate: u32) {
+    /// `gap` gives the seconds from each round's due time to the next one's.
+    pub fn start_open_loop(&mut self, task: Task, mut gap: impl FnMut() -> f64 + Send + 'static) {
         let (shared, generation) = (self.clone(), self.generation.load(Relaxed));
         spawn(move || {
-            let (mut round, mut random) = (prepare(&task, 0)?, fastrand::Rng::with_seed(1));
+            let mut round = prepare(&task, 0)?;
             let mut due = Instant::now();
             while shared.generation.load(Relaxed) == generation {
                 thread::sleep(due.saturating_duration_since(Instant::now()));
                 round()?;
                 shared.rounds().push(due.elapsed());
-                due += Duration::from_secs_f64(-(1.0 - random.f64()).ln() / f64::from(rate));
+                due += Duration::from_secs_f64(gap());
             }
             Ok(())
         });

@@ -139,7 +139,13 @@ fn perform(load: Load, memory: &mut Vec<MmapMut>, background: &mut Background) -
         Load::Repeat(task, threads, rest) => {
             background.start(&task, threads, Duration::from_millis(rest))
         }
-        Load::Requests(task, rate) => background.start_open_loop(task, rate),
+        Load::Requests(task, rate) => {
+            let mut random = fastrand::Rng::with_seed(1);
+            background.start_open_loop(task, move || -(1.0 - random.f64()).ln() / f64::from(rate));
+        }
+        Load::EvenRequests(task, rate) => {
+            background.start_open_loop(task, move || 1.0 / f64::from(rate))
+        }
         Load::Serve(port) => network::serve(port, background.clone())?,
         Load::Rest => background.stop(),
         Load::Forget => background.rounds().clear(),
