@@ -2,6 +2,7 @@
 
 use std::hash::BuildHasher;
 use std::io;
+use std::sync::LazyLock;
 
 use levee_policies::units::CpuList;
 use nix::libc;
@@ -18,7 +19,10 @@ const EFFECTIVE_CPUS: &str = "cpuset.cpus.effective";
 /// Whether enabling the `cpuset` controller leaves the affinity of tasks alone. Before Linux 6.2 it
 /// resets that for every task in each child of the cgroup, online tasks included.
 pub fn is_safe_to_enable() -> bool {
-    KernelVersion::current().is_ok_and(|version| version >= KernelVersion::new(6, 2, 0))
+    static IS_SAFE: LazyLock<bool> = LazyLock::new(|| {
+        KernelVersion::current().is_ok_and(|version| version >= KernelVersion::new(6, 2, 0))
+    });
+    *IS_SAFE
 }
 
 impl Cgroup {

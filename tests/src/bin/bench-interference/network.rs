@@ -14,7 +14,7 @@ const GUARDED: &str = "network.link = '20 Mbit/s'";
 const FIXED: &str = "network = { link = '20 Mbit/s', allowance = '5 Mbit/s' }";
 /// The share of a full TCP segment on Ethernet that is data.
 const PAYLOAD: f64 = 1448.0 / 1514.0;
-const SECONDS: u64 = 10;
+const SECONDS: u64 = 8;
 const REPEATS: usize = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
