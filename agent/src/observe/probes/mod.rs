@@ -192,7 +192,7 @@ fn explain(error: &anyhow::Error) -> String {
     let denied = error.chain().filter_map(|cause| cause.downcast_ref::<std::io::Error>());
     let hint = match denied.last().and_then(std::io::Error::raw_os_error) {
         Some(nix::libc::EPERM) => {
-            " (loading probes needs root, or CAP_BPF, CAP_PERFMON and CAP_NET_ADMIN, and a kernel that allows it)"
+            " (loading probes needs root, or CAP_BPF and CAP_PERFMON, and a kernel that allows it; the network probe also needs CAP_NET_ADMIN)"
         }
         _ => "",
     };
