@@ -53,6 +53,13 @@ groups:
           summary: "The agent on {{ $labels.instance }} lacks a probe, has refused a configuration or keeps dropping data."
           runbook: docs/runbooks.md#leveedegraded
 
+      - alert: LeveeEviction
+        expr: sum by (instance, rule) (increase(levee_rule_evictions_total[15m])) > 0
+        labels: {severity: info}
+        annotations:
+          summary: "Levee has evicted batch work on {{ $labels.instance }}, by the {{ $labels.rule }} rule."
+          runbook: docs/runbooks.md#leveeeviction
+
       - alert: LeveeExtremeKill
         expr: |
           sum by (instance) (increase(levee_rule_evictions_total{rule=~"extreme-kill|last-resort"}[15m])) > 0

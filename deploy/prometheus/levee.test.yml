@@ -91,6 +91,23 @@ tests:
               summary: "a ran out of memory, and the kernel's OOM killer had to act."
               runbook: docs/runbooks.md#leveenodeoom
 
+  - name: one eviction, beside a node whose last one is long past
+    interval: 1m
+    input_series:
+      - {series: 'levee_rule_evictions_total{instance="a", rule="reserve"}', values: 0 0 1x30}
+      - {series: 'levee_rule_evictions_total{instance="b", rule="reserve"}', values: 7x32}
+    alert_rule_test:
+      - eval_time: 3m
+        alertname: LeveeEviction
+        exp_alerts:
+          - exp_labels: {instance: a, rule: reserve, severity: info}
+            exp_annotations:
+              summary: "Levee has evicted batch work on a, by the reserve rule."
+              runbook: docs/runbooks.md#leveeeviction
+      - eval_time: 25m
+        alertname: LeveeEviction
+        exp_alerts: []
+
   - name: a taint that lasts, beside one that clears and a drain
     interval: 1m
     input_series:

@@ -7,7 +7,7 @@ use std::process::Command;
 
 use anyhow::{Result, ensure};
 
-use crate::shell::{Run, command, make_empty, step};
+use crate::shell::{Run, command, make_empty, step, target_dir};
 
 /// Debian 13, whose kernel is 6.12. Its C library is new enough for programs built on it or on 12.
 pub const SUITE: &str = "trixie";
@@ -41,6 +41,27 @@ pub fn unpack(tree: &Path, (arch, packages): (Arch, &str), purpose: &str) -> Res
         .arg(tree)
         .run()?;
     Ok(fs::write(stamp, recipe)?)
+}
+
+/// Returns a tar file for `docker import`, of a Debian in which apt believes libelf to be installed.
+pub fn base_image() -> Result<PathBuf> {
+    let tree = target_dir().join("guest/base-image");
+    let packages = "apt,base-files,coreutils,dash,dpkg,libelf1t64";
+    unpack(&tree, (Arch::Amd64, packages), "a base image")?;
+    let status =
+        "Package: libelf1\nStatus: install ok installed\nVersion: 1\nArchitecture: amd64\n";
+    fs::write(tree.join("var/lib/dpkg/status"), status)?;
+    fs::write(tree.join("etc/apt/sources.list"), "")?;
+    let file = tree.with_extension("tar");
+    let mut tar = command("tar");
+    tar.args([
+        "--owner=0",
+        "--group=0",
+        "--exclude=./usr/share/locale",
+        "--exclude=./etc/apt/sources.list.d/*",
+        "-cf",
+    ]);
+    tar.arg(&file).arg("-C").arg(&tree).arg(".").run().map(|()| file)
 }
 
 /// One suite, through an apt whose sources and lists are not this machine's.

@@ -1,4 +1,4 @@
-//! What is shipped: Debian packages, tarballs and the container image.
+//! What is shipped: Debian packages, RPMs, tarballs and the container image.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -16,8 +16,9 @@ use crate::shell::{Run, command, make_empty, step, target_dir, workspace};
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 const CONFIGURATION: &str = "etc/levee/levee.toml";
 /// Each with its place.
-const FILES: [(&str, &str); 4] = [
+const FILES: [(&str, &str); 5] = [
     ("deploy/levee.toml", CONFIGURATION),
+    ("deploy/levee.toml", "usr/share/levee/levee.toml"),
     ("deploy/systemd/levee.service", "usr/lib/systemd/system/levee.service"),
     ("deploy/systemd/offline.slice", "usr/lib/systemd/system/offline.slice"),
     ("LICENSE-MIT", "usr/share/doc/levee/copyright"),
@@ -54,7 +55,10 @@ pub fn all(architectures: &[Arch]) -> Result<()> {
             Arch::Amd64 => anyhow::bail!("the amd64 package is built on amd64: use --arch arm64"),
         };
         let tree = Tree::lay_out(&programs, &agent, *arch)?;
-        println!("{}\n{}", tree.tarball()?.display(), tree.deb(VERSION, &target_dir())?.display());
+        let dir = target_dir();
+        for file in [tree.tarball()?, tree.deb(VERSION, &dir)?, tree.rpm(VERSION, &dir)?] {
+            println!("{}", file.display());
+        }
     }
     Ok(())
 }
@@ -95,12 +99,16 @@ impl Tree {
         let name = format!("levee_{VERSION}_{}", self.arch);
         let file = target_dir().join(format!("{name}.tar.gz"));
         let mut tar = command("tar");
-        tar.args(["--owner=0", "--group=0", "--sort=name", "--exclude=DEBIAN", "-czf"]).arg(&file);
+        tar.args(["--owner=0", "--group=0", "--sort=name", "-czf"]).arg(&file);
         tar.arg("-C").arg(self.root.join("..")).arg(name).run().map(|()| file)
     }
 
     pub fn deb(&self, version: &str, dir: &Path) -> Result<PathBuf> {
-        let (control, source) = (self.root.join("DEBIAN"), workspace().join("deploy/debian"));
+        // The package's script installs the configuration, so that dpkg never stops to ask about it.
+        let root = self.root.with_added_extension("debian");
+        make_empty(&root)?;
+        command("cp").arg("-al").arg(self.root.join("usr")).arg(&root).run()?;
+        let (control, source) = (root.join("DEBIAN"), workspace().join("deploy/debian"));
         make_empty(&control)?;
         let size = command("du").args(["-sk", "--apparent-size"]).arg(&self.root).read()?;
         let fields = fs::read_to_string(source.join("control"))?
@@ -109,14 +117,32 @@ impl Tree {
             .replace("@KIB@", size.split_whitespace().next().context("du said nothing")?)
             .replace("@GLIBC@", &self.newest_glibc()?);
         fs::write(control.join("control"), fields)?;
-        fs::write(control.join("conffiles"), format!("/{CONFIGURATION}\n"))?;
         let scripts = ["postinst", "prerm", "postrm"].map(|name| source.join(name));
         command("install").arg("--mode=755").args(scripts).arg(&control).run()?;
-        command("chmod").arg("755").arg(&control).run()?;
+        command("chmod").arg("755").arg(&root).arg(&control).run()?;
         let file = dir.join(format!("levee_{version}_{}.deb", self.arch));
         let mut build = command("dpkg-deb");
-        build.args(["--root-owner-group", "-Zgzip", "--build"]).arg(&self.root).arg(&file);
+        build.args(["--root-owner-group", "-Zgzip", "--build"]).arg(&root).arg(&file);
         build.read().map(|_| file)
+    }
+
+    pub fn rpm(&self, version: &str, dir: &Path) -> Result<PathBuf> {
+        let arch = if self.arch == Arch::Amd64 { "x86_64" } else { "aarch64" };
+        let (name, work) =
+            (format!("levee-{version}-1.{arch}.rpm"), self.root.with_added_extension("rpm"));
+        let macros = [
+            format!("levee_version {version}"),
+            format!("levee_tree {}", self.root.display()),
+            format!("_topdir {}", work.display()),
+            format!("_dbpath {}", work.join("database").display()),
+            format!("_rpmdir {}", dir.display()),
+            format!("_rpmfilename {name}"),
+        ];
+        let mut build = command("rpmbuild");
+        build
+            .args(["-bb", "--quiet", "--target", arch])
+            .args(macros.map(|it| format!("--define={it}")));
+        build.arg(workspace().join("deploy/rpm/levee.spec")).read().map(|_| dir.join(name))
     }
 
     /// The newest version of the C library that the agent's symbols name.

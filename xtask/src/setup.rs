@@ -76,6 +76,7 @@ fn missing_packages(needs: &[Need], llvm: &str) -> Vec<Package> {
         (!guests || program("setpriv"), "util-linux", "setpriv, from util-linux"),
         (!guests || program("mke2fs"), "e2fsprogs", "e2fsprogs"),
         (!needs.contains(&Need::Packages) || program("dpkg-deb"), "dpkg", "dpkg-deb"),
+        (!needs.contains(&Need::Packages) || program("rpmbuild"), "rpm", "rpmbuild"),
         (!cluster || program("ip"), "iproute2", "iproute2"),
         (!cluster || program("openssl"), "openssl", "OpenSSL's command"),
         (!cluster || program("curl"), "curl", "curl"),

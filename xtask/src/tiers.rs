@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use clap::Args;
 
 use crate::build::{self, Programs};
-use crate::debian::Arch;
+use crate::debian::{self, Arch};
 use crate::guest::{Boot, Guest, Job, System};
 use crate::package::{Tree, VERSION};
 use crate::setup::{self, Need};
@@ -15,7 +15,7 @@ use crate::shell::{Run, cargo, step, target_dir};
 use crate::turns::{CARGO_INSTALL, Turn};
 use crate::{imports, kubernetes, matrix, yarn};
 
-const TIERS: [&str; 11] = [
+const TIERS: [&str; 12] = [
     "unit",
     "guest",
     "host",
@@ -23,6 +23,7 @@ const TIERS: [&str; 11] = [
     "faults",
     "field",
     "operate",
+    "containers",
     "matrix",
     "kubernetes",
     "yarn",
@@ -36,6 +37,8 @@ const NEED_NO_GUARD: &[&str] = &[
     "eviction::only_root",
     "faults::strangers::a_user",
     "operate::alerts::promtool",
+    "operate::install::an_unattended",
+    "containers::builds::the_projects_dockerfile",
     "operating::doctor_warns_of_a_sched_ext",
     // These accept a missing probe, as some cells require. The support table says where.
     "matrix::the_counters",
@@ -58,8 +61,8 @@ fn tier_of(program: &'static str, scenario: &str) -> &'static str {
 
 #[derive(Args)]
 pub struct Arguments {
-    /// `unit` (with lints), `guest`, `host`, `policy`, `faults`, `field`, `operate`, `matrix`,
-    /// `kubernetes`, `yarn`, `all` of those, or `soak`. Any other word picks the scenarios whose
+    /// `unit` (with lints), `guest`, `host`, `policy`, `faults`, `field`, `operate`, `containers`,
+    /// `matrix`, `kubernetes`, `yarn`, `all` of those, or `soak`. Any other word picks the scenarios whose
     /// names contain it [default: unit guest]
     #[arg(value_name = "TIER|SCENARIO")]
     words: Vec<String>,
@@ -183,6 +186,13 @@ fn scenarios(words: &[String], arguments: &Arguments) -> Result<()> {
                 &set,
                 *unguarded,
             ),
+            "containers" => {
+                let mut programs = with_packages(&programs, &set)?;
+                if set.iter().any(|name| name.contains("dockerfile")) {
+                    programs.insert("debian.tar".into(), debian::base_image()?);
+                }
+                on_a_host((tier, System::CONTAINERS), &programs, &set, *unguarded)
+            }
             "field" => on_a_host((tier, System::FIELD), &programs, &set, *unguarded),
             _ => on_a_host((tier, System::HOST), &programs, &set, *unguarded),
         }
@@ -199,6 +209,8 @@ fn with_packages(programs: &Programs, scenarios: &[String]) -> Result<Programs> 
     let mut all = programs.clone();
     all.insert("levee.tar.gz".into(), tree.tarball()?);
     all.insert("levee.deb".into(), tree.deb(VERSION, &dir)?);
+    all.insert("levee.rpm".into(), tree.rpm(VERSION, &dir)?);
+    all.insert("later.rpm".into(), tree.rpm(&format!("{VERSION}+1"), &dir)?);
     all.insert("later.deb".into(), tree.deb(&format!("{VERSION}+1"), &dir)?);
     if scenarios.iter().any(|name| name.starts_with(CARGO_INSTALL)) {
         all.insert("installed".into(), build::installed()?);

@@ -4,6 +4,7 @@
 
 pub(crate) mod actuators;
 pub(crate) mod address;
+pub(crate) mod entrance;
 pub(crate) mod freezer;
 pub(crate) mod gate;
 pub(crate) mod holds;

@@ -3,6 +3,7 @@
 //! Everything goes through an open directory, so a cgroup that is removed and made again under the
 //! same name is never mistaken for the old one.
 
+mod confinement;
 mod cpu;
 pub(crate) mod cpuset;
 mod freezer;
@@ -76,6 +77,11 @@ impl Cgroup {
 
     pub fn name(&self) -> Name {
         Name::new(&self.path.to_string_lossy())
+    }
+
+    /// The user who may make cgroups below this one.
+    pub(crate) fn owner(&self) -> io::Result<u32> {
+        Ok(fstat(&self.dir)?.st_uid)
     }
 
     /// A path that leads to this very directory for as long as the handle is open.

@@ -8,12 +8,16 @@ use clap::Args;
 use jiff::Timestamp;
 use jiff::civil::DateTime;
 use jiff::tz::Offset;
-use levee_policies::units::{Name, Span};
+use levee_policies::units::{Name, Span, WrittenTime};
+use nix::errno::Errno;
+use nix::unistd::{AccessFlags, access};
 
 use super::Location;
+use crate::model::admission::{Question, Reply};
 use crate::model::audit::{Action, Record};
 use crate::model::roster::short_names;
 use crate::record::audit_log;
+use crate::serve::socket;
 use crate::sys::state_dir::StateDir;
 
 #[derive(Args)]
@@ -29,7 +33,7 @@ pub struct Arguments {
     /// Show only evictions, of every kind
     #[arg(long, conflicts_with = "action")]
     evictions: bool,
-    /// Start at this time: 10m for ten minutes ago, or 2026-05-04 13:00 (UTC, unless a zone is given)
+    /// Start at this time: 10m for ten minutes ago, yesterday, or 2026-05-04 13:00 (UTC, unless a zone is given)
     #[arg(long, value_name = "TIME", value_parser = time)]
     since: Option<Timestamp>,
     /// End at this time, written as for --since
@@ -87,11 +91,23 @@ pub fn ensure_exists(dir: &StateDir) -> Result<()> {
         "no agent has kept its files in {}: name its --state-dir",
         dir.durable.display()
     );
+    ensure!(
+        access(&dir.durable, AccessFlags::R_OK) != Err(Errno::EACCES),
+        "only root may read {}. While the agent runs, `levee audit` and `levee explain` show you \
+         your own jobs",
+        dir.durable.display()
+    );
     Ok(())
 }
 
-/// Reads the whole log. A line that cannot be understood is reported, and skipped.
+/// Reads the whole log. A line that cannot be understood is reported, and skipped. An ordinary user
+/// gets the records of their own jobs, from the agent.
 pub fn read(dir: &StateDir) -> Result<Vec<Record>> {
+    if socket::is_ordinary_user(dir)
+        && let Reply::Records(records) = socket::ask_question(dir, &Question::OwnRecords)?
+    {
+        return Ok(records);
+    }
     ensure_exists(dir)?;
     let report =
         |line: Result<Record>| line.inspect_err(|it| eprintln!("levee: skipped {it:#}")).ok();
@@ -112,9 +128,16 @@ pub fn time(text: &str) -> Result<Timestamp, String> {
     let text = text.trim();
     let ago =
         || Timestamp::now().checked_sub(text.trim_end_matches("ago").parse::<Span>().ok()?.0).ok();
-    let in_utc = || Offset::UTC.to_timestamp(text.parse::<DateTime>().ok()?).ok();
+    let today = Offset::UTC.to_datetime(Timestamp::now()).date();
+    let day = match text.to_ascii_lowercase().as_str() {
+        "now" => return Ok(Timestamp::now()),
+        "today" => Some(today.into()),
+        "yesterday" => today.yesterday().ok().map(DateTime::from),
+        _ => text.parse().ok().or_else(|| Some(text.parse::<WrittenTime>().ok()?.start())),
+    };
+    let in_utc = || Offset::UTC.to_timestamp(day?).ok();
     let time = text.parse().ok().or_else(in_utc).or_else(ago);
     time.ok_or_else(|| {
-        "write a time such as 2026-05-04T13:00Z, a date, or an age such as 10m".into()
+        "write a time such as 2026-05-04T13:00Z, a date, `yesterday`, or an age such as 10m".into()
     })
 }

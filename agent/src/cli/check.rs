@@ -10,14 +10,17 @@ use clap::Args;
 use levee_policies::units::Name;
 use serde_json::json;
 
+use super::block_on;
 use crate::cgroup::Cgroup;
-use crate::model::config::Config;
+use crate::model::config::{Config, DEFAULT_FILE};
+use crate::platform::containers::Containers;
 use crate::platform::host::Host;
 use crate::platform::{PLATFORMS, Platform};
 
 #[derive(Args)]
 pub struct Arguments {
     /// The configuration file to check
+    #[arg(default_value = DEFAULT_FILE)]
     file: PathBuf,
     /// Print JSON
     #[arg(long)]
@@ -34,7 +37,11 @@ pub fn run(Arguments { file, json }: Arguments, out: &mut impl Write) -> Result<
     // A file may be meant for another host, so only a refusal is an error.
     let (offline, warnings): (Vec<Name>, _) = match Cgroup::node(config.scope.as_deref()) {
         Ok(root) => {
-            let survey = Host::new(&config.host).survey(&Arc::new(root), &[]);
+            let root = Arc::new(root);
+            let mut survey = block_on(async {
+                Ok(Containers::start(&config, &root, Arc::default()).await.survey(&root, &[]))
+            })?;
+            survey.merge(Host::new(&config.host).survey(&root, &survey.claimed));
             if let Some(refusal) = survey.refusals.first() {
                 bail!("{}: {refusal}", file.display());
             }

@@ -12,6 +12,7 @@ use super::{Location, audit};
 use crate::model::audit::Record;
 use crate::record::account::Account;
 use crate::record::flight;
+use crate::serve::socket;
 
 /// How many of the same workload's records are shown before the action, and how many after it.
 const MAX_RELATED: usize = 5;
@@ -39,7 +40,11 @@ pub fn run(Arguments { id, location, json }: Arguments, out: &mut impl Write) ->
         records[..place].iter().rev().filter(is_related).take(MAX_RELATED).collect();
     related.reverse();
     related.extend(records[place + 1..].iter().filter(is_related).take(MAX_RELATED));
-    let recording = flight::find(&dir.recordings(), &record.id)?;
+    // Recordings show every workload, so they are for root alone.
+    let recording = match socket::is_ordinary_user(&dir) {
+        true => None,
+        false => flight::find(&dir.recordings(), &record.id)?,
+    };
     let Account { rule, figures, candidates } = Account::of(record);
     if json {
         let mut whole = json!(record);

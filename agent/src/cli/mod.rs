@@ -7,6 +7,7 @@ mod check;
 mod doctor;
 mod exec;
 mod explain;
+mod notice;
 mod replay;
 mod report;
 mod retry;
@@ -24,6 +25,7 @@ use anyhow::Result;
 use clap::{Args, Parser, Subcommand};
 
 use crate::model::config::{Config, DEFAULT_FILE};
+use crate::platform::containers::helper;
 use crate::sys::state_dir::StateDir;
 
 const FILES: &str = "The configuration is /etc/levee/levee.toml, the audit log and recordings are in \
@@ -81,6 +83,9 @@ enum Command {
     Reset(change::ResetArguments),
     /// Remove Levee's state from this host, or from a cluster's nodes. Stop the agents first
     Uninstall(uninstall::Arguments),
+    /// The agent runs this to read containers' names and labels
+    #[command(name = helper::COMMAND, hide = true)]
+    LookUpContainers { query: String },
 }
 
 #[derive(Args)]
@@ -146,6 +151,7 @@ fn dispatch(cli: Cli) -> Result<ExitCode> {
         Command::Resume(location) => change::pause(location, false, out),
         Command::Reset(arguments) => change::reset(arguments, out),
         Command::Uninstall(arguments) => uninstall::run(arguments, out),
+        Command::LookUpContainers { query } => block_on(helper::answer(&query, out)),
     }
     .map(|()| ExitCode::SUCCESS)
 }

@@ -8,9 +8,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
+use super::notice;
 use crate::cgroup::Cgroup;
-use crate::model::admission::{Question, Reply};
-use crate::serve::socket;
 use crate::sys::{self, state_dir::StateDir};
 
 /// The reflex reports a kill just after it has made it, so the job's end may be seen first.
@@ -33,14 +32,12 @@ pub fn supervise(
         command.args(["exec", &format!("--attempt={attempt}")]).args(env::args_os().skip(2));
         let mut child = command.spawn().context("cannot start the job")?;
         let status = child.wait()?;
-        let was_evicted = || {
-            if !status.success() {
-                sleep(TIME_TO_REPORT);
-            }
-            let question = Question::WasEvicted { name: name_of(child.id()), since };
-            matches!(socket::ask_question(dir, &question), Ok(Reply::WasEvicted(true)))
-        };
-        if attempt == retries || !was_evicted() {
+        if !status.success() {
+            sleep(TIME_TO_REPORT);
+        }
+        let eviction = notice::of_eviction(dir, &name_of(child.id()), since);
+        eviction.iter().for_each(notice::print);
+        if attempt == retries || eviction.is_none() {
             // As in a shell, a death by a signal is 128 more than its number.
             let code = status.code().unwrap_or(128 + status.signal().unwrap_or_default());
             return Ok(ExitCode::from(code as u8));

@@ -8,10 +8,11 @@ use anyhow::Result;
 use clap::Args;
 use comfy_table::{Table, presets};
 use levee_policies::admission::{Summary, WaitingJob};
-use levee_policies::snapshot::{OfflinePolicy, Sample, Snapshot};
+use levee_policies::snapshot::{OfflinePolicy, Sample, Snapshot, Workload};
 
 use super::Location;
 use crate::model::command::Command;
+use crate::model::roster::short_names;
 use crate::model::status::{InForce, NetworkStatus, ParkedJob, PoolStatus, Status};
 use crate::serve::socket;
 
@@ -24,15 +25,18 @@ pub struct Arguments {
     /// Print JSON, with every figure
     #[arg(long)]
     json: bool,
+    /// Also list the system's mounts, sockets and login prompts among the workloads
+    #[arg(long)]
+    all: bool,
 }
 
-pub fn run(Arguments { location, json }: Arguments, out: &mut impl Write) -> Result<ExitCode> {
+pub fn run(Arguments { location, json, all }: Arguments, out: &mut impl Write) -> Result<ExitCode> {
     let status = socket::ask(&location.resolve(), &Command::Status)?;
     let code = if status.taints.is_empty() { ExitCode::SUCCESS } else { TAINTED.into() };
     let written = if json {
         writeln!(out, "{}", serde_json::to_string(&status)?)
     } else {
-        write(status, out)
+        write(status, all, out)
     };
     match written {
         // As in `levee status | head`, which must not hide a taint.
@@ -41,7 +45,7 @@ pub fn run(Arguments { location, json }: Arguments, out: &mut impl Write) -> Res
     }
 }
 
-fn write(status: Status, out: &mut impl Write) -> io::Result<()> {
+fn write(status: Status, all: bool, out: &mut impl Write) -> io::Result<()> {
     let Status { version, pid, memory, totals, .. } = &status;
     writeln!(out, "Levee {version}, process {pid}: {}", status.state())?;
     if let Some(scope) = &status.scope {
@@ -120,7 +124,7 @@ fn write(status: Status, out: &mut impl Write) -> io::Result<()> {
     let (holds, held) = (memory.holds_total, memory.held_processes);
     writeln!(out, "Held:    {holds} time(s) since the agent started; {held} process(es) now")?;
     status.warnings.iter().try_for_each(|warning| writeln!(out, "Warning: {warning}"))?;
-    writeln!(out, "\n{}", workloads(&status.snapshot))
+    writeln!(out, "\n{}", workloads(&status.snapshot, all))
 }
 
 fn describe(PoolStatus { pool, outlook, unrelieved, .. }: &PoolStatus) -> String {
@@ -138,8 +142,9 @@ fn describe(PoolStatus { pool, outlook, unrelieved, .. }: &PoolStatus) -> String
 }
 
 /// Makes the table of workloads: the offline ones first, and then by their memory.
-fn workloads(snapshot: &Snapshot) -> String {
-    let mut samples = Vec::from_iter(&snapshot.workloads);
+fn workloads(snapshot: &Snapshot, all: bool) -> String {
+    let is_listed = |sample: &&Sample| all || !is_plumbing(&sample.workload);
+    let mut samples = Vec::from_iter(snapshot.workloads.iter().filter(is_listed));
     samples.sort_by_key(|it| {
         (it.workload.offline.is_none(), Reverse(it.memory.map(|usage| usage.total())))
     });
@@ -160,6 +165,14 @@ fn workloads(snapshot: &Snapshot) -> String {
         ]);
     }
     table.trim_fmt()
+}
+
+/// Whether the workload is one of the online units that every systemd host has, and nobody looks for.
+fn is_plumbing(workload: &Workload) -> bool {
+    let [unit, _] = short_names(&workload.name);
+    let has_suffix = [".mount", ".swap", ".socket"].iter().any(|suffix| unit.ends_with(suffix));
+    let is_getty = unit.contains("getty@") || unit == "console-getty.service";
+    workload.offline.is_none() && (has_suffix || is_getty)
 }
 
 fn class(policy: &OfflinePolicy) -> String {

@@ -32,7 +32,7 @@ pub struct Needs {
     /// what the job has needed before]
     #[arg(long, value_name = "SIZE")]
     pub memory: Option<Bytes>,
-    /// Waiting jobs with a higher priority start first
+    /// Waiting jobs with a higher priority start first. Only root may go above 0
     #[arg(long, value_name = "N", default_value_t = 0, allow_negative_numbers = true)]
     pub priority: i32,
 }
@@ -48,6 +48,7 @@ impl Needs {
             memory,
             priority,
             since: sys::now(),
+            user: None,
         }
     }
 }
@@ -97,8 +98,8 @@ pub fn await_admission(dir: &StateDir, request: &Request, patience: Duration) ->
                     request.memory.unwrap_or_default()
                 ),
             },
-            Ok(Reply::WasEvicted(_)) => bail!("the agent answered another question"),
-            Err(error) if !has_been_answered => return Err(error),
+            Ok(_) => bail!("the agent answered another question"),
+            Err(error) if !has_been_answered || error.is::<socket::Refusal>() => return Err(error),
             // The agent may be restarting.
             Err(error) => (format!("{error:#}"), FIRST_FEW),
         };

@@ -5,6 +5,7 @@ pub mod audit;
 pub(crate) mod command;
 pub mod config;
 pub(crate) mod finding;
+pub mod owner;
 pub mod rates;
 pub mod roster;
 pub(crate) mod scope;

@@ -135,6 +135,8 @@ pub struct Roster {
     pub named_services: Option<BTreeSet<CgroupId>>,
     /// How long each running platform's workloads may stay parked.
     longest_parks: Vec<Duration>,
+    /// The members that a container runtime sets up before their own program starts.
+    pub containers: BTreeSet<CgroupId>,
 }
 
 impl Roster {
@@ -153,6 +155,7 @@ impl Roster {
             scope,
             named_services,
             longest_parks,
+            containers: std::mem::take(&mut survey.containers),
             ..Self::default()
         };
         let standalone = roster.offline().filter(|member| roster.root_of(member).is_none());

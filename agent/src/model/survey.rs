@@ -20,6 +20,10 @@ pub struct Survey {
     pub roots: Vec<OfflineRoot>,
     /// The cgroups in which a workload may appear, other than the offline roots.
     pub branches: Vec<Arc<Cgroup>>,
+    /// Other cgroups in which a new child calls for a new survey.
+    pub watched: Vec<Arc<Cgroup>>,
+    /// The members that a container runtime sets up before their own program starts.
+    pub containers: BTreeSet<CgroupId>,
     /// The subtrees that are this platform's alone.
     pub claimed: Vec<PathBuf>,
     pub thresholds: Vec<(Arc<Cgroup>, Threshold)>,
@@ -53,6 +57,8 @@ impl Survey {
             members,
             roots,
             branches,
+            watched,
+            containers,
             claimed,
             thresholds,
             host_limits,
@@ -69,6 +75,8 @@ impl Survey {
         self.members.extend(members);
         self.roots.extend(roots);
         self.branches.extend(branches);
+        self.watched.extend(watched);
+        self.containers.extend(containers);
         self.claimed.extend(claimed);
         self.thresholds.extend(thresholds);
         self.host_limits.extend(host_limits);

@@ -3,6 +3,7 @@
 //! To add one, give it a folder with a [`Descriptor`], a line in [`PLATFORMS`], and a table in the
 //! configuration.
 
+pub mod containers;
 pub mod host;
 pub mod kubernetes;
 mod remote;
@@ -38,8 +39,8 @@ pub use set::Platforms;
 pub(crate) use set::withdraw_in_time;
 
 /// Every platform. The host comes first, and gets whatever cgroups the others do not claim.
-pub(crate) static PLATFORMS: [Descriptor; 3] =
-    [host::DESCRIPTOR, kubernetes::DESCRIPTOR, yarn::DESCRIPTOR];
+pub(crate) static PLATFORMS: [Descriptor; 4] =
+    [host::DESCRIPTOR, containers::DESCRIPTOR, kubernetes::DESCRIPTOR, yarn::DESCRIPTOR];
 
 /// All that the rest of Levee needs of a kind of platform, whether or not an agent runs.
 pub(crate) struct Descriptor {
@@ -91,6 +92,11 @@ pub trait Platform {
     /// The longest that a workload may stay frozen before the platform would take it for dead.
     fn longest_park(&self) -> Duration {
         Duration::MAX
+    }
+
+    /// Whether every change to the survey comes with a cgroup event or with [`Outbox::changed`].
+    fn reports_every_change(&self) -> bool {
+        false
     }
 
     /// Whether an operator has paused the node through the platform.

@@ -96,9 +96,9 @@ impl Platforms {
         platform.selector_input(member.workload.id).map(|input| (name.to_string(), input))
     }
 
-    /// Whether the host is the only platform. Other platforms' workloads can change without a cgroup event.
+    /// Whether the node is a plain host, with no scheduler whose workloads can change without an event.
     pub fn is_host_alone(&self) -> bool {
-        self.running.len() == 1
+        self.running.iter().all(|(_, platform)| platform.reports_every_change())
     }
 
     pub fn is_paused(&self) -> bool {

@@ -67,6 +67,11 @@ impl RotatingLog {
 /// affect the others. After the first few errors in a file, one error summarises the rest.
 pub fn read<T: DeserializeOwned>(path: &Path) -> Result<Vec<Result<T>>> {
     let mut records = Vec::new();
+    read_each(path, |record| records.push(record)).map(|()| records)
+}
+
+/// Passes on each record in turn, as [`read`] would return it.
+pub fn read_each<T: DeserializeOwned>(path: &Path, mut take: impl FnMut(Result<T>)) -> Result<()> {
     for path in (0..=OLDER_FILES).rev().map(|age| aged(path, age)) {
         let failed = || format!("reading {}", path.display());
         let file = match File::open(&path) {
@@ -79,14 +84,14 @@ pub fn read<T: DeserializeOwned>(path: &Path) -> Result<Vec<Result<T>>> {
             let record = Versioned::parse(&line, FORMAT);
             damaged += usize::from(record.is_err());
             if record.is_ok() || damaged <= MAX_ERRORS {
-                records.push(record.with_context(|| format!("{}:{number}", path.display())));
+                take(record.with_context(|| format!("{}:{number}", path.display())));
             }
         }
         if damaged > MAX_ERRORS {
-            records.push(Err(anyhow!("{} more lines of {}", damaged - MAX_ERRORS, path.display())));
+            take(Err(anyhow!("{} more lines of {}", damaged - MAX_ERRORS, path.display())));
         }
     }
-    Ok(records)
+    Ok(())
 }
 
 fn aged(path: &Path, age: usize) -> PathBuf {

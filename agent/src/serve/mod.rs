@@ -1,8 +1,10 @@
-//! The agent's two servers: read-only HTTP, and a root-only socket for whatever changes state.
+//! The agent's servers: read-only HTTP, a root-only socket for whatever changes state, and a socket
+//! for ordinary users' own jobs.
 
 pub mod http;
 pub mod metrics;
 pub mod socket;
+pub(crate) mod users;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -29,6 +31,14 @@ pub struct CommandRequest {
 pub(crate) struct QuestionRequest {
     pub question: Question,
     pub reply: oneshot::Sender<Reply>,
+}
+
+impl QuestionRequest {
+    async fn ask(control_loop: &mpsc::Sender<Self>, question: Question) -> Result<Reply> {
+        let (reply, replied) = oneshot::channel();
+        control_loop.send(Self { question, reply }).await?;
+        Ok(replied.await?)
+    }
 }
 
 /// The handle through which the servers read the status and send commands to the control loop.

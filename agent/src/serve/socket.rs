@@ -1,19 +1,21 @@
 //! The control socket. A client sends one line of JSON, which is a command or a job's question. The
 //! reply to a command is the agent's status.
 
+use std::fmt;
 use std::fs::{self, File, Permissions};
 use std::io::{self, Write};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::mpsc;
 use tokio::time::{sleep, timeout};
 
 use super::{ACCEPT_PAUSE, ControlHandle, QuestionRequest};
@@ -24,36 +26,64 @@ use crate::sys::state_dir::StateDir;
 pub use crate::model::command::Command;
 
 const NAME: &str = "control.sock";
+const USERS_NAME: &str = "users.sock";
 const MAX_REQUEST_BYTES: u64 = 4096;
-const DEADLINE: Duration = Duration::from_secs(10);
+pub(super) const DEADLINE: Duration = Duration::from_secs(10);
 
 #[derive(Deserialize)]
 #[serde(untagged)]
-enum Message {
+pub(super) enum Message {
     Command(Command),
     Question(Question),
 }
 
-/// Runs `action` on the socket's path. The path goes through the open directory, since a socket's
+/// Runs `action` on a socket's path. The path goes through the open directory, since a socket's
 /// path may have only 107 bytes.
-fn at_socket<T>(dir: &StateDir, action: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {
-    let dir = File::open(&dir.runtime)?;
-    action(Path::new(&format!("/proc/self/fd/{}/{NAME}", dir.as_raw_fd())))
+fn at_socket<T>(
+    dir: &StateDir,
+    name: &str,
+    action: impl FnOnce(&Path) -> io::Result<T>,
+) -> io::Result<T> {
+    let dir = File::options().read(true).custom_flags(nix::libc::O_PATH).open(&dir.runtime)?;
+    action(Path::new(&format!("/proc/self/fd/{}/{name}", dir.as_raw_fd())))
 }
 
 /// Creates the control socket. The caller holds the directory's lock, so any existing socket was
 /// left by a dead agent, and is replaced.
 pub fn bind(dir: &StateDir) -> Result<UnixListener> {
     unbind(dir);
-    let bound = at_socket(dir, |path| {
+    bind_with_mode(dir, NAME, 0o600)
+}
+
+/// Creates the socket for ordinary users. Call it after [`bind`].
+pub(crate) fn bind_for_users(dir: &StateDir) -> Result<UnixListener> {
+    bind_with_mode(dir, USERS_NAME, 0o666)
+}
+
+fn bind_with_mode(dir: &StateDir, name: &str, mode: u32) -> Result<UnixListener> {
+    let bound = at_socket(dir, name, |path| {
         let listener = UnixListener::bind(path)?;
-        fs::set_permissions(path, Permissions::from_mode(0o600)).map(|()| listener)
+        fs::set_permissions(path, Permissions::from_mode(mode)).map(|()| listener)
     });
-    bound.with_context(|| format!("creating {}", dir.runtime.join(NAME).display()))
+    bound.with_context(|| format!("creating {}", dir.runtime.join(name).display()))
 }
 
 pub fn unbind(dir: &StateDir) {
-    let _ = fs::remove_file(dir.runtime.join(NAME));
+    for name in [NAME, USERS_NAME] {
+        let _ = fs::remove_file(dir.runtime.join(name));
+    }
+}
+
+/// Whether this process must use the socket for ordinary users.
+pub(crate) fn is_ordinary_user(dir: &StateDir) -> bool {
+    let (me, socket) = (nix::unistd::geteuid(), fs::metadata(dir.runtime.join(NAME)));
+    !me.is_root() && socket.is_ok_and(|socket| socket.uid() != me.as_raw())
+}
+
+pub(super) async fn read_message(stream: &mut UnixStream) -> Result<Message> {
+    let mut line = String::new();
+    BufReader::new(stream.take(MAX_REQUEST_BYTES)).read_line(&mut line).await?;
+    Ok(serde_json::from_str(&line)?)
 }
 
 /// Serves commands alone.
@@ -84,18 +114,14 @@ async fn answer(
 ) -> Result<()> {
     let peer = stream.peer_cred()?;
     ensure!(peer.uid() == 0 || peer.uid() == nix::unistd::geteuid().as_raw(), "a stranger");
-    let mut line = String::new();
-    BufReader::new((&mut stream).take(MAX_REQUEST_BYTES)).read_line(&mut line).await?;
-    let reply = match serde_json::from_str(&line)? {
+    let reply = match read_message(&mut stream).await? {
         Message::Command(command) => serde_json::to_vec(&*control.after(command).await?)?,
         Message::Question(mut question) => {
             // The client may be in another PID namespace, and so know itself by another number.
             if let (Question::Admit { request, .. }, Some(pid)) = (&mut question, peer.pid()) {
                 request.pid = pid.cast_unsigned();
             }
-            let (reply, replied) = oneshot::channel();
-            questions.send(QuestionRequest { question, reply }).await?;
-            serde_json::to_vec(&replied.await?)?
+            serde_json::to_vec(&QuestionRequest::ask(&questions, question).await?)?
         }
     };
     Ok(stream.write_all(&reply).await?)
@@ -115,7 +141,8 @@ fn exchange<Response: DeserializeOwned>(
     message: &impl Serialize,
 ) -> Result<Response> {
     let place = dir.runtime.display();
-    let connected = at_socket(dir, |path| std::os::unix::net::UnixStream::connect(path));
+    let name = if is_ordinary_user(dir) { USERS_NAME } else { NAME };
+    let connected = at_socket(dir, name, |path| std::os::unix::net::UnixStream::connect(path));
     let mut stream = connected.map_err(|error| match error.kind() {
         io::ErrorKind::PermissionDenied => anyhow!("only root may talk to the agent in {place}"),
         io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused => {
@@ -125,6 +152,22 @@ fn exchange<Response: DeserializeOwned>(
     })?;
     stream.set_read_timeout(Some(DEADLINE))?;
     writeln!(stream, "{}", serde_json::to_string(message)?)?;
-    serde_json::from_reader(io::BufReader::new(stream))
-        .with_context(|| format!("the agent in {place} gave no answer within {DEADLINE:?}"))
+    let reply: Value = serde_json::from_reader(io::BufReader::new(stream))
+        .with_context(|| format!("the agent in {place} gave no answer within {DEADLINE:?}"))?;
+    if let Ok(Reply::Refused(reason)) = Reply::deserialize(&reply) {
+        return Err(Refusal(reason).into());
+    }
+    Ok(serde_json::from_value(reply)?)
 }
+
+/// The agent's reason for not doing what it was asked. Asking again will not help.
+#[derive(Debug)]
+pub(crate) struct Refusal(String);
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Refusal {}

@@ -2,6 +2,7 @@
 #![expect(unsafe_code, reason = "the thin system layer")]
 
 pub mod gssapi;
+pub(crate) mod https;
 pub(crate) mod privileges;
 pub mod state_dir;
 pub(crate) mod worker;
@@ -19,18 +20,20 @@ use aya::Pod;
 use aya::maps::{HashMap, IterableMap, MapData};
 use levee_common::{Alarm, Line, MAX_LINES};
 use levee_policies::units::Moment;
-use libbpf_rs::libbpf_sys::bpf_map_lookup_batch;
+use libbpf_rs::libbpf_sys::{self, bpf_map_lookup_batch};
 use nix::errno::Errno;
 use nix::fcntl::{OFlag, open};
 use nix::libc;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::mman::{MapFlags, ProtFlags, mmap, munmap};
 use nix::sys::signal::{
     SaFlags, SigAction, SigEvent, SigHandler, SigSet, SigevNotify, Signal, sigaction,
 };
 use nix::sys::stat::Mode;
 use nix::sys::timer::{Expiration, Timer, TimerSetTimeFlags};
+use nix::sys::wait::waitpid;
 use nix::time::ClockId;
-use nix::unistd::{Pid, gettid, write};
+use nix::unistd::{ForkResult, Pid, fork, gettid, setsid, write};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
@@ -57,6 +60,16 @@ impl PidFd {
         let sent =
             unsafe { libc::syscall(libc::SYS_pidfd_send_signal, fd, signal as i32, info, 0) };
         Errno::result(sent).map(drop)
+    }
+
+    /// Returns whether the process has exited, after waiting up to `timeout` for it to do so.
+    pub(crate) fn has_exited(&self, timeout: PollTimeout) -> bool {
+        loop {
+            match poll(&mut [PollFd::new(self.0.as_fd(), PollFlags::POLLIN)], timeout) {
+                Err(Errno::EINTR) => {}
+                outcome => return outcome != Ok(0),
+            }
+        }
     }
 }
 
@@ -101,6 +114,45 @@ pub fn without_oom_exemption(command: &mut Command) -> &mut Command {
     };
     // SAFETY: between the fork and the exec, it only makes system calls and allocates nothing.
     unsafe { command.pre_exec(reset) }
+}
+
+/// Whether a BPF program that restricts devices or the network is attached to this cgroup itself.
+pub(crate) fn has_cgroup_filter(cgroup: impl AsFd) -> io::Result<bool> {
+    use libbpf_sys::*;
+    let kinds =
+        [BPF_CGROUP_DEVICE, BPF_CGROUP_INET_INGRESS, BPF_CGROUP_INET_EGRESS, BPF_CGROUP_INET4_BIND];
+    for kind in kinds {
+        let (fd, mut flags, mut count) = (cgroup.as_fd().as_raw_fd(), 0, 0);
+        // SAFETY: with a count of zero, the kernel reports the number of programs and writes no ids.
+        let outcome =
+            unsafe { bpf_prog_query(fd, kind, 0, &mut flags, ptr::null_mut(), &mut count) };
+        match Errno::from_raw(-outcome) {
+            _ if outcome == 0 && count > 0 => return Ok(true),
+            // These two mean that the kernel has no such programs at all.
+            Errno::UnknownErrno | Errno::EINVAL | Errno::ENOSYS => {}
+            error => return Err(error.into()),
+        }
+    }
+    Ok(false)
+}
+
+/// Runs `task` in a new process that is not this one's child, is in a session of its own, and has
+/// only standard error open. The caller must have a single thread.
+pub(crate) fn detach(task: impl FnOnce()) -> Result<(), Errno> {
+    // SAFETY: the process has one thread, so the child may do anything.
+    if let ForkResult::Parent { child } = unsafe { fork() }? {
+        return waitpid(child, None).map(drop);
+    }
+    // SAFETY: as above. No owner of a closed descriptor runs again, since `_exit` skips them all.
+    unsafe {
+        if let Ok(ForkResult::Child) = fork() {
+            let _ = setsid();
+            libc::syscall(libc::SYS_close_range, 0, 1, 0);
+            libc::syscall(libc::SYS_close_range, 3, libc::c_uint::MAX, 0);
+            task();
+        }
+        libc::_exit(0)
+    }
 }
 
 pub fn lock_memory(addresses: Range<u64>) -> Result<(), Errno> {

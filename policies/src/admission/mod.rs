@@ -22,6 +22,12 @@ pub use sizes::JobSizes;
 
 /// The most jobs that have a place in the queue. Any more wait for a place.
 pub const MAX_WAITERS: usize = 1024;
+/// The most jobs of one ordinary user that have a place in the queue.
+pub const MAX_WAITERS_OF_A_USER: usize = 64;
+/// The most jobs that one ordinary user may have running.
+pub const MAX_JOBS_OF_A_USER: usize = 256;
+/// Memory that an ordinary user's job has declared, and not taken, is set aside for only this long.
+const USERS_GRANT_LASTS: Duration = Duration::from_secs(60);
 /// A waiter that has not asked for this long is stopped or hung, and holds up nobody.
 const SILENCE: Duration = Duration::from_secs(5);
 /// Online growth is measured over the first time, and taken to go on for the second.
@@ -55,6 +61,9 @@ pub struct Request {
     pub priority: i32,
     /// When the job first asked. It keeps its place by this when the agent restarts.
     pub since: Moment,
+    /// The ordinary user who asks, or `None` for an operator. The agent fills it in.
+    #[serde(skip)]
+    pub user: Option<u32>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -220,6 +229,8 @@ impl Queue {
             grant.peak = grant.peak.max(grant.used);
             if grant.is_guess && age >= GUESS_LASTS {
                 grant.memory = Bytes::ZERO;
+            } else if request.user.is_some() && age >= USERS_GRANT_LASTS {
+                grant.memory = grant.memory.min(grant.peak.unwrap_or_default());
             }
             let is_starting =
                 if request.becomes_the_job { is_running(request.pid) } else { age < TIME_TO_START };
@@ -244,7 +255,7 @@ impl Queue {
     /// Answers a job, and either sets its memory aside or keeps its place.
     pub fn ask(
         &mut self,
-        request: Request,
+        mut request: Request,
         memory: Memory,
         conditions: Conditions,
         sizes: &mut JobSizes,
@@ -259,7 +270,19 @@ impl Queue {
         if !request.becomes_the_job {
             self.end_grants(|grant| is_earlier(grant) && grant.peak.is_some(), sizes);
         }
+        if request.user.is_some() {
+            // A user could claim to have waited for any length of time.
+            let place = self.waiters.iter().find(|waiter| waiter.request.pid == request.pid);
+            request.since = place.map_or(now, |waiter| waiter.request.since);
+        }
         self.withdraw(request.pid);
+        let is_same_user = |other: &&Request| request.user.is_some() && other.user == request.user;
+        let own_waiters = self.waiters.iter().map(|it| &it.request).filter(is_same_user).count();
+        let own_jobs = self.grants.iter().map(|it| &it.request).filter(is_same_user).count();
+        if own_waiters >= MAX_WAITERS_OF_A_USER || own_jobs >= MAX_JOBS_OF_A_USER {
+            let (need, room) = (request.memory.unwrap_or_default(), self.room(memory));
+            return Answer::Wait { need, room, ahead: own_waiters + own_jobs };
+        }
         let latest_peak = self.grants.iter().find(|grant| is_earlier(grant)).and_then(|it| it.peak);
         let remembered = sizes.expected(&request.job).max(latest_peak);
         let need = self.need(&request, remembered, memory);

@@ -12,7 +12,7 @@ use jiff::{Timestamp, ToSpan};
 use serde::Deserialize;
 
 use crate::settings::{parsed, parsed_some};
-use crate::units::{Amount, BitRate, Millicores, Name, Span};
+use crate::units::{Amount, BitRate, Millicores, Name, Span, WrittenTime};
 
 const DAYS: [&str; 7] =
     ["monday", "tuesday", "wednesday", "thursday", "friday", "saturday", "sunday"];
@@ -181,22 +181,14 @@ impl FromStr for Edge {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        // Parsing is strict, so that a UTC offset is refused rather than ignored.
-        let time = |text: &str| match text.trim() {
-            "24:00" => Some(Time::midnight()),
-            text => ["%H:%M", "%H:%M:%S"].iter().find_map(|form| Time::strptime(form, text).ok()),
-        };
-        let dated = || {
-            let (date, clock) =
-                text.trim().split_once([' ', 'T', 't']).unwrap_or((text.trim(), ""));
-            let date = Date::strptime("%Y-%m-%d", date).ok()?;
-            let whole_day = ["", "24:00"].contains(&clock.trim());
-            Some(Self::Dated(date, if whole_day { None } else { Some(time(clock)?) }))
-        };
-        time(text).map(Self::Daily).or_else(dated).ok_or_else(|| {
-            format!(
-                "{text:?} is not \"HH:MM\", \"YYYY-MM-DD\" or \"YYYY-MM-DD HH:MM\" in `time_zone`"
-            )
-        })
+        if text.trim() == "24:00" {
+            return Ok(Self::Daily(Time::midnight()));
+        }
+        match WrittenTime::time_of_day(text) {
+            Some(time) => Ok(Self::Daily(time)),
+            None => text.parse().map(|WrittenTime { date, time }| Self::Dated(date, time)).map_err(
+                |why| format!("{why}. A daily window takes \"HH:MM\". All are in `time_zone`"),
+            ),
+        }
     }
 }

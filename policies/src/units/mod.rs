@@ -2,6 +2,7 @@
 
 mod bit_rate;
 mod cpu_list;
+mod written_time;
 
 use std::fmt::{self, Display};
 use std::iter::Sum;
@@ -14,6 +15,7 @@ use serde::{Deserialize, Serialize};
 
 pub use bit_rate::BitRate;
 pub use cpu_list::CpuList;
+pub use written_time::{DateOrder, WrittenTime};
 
 /// An amount of memory or data. Arithmetic saturates.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

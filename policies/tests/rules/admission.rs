@@ -34,6 +34,7 @@ fn job(pid: u32, mebibytes: Option<u64>) -> Request {
     Request {
         pid,
         becomes_the_job: true,
+        user: None,
         cgroup: pid.to_string().into(),
         job: Name::new("report"),
         memory: mebibytes.map(Bytes::mib),

@@ -354,6 +354,7 @@ impl Node {
             let request = admission::Request {
                 pid: job.id,
                 becomes_the_job: true,
+                user: None,
                 cgroup: job.id.to_string().into(),
                 job: Name::new("job"),
                 memory: Some(bytes(job.peak)),

@@ -13,6 +13,6 @@ use levee_tests::{Load, Node};
 
 use crate::line::ends_at_the_reserve;
 
-fn still_holds_the_line(node: &Node) -> Result<()> {
+pub fn still_holds_the_line(node: &Node) -> Result<()> {
     ends_at_the_reserve(node, &node.idle("batch/offender")?, Load::growing())
 }

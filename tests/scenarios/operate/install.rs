@@ -99,6 +99,66 @@ fn the_package_installs_guards_upgrades_and_purges() -> Result<()> {
 }
 
 #[test]
+fn an_unattended_install_keeps_a_dry_run_and_the_commands_say_so() -> Result<()> {
+    let node = Node::new()?;
+    fs::create_dir_all("/etc/levee")?;
+    fs::write(CONFIGURATION, "dry_run = true\n")?;
+    node.at_end("dpkg --force-depends --force-bad-path --purge levee");
+
+    // There is no terminal here, so a question would fail the install.
+    for package in ["levee.deb", "later.deb"] {
+        dpkg(&format!("--install {PROGRAMS}/{package}"))?;
+        assert_eq!(status()?["dry_run"], true);
+    }
+
+    let doctor = levee("doctor")?;
+    assert!(doctor.contains("in a dry run") && !doctor.contains("mode enforce"), "{doctor}");
+    assert!(levee("check")?.contains("Memory rule: observe"));
+    node.change("systemctl start sys-kernel-debug.mount", "systemctl stop sys-kernel-debug.mount")?;
+    wait_until("the mount", || Ok(levee("status --all")?.contains("sys-kernel-debug.mount")))?;
+    assert!(!levee("status")?.contains(".mount"));
+    fs::write(CONFIGURATION, "")?;
+    run("systemctl reload levee")?;
+    let asks_for_restart = || Ok(levee("status")?.contains("a restart is needed for dry_run"));
+    wait_until("the warning", asks_for_restart)?;
+    assert!(levee("doctor")?.contains("the running agent is in a dry run"));
+    assert!(levee("audit --since yesterday")?.contains("reload"));
+    run("systemctl restart levee")?;
+    assert!(!asks_for_restart()? && levee("doctor")?.contains("mode enforce"));
+    Ok(())
+}
+
+#[test]
+fn the_rpm_installs_over_a_configuration_guards_upgrades_and_is_erased() -> Result<()> {
+    let node = Node::new()?;
+    node.at_end("busybox rm -r /etc/levee");
+    fs::create_dir_all("/etc/levee")?;
+    fs::write(CONFIGURATION, "dry_run = true\n")?;
+    let needs = run(&format!("rpm --query --requires --package {PROGRAMS}/levee.rpm"))?;
+    assert!(needs.contains("libelf.so.1") && needs.contains("libc.so.6(GLIBC_2."), "{needs}");
+
+    run(&format!("rpm --install --nodeps {PROGRAMS}/levee.rpm"))?;
+
+    assert_eq!(property("levee", "UnitFileState")?, "enabled");
+    assert_eq!(status()?["dry_run"], true);
+    fs::write(CONFIGURATION, "")?;
+
+    run(&format!("rpm --upgrade --nodeps {PROGRAMS}/later.rpm"))?;
+
+    assert_eq!((&status()?["dry_run"], &status()?["warnings"]), (&json!(false), &json!([])));
+    guards_offline_slice(&node)?;
+    let pid = status()?["pid"].clone();
+
+    run("rpm --erase --nodeps levee")?;
+
+    let link = "/etc/systemd/system/multi-user.target.wants/levee.service";
+    for path in ["/usr/bin/levee", link, &format!("/proc/{pid}")] {
+        assert!(fs::symlink_metadata(path).is_err(), "{path} is left");
+    }
+    Ok(())
+}
+
+#[test]
 fn the_tarball_guards_once_it_is_unpacked_and_started() -> Result<()> {
     let node = Node::new()?;
     node.change(

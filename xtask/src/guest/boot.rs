@@ -38,7 +38,7 @@ impl<'a> Boot<'a> {
     pub const MANY_CPUS: Self = Self { cpus: Cpus::Many, ..Self::with("255 CPUs", "maxcpus=2") };
     pub const PSI_OFF: Self = Self::with("psi=0", "psi=0");
     pub const SYSTEMD: Self =
-        Self::with("systemd", "init=/usr/lib/systemd/systemd systemd.unit=jobs.service");
+        Self::with("systemd", "init=/usr/lib/systemd/systemd systemd.unit=jobs.service apparmor=0");
     pub const NUMA: Self = Self { cpus: Cpus::TwoNodes, ..Self::with("2 NUMA nodes", "") };
     pub const SMT: Self = Self { cpus: Cpus::Smt, ..Self::with("2 NUMA nodes with SMT", "") };
     /// An idle CPU spins, so that the host's load is the same whatever the guest does.
@@ -57,7 +57,9 @@ impl<'a> Boot<'a> {
     /// A scenario's module chooses.
     pub fn of(scenario: &str) -> Self {
         match scenario.rsplit("::").nth(1) {
-            _ if scenario.starts_with("operate::") => Self::SYSTEMD,
+            _ if scenario.starts_with("operate::") || scenario.starts_with("containers::") => {
+                Self::SYSTEMD
+            }
             Some("psi_off") => Self::PSI_OFF,
             Some("systemd") => Self::SYSTEMD,
             Some("numa") => Self::NUMA,

@@ -83,7 +83,14 @@ impl System {
     pub const OPERATED: Self = Self {
         name: "operated",
         packages: "bash,coreutils,dash,diffutils,dpkg,gzip,init-system-helpers,libc-bin,mount,ncurses-base,\
-                   perl-base,procps,prometheus,promtool,stress-ng,tar,tmux",
+                   perl-base,procps,prometheus,promtool,rpm,stress-ng,tar,tmux",
+        ..Self::HOST
+    };
+    pub const CONTAINERS: Self = Self {
+        name: "containers",
+        packages: "bash,buildbot,buildbot-worker,coreutils,crun,dash,dbus-user-session,docker-buildx,docker-cli,docker-compose,docker.io,\
+                   grep,iproute2,mount,munge,podman,procps,rootlesskit,sed,slirp4netns,slurm-client,slurmctld,slurmd,tar,uidmap",
+        disk_size: 3 << 30,
         ..Self::HOST
     };
     pub const ARM: Self =
@@ -129,7 +136,7 @@ impl Image {
             fs::File::create(disk)?.set_len(size)?;
             let mut mke2fs = command("mke2fs");
             // The guest would otherwise zero the inode tables in the background.
-            mke2fs.args(["-q", "-t", "ext4", "-N", "30000", "-E", "lazy_itable_init=0"]);
+            mke2fs.args(["-q", "-t", "ext4", "-N", "60000", "-E", "lazy_itable_init=0"]);
             mke2fs.args(tree.iter().flat_map(|tree| [Path::new("-d"), tree])).arg(disk).run()?;
         }
         Ok(disks)

@@ -13,11 +13,13 @@ use procfs::process::Process;
 use super::host;
 use crate::cgroup::Cgroup;
 use crate::daemon::control;
+use crate::model::command::Command;
 use crate::model::config::Config;
 use crate::model::finding::Finding;
 use crate::model::status::{Probe, ProbeState};
 use crate::observe::probes::{MissingHelper, Probes, SYMBOLS_FIX, SYMBOLS_LOSS};
 use crate::platform::PLATFORMS;
+use crate::serve::socket;
 use crate::sys;
 use crate::sys::privileges::{self, CAP_IPC_LOCK, CAP_SYS_NICE, CAP_SYS_PTRACE, CAP_SYS_RESOURCE};
 use crate::sys::state_dir::StateDir;
@@ -34,7 +36,7 @@ pub async fn examine(config: &Config) -> Vec<Finding> {
     };
     let vetted = control::vet(config, &root).and_then(|reserve| {
         ensure!(config.memory.mode != Mode::Off, "memory.mode is \"off\"");
-        Ok(format!("a reserve of {reserve}, mode {}", config.memory.mode))
+        Ok(format!("a reserve of {reserve}, {}", enforcement(config)))
     });
     findings.push(Finding::required("configuration", vetted));
     findings.extend(cgroups(&root));
@@ -45,6 +47,21 @@ pub async fn examine(config: &Config) -> Vec<Finding> {
         findings.extend((platform.examine)(config, &root).await);
     }
     findings
+}
+
+/// Says how far the rules may act. A running agent's flags and pause count as well as the file.
+fn enforcement(config: &Config) -> String {
+    let running = socket::ask(&StateDir::new(config.state_dir.as_deref()), &Command::Status).ok();
+    let is_dry_run = running.as_ref().map_or(config.dry_run, |status| status.dry_run);
+    match (config.dry_run, is_dry_run) {
+        (true, true) => "in a dry run, which only reports".into(),
+        (true, false) => "in a dry run once the running agent has been restarted".into(),
+        (false, true) => "but the running agent is in a dry run, and only reports".into(),
+        _ if running.is_some_and(|status| status.paused) => {
+            "but the running agent is paused".into()
+        }
+        _ => format!("mode {}", config.memory.mode),
+    }
 }
 
 fn present(is_present: bool) -> Result<String> {

@@ -17,30 +17,38 @@ use crate::model::roster::{Member, Roster};
 use crate::observe::snapshot;
 use crate::sys;
 
-/// A whole tier may be evicted at once, and each job's `levee exec --retry` then asks about its own.
+/// A whole tier may be evicted at once, and each job's `levee exec` then asks about its own.
 const MAX_EVICTED: usize = 4096;
 const REMEASURE_AFTER: Duration = Duration::from_millis(100);
+
+struct Evicted {
+    workload: Name,
+    /// What to tell the job's owner.
+    notice: Name,
+    at: Moment,
+}
 
 #[derive(Default)]
 pub struct Admission {
     pub queue: Queue,
-    /// The latest workloads that were really evicted, the newest last.
-    evicted: VecDeque<(Name, Moment)>,
+    /// The latest evictions, the newest last.
+    evicted: VecDeque<Evicted>,
     /// When the admitted jobs were last measured, and the node's unreclaimable memory then.
     measured_at: Moment,
     pinned: Option<Bytes>,
 }
 
 impl Admission {
-    pub fn note_eviction(&mut self, workload: &Name) {
-        self.evicted.push_back((workload.clone(), sys::now()));
+    pub fn note_eviction(&mut self, workload: Name, notice: Name) {
+        self.evicted.push_back(Evicted { workload, notice, at: sys::now() });
         self.evicted.drain(..self.evicted.len().saturating_sub(MAX_EVICTED));
     }
 
-    fn was_evicted(&self, name: &str, since: Moment) -> bool {
+    fn eviction_notice(&self, name: &str, since: Moment) -> Option<Name> {
         let is_named =
             |workload: &Name| Path::new(workload.as_str()).file_stem().is_some_and(|it| it == name);
-        self.evicted.iter().any(|(workload, at)| *at >= since && is_named(workload))
+        let found = self.evicted.iter().find(|it| it.at >= since && is_named(&it.workload));
+        found.map(|evicted| evicted.notice.clone())
     }
 }
 
@@ -134,7 +142,10 @@ impl Control {
         let (request, will_wait) = match question {
             Question::Admit { request, will_wait } => (request, will_wait),
             Question::WasEvicted { name, since } => {
-                return Reply::WasEvicted(self.admission.was_evicted(&name, since));
+                return Reply::WasEvicted(self.admission.eviction_notice(&name, since));
+            }
+            Question::Enter { .. } | Question::OwnRecords => {
+                return Reply::Refused("only an ordinary user needs to ask that".into());
             }
         };
         if sys::now().since(self.admission.measured_at) >= REMEASURE_AFTER {

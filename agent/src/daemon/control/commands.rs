@@ -1,5 +1,6 @@
 //! What an operator can ask of a running agent: its commands, and a reload.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use levee_policies::engine::{Engine, EngineEvent};
@@ -62,15 +63,10 @@ impl Control {
     pub(super) fn reload(&mut self) {
         self.configuration.reload_error = None;
         let summary = match self.configuration.reread(&self.discovery.root) {
-            Ok(keys) => {
+            Ok(()) => {
                 self.apply_configuration();
-                match keys[..] {
-                    [] => "the configuration was read again".into(),
-                    _ => format!(
-                        "the configuration was read again; a restart is needed for {}",
-                        keys.join(", ")
-                    ),
-                }
+                let restart = self.configuration.restart_warning().map(|it| format!("; {it}"));
+                format!("the configuration was read again{}", restart.unwrap_or_default())
             }
             Err(error) => {
                 let warning = format!("the last good configuration stays in force: {error:#}");
@@ -105,7 +101,7 @@ impl Control {
         self.discovery.arming.memory = config.memory.clone();
         self.scan();
         self.send_permits();
-        self.reflex.link.request(Request::Configure(Box::new(config)));
+        self.reflex.link.request(Request::Configure(Box::new(Arc::unwrap_or_clone(config))));
         self.restart_recorder();
         self.set_limits()
     }

@@ -26,6 +26,8 @@ use crate::sys;
 /// The longest time between scans. On a host without another platform, the only changes that raise
 /// no inotify event are processes starting and exiting.
 const RESCAN: Duration = Duration::from_secs(10);
+/// The most levels of new cgroups that one scan follows.
+const MAX_RESURVEYS: usize = 3;
 const CHANGES: AddWatchFlags =
     AddWatchFlags::IN_CREATE.union(AddWatchFlags::IN_DELETE).union(AddWatchFlags::IN_MODIFY);
 
@@ -46,7 +48,7 @@ pub struct Discovery {
     pub changes: Arc<Inotify>,
     /// The time of the last scan, or `None` if the next tick must scan.
     scanned_at: Option<Moment>,
-    watches: HashMap<CgroupId, WatchDescriptor>,
+    watches: HashMap<CgroupId, (WatchDescriptor, AddWatchFlags)>,
     /// The latest survey, without its workloads and warnings.
     pub survey: Survey,
     pub platforms: Platforms,
@@ -98,7 +100,10 @@ impl Discovery {
         self.scanned_at = self.platforms.is_host_alone().then(sys::now);
         let mut survey = self.platforms.survey(&self.root);
         // A cgroup that was created before its parent was watched raised no event, so survey again.
-        if self.watch(survey.branches.iter().chain(survey.roots.iter().map(|root| &root.cgroup))) {
+        for _ in 0..MAX_RESURVEYS {
+            if !self.watch(&survey) {
+                break;
+            }
             survey = self.platforms.survey(&self.root);
         }
         let scope = Scope::of(&self.root, allowance);
@@ -144,21 +149,27 @@ impl Discovery {
         [recorded, marked].into_iter().filter_map(Result::err).collect()
     }
 
-    /// Watches exactly these cgroups, and returns whether any watch is new. A cgroup that cannot be
-    /// watched is still scanned each second.
-    fn watch<'a>(&mut self, cgroups: impl Iterator<Item = &'a Arc<Cgroup>>) -> bool {
+    /// Watches exactly the cgroups that the survey depends on, and returns whether any watch is new.
+    /// A cgroup that cannot be watched is still scanned each second.
+    fn watch(&mut self, survey: &Survey) -> bool {
+        let parents = survey.branches.iter().chain(survey.roots.iter().map(|root| &root.cgroup));
+        let others = survey.watched.iter().map(|cgroup| (cgroup, AddWatchFlags::IN_CREATE));
         let mut stale = std::mem::take(&mut self.watches);
         let mut any_new = false;
-        for cgroup in cgroups {
-            let watch = stale.remove(&cgroup.id()).or_else(|| {
-                let watch = self.changes.add_watch(&cgroup.handle_path(), CHANGES).ok();
+        for (cgroup, events) in parents.map(|cgroup| (cgroup, CHANGES)).chain(others) {
+            if self.watches.contains_key(&cgroup.id()) {
+                continue;
+            }
+            let known = stale.remove(&cgroup.id()).filter(|(_, watched)| *watched == events);
+            let watch = known.or_else(|| {
+                let watch = self.changes.add_watch(&cgroup.handle_path(), events).ok();
                 self.scanned_at.take_if(|_| watch.is_none());
                 any_new |= watch.is_some();
-                watch
+                Some((watch?, events))
             });
             self.watches.extend(watch.map(|watch| (cgroup.id(), watch)));
         }
-        for watch in stale.into_values() {
+        for (watch, _) in stale.into_values() {
             let _ = self.changes.rm_watch(watch);
         }
         any_new

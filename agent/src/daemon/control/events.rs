@@ -5,11 +5,13 @@ use std::io;
 use levee_policies::decision::{Eviction, Rule};
 use levee_policies::engine::EngineEvent;
 use levee_policies::settings::Mode;
+use levee_policies::units::Name;
 
 use super::Control;
 use super::tally::Noted;
 use crate::daemon::reflex::{Event, Request};
 use crate::model::roster::Member;
+use crate::record::unit_journal;
 use crate::sys;
 
 const NO_LONGER_DUE: &str = "it had gone, or its grounds had, before it was asked";
@@ -53,9 +55,6 @@ impl Control {
             Event::Evicted { failure: Some(_), .. } if !self.actuators.gate.is_open() => {}
             Event::Evicted { eviction, asked, failure, .. } if eviction.mode == Mode::Enforce => {
                 *failure = self.tell_platform(eviction, *asked).err().or(failure.take());
-                if failure.is_none() {
-                    self.admission.note_eviction(&eviction.victim.workload.name);
-                }
             }
             Event::Refused { eviction, .. } if eviction.rule == Rule::Scratch => {
                 self.tell_engine(EngineEvent::ScratchVictimRefused(eviction.victim.workload.id));
@@ -81,10 +80,23 @@ impl Control {
 
     pub(super) fn audit_and_taint(&mut self, Noted { record, oom_cause }: Noted) {
         let is_observed = record.dry_run;
+        if let Some((workload, notice)) = record.workload.clone().zip(record.notice_to_owner()) {
+            self.tell_owner(workload, notice);
+        }
         self.records.store.audit(record);
         if let Some(cause) = oom_cause {
             self.tell_engine(EngineEvent::MemoryEmergency { cause, is_observed, at: sys::now() });
         }
+    }
+
+    /// Puts the notice in the journal of the workload's unit, and keeps it for `levee exec`.
+    fn tell_owner(&mut self, workload: Name, notice: Name) {
+        let member = self.discovery.roster.members.iter().find(|it| it.workload.name == workload);
+        // A job that is too new for the roster is the host's, and is named by its cgroup.
+        let cgroup = member.map_or(workload.as_str().as_ref(), |member| member.cgroup.path());
+        // A host need not have a journal, and the audit log has the record in any case.
+        let _ = unit_journal::write(cgroup, &notice);
+        self.admission.note_eviction(workload, notice);
     }
 
     /// A victim may have gone by the next tick, which records the other workloads' inputs.

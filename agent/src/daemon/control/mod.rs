@@ -43,6 +43,7 @@ use crate::model::status::{Report, Status};
 use crate::observe::observer::Observer;
 use crate::observe::probes::KernelLog;
 use crate::platform::PlatformEvent;
+use crate::serve::users::NodeState;
 use crate::serve::{CommandRequest, QuestionRequest};
 use crate::sys;
 
@@ -68,6 +69,8 @@ struct Control {
     /// The reflex's report of its latest pass.
     report: Report,
     pace: Pace,
+    /// The configuration and the roster, for the server that answers ordinary users.
+    node_state: watch::Sender<NodeState>,
 }
 
 /// The channels and signals that the loop waits on, besides its timer, the reflex and the cgroups.
@@ -176,7 +179,7 @@ impl Control {
                 }
                 ticks.reset_after(SURGE_TICK);
             }
-            let records = self.records.take_new();
+            let records = self.records.take_new(&self.configuration.in_effect.notify);
             let latest = self.status();
             self.discovery.platforms.publish(&latest, &records);
             status.send_replace(latest);
@@ -200,7 +203,10 @@ impl Control {
         let marks = self.observer.probes.loaded.as_mut().map(|loaded| &mut loaded.marks);
         self.discovery.numa_bindings = self.observer.inspector.bindings();
         self.discovery.scan(self.records.store.checkpoint.allowance, marks);
-        self.reflex.link.send_roster(self.discovery.roster.clone());
+        let (config, roster) =
+            (self.configuration.in_effect.clone(), self.discovery.roster.clone());
+        self.reflex.link.send_roster(roster.clone());
+        self.node_state.send_replace(NodeState { config, roster });
         self.actuators.set_oom_priority(&self.discovery.roster, &self.configuration.rules);
     }
 }

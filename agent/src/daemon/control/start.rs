@@ -35,7 +35,7 @@ use crate::platform::{Outbox, Platform, Platforms};
 use crate::record::flight::Recorder;
 use crate::record::store::Store;
 use crate::record::usage_log::UsageLog;
-use crate::serve;
+use crate::serve::{self, users};
 use crate::sys::privileges;
 use crate::sys::state_dir::{self, Lock, StateDir};
 
@@ -66,7 +66,11 @@ pub async fn run((config, origin): (Config, Origin), source: Source) -> Result<(
         undo_warning = audit_undo(journal::undo(&dir), &mut store);
     }
     let started = async {
-        let servers = (serve::http::bind(config.listen.0).await?, serve::socket::bind(&dir)?);
+        let servers = (
+            serve::http::bind(config.listen.0).await?,
+            serve::socket::bind(&dir)?,
+            serve::socket::bind_for_users(&dir)?,
+        );
         let is_paused = store.checkpoint.paused || platforms.is_paused();
         gate.set_paused(is_paused);
         let configuration = Configuration::new(source, origin, config, is_paused);
@@ -82,7 +86,7 @@ pub async fn run((config, origin): (Config, Origin), source: Source) -> Result<(
     };
     let started = started.await;
     let undone = enforces.then(|| journal::undo_inherited(&dir));
-    let ((http, socket), mut control) = started?;
+    let ((http, socket, users_socket), mut control) = started?;
     control.send_permits();
     control.restart_recorder();
     let records = &mut control.records;
@@ -100,6 +104,13 @@ pub async fn run((config, origin): (Config, Origin), source: Source) -> Result<(
     info!("{purpose} a reserve of {reserve}; metrics are on http://{}/metrics", http.local_addr()?);
     let handle = serve::ControlHandle { latest, orders };
     tokio::spawn(serve::http::serve(http, handle.clone()));
+    let users = users::Server::new(
+        handle.clone(),
+        asker.clone(),
+        control.node_state.subscribe(),
+        dir.clone(),
+    );
+    tokio::spawn(users.serve(users_socket));
     tokio::spawn(serve::socket::serve_with_questions(socket, handle, asker));
     supervisor::tell(Ready);
     let outcome = control
@@ -213,6 +224,10 @@ fn arm(parts: Parts, dir: &StateDir) -> Result<Control> {
         records: Records::new(store, Recorder::start(dir.recordings())?, UsageLog::start(dir)?),
         report: reflex.link.new_report().unwrap_or_default(),
         pace: Default::default(),
+        node_state: watch::Sender::new(users::NodeState {
+            config: config.clone(),
+            roster: discovery.roster.clone(),
+        }),
         configuration,
         discovery,
         reflex,
@@ -221,7 +236,7 @@ fn arm(parts: Parts, dir: &StateDir) -> Result<Control> {
 
 fn disarm(mut control: Control, dir: &StateDir) -> Result<()> {
     control.take_reflex_events();
-    control.records.take_new();
+    control.records.take_new(&control.configuration.in_effect.notify);
     let Control { observer, reflex, actuators, discovery, mut records, .. } = control;
     let released = reflex.stop(PATIENCE) & actuators.oom_priority.finish(PATIENCE);
     discovery.arming.journal.into_iter().for_each(|journal| journal.finish(PATIENCE));
@@ -239,5 +254,6 @@ fn disarm(mut control: Control, dir: &StateDir) -> Result<()> {
     records.recorder.finish(PATIENCE);
     // The others have already waited for a disk that hangs.
     records.usage.finish(PATIENCE / 5);
+    records.notifier.finish(PATIENCE / 5);
     outcome
 }

@@ -18,6 +18,7 @@ impl Control {
         totals.lost.insert("event".into(), self.reflex.link.dropped_events());
         totals.lost.insert("record".into(), records.store.lost() + records.usage.log.lost());
         totals.lost.insert("recording".into(), records.recorder.lost());
+        totals.lost.insert("notice".into(), records.notifier.lost());
         for (loss, kind) in Loss::ALL.into_iter().zip(["alarm", "counter", "hold", "depth"]) {
             let count =
                 observer.probes.loaded.as_ref().and_then(|loaded| loaded.counters.lost(loss));
@@ -42,6 +43,8 @@ impl Control {
                     .chain(&records.undo_warning),
             )
             .cloned()
+            .chain(configuration.restart_warning())
+            .chain(records.notifier.warnings())
             .chain(throttles.warnings)
             .chain(observer.link.as_ref().and_then(|link| link.warning()))
             .chain(self.actuators.oom_priority.warning())

@@ -1,7 +1,7 @@
 //! Keeping a job frozen while it backs off, without getting in its supervisor's way.
 //!
 //! Kubernetes and YARN move or delay an evicted job themselves, so this applies only to workloads
-//! of the host platform.
+//! of the host platform, and to containers.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -10,7 +10,7 @@ use levee_policies::memory::backoff::{Backoff, Wait};
 use levee_policies::units::{Bytes, CgroupId, Moment};
 
 use super::link::{Event, Link};
-use super::supervision::Processes;
+use super::supervision::{Processes, has_started};
 use crate::act::freezer::Freezer;
 use crate::model::roster::{Member, Roster};
 use crate::model::status::BackingOff;
@@ -89,6 +89,11 @@ impl BackOffWatch {
             roster.offline().chain(newborns).filter(is_watched).cloned().collect();
         let (mut earlier, mut has_changed) = (std::mem::take(&mut self.runs), false);
         for member in members.iter().filter(|it| is_open(it) && it.is_populated()) {
+            let id = member.workload.id;
+            if !earlier.contains_key(&id) && roster.containers.contains(&id) && !has_started(member)
+            {
+                continue;
+            }
             let mut run = earlier.remove(&member.workload.id).unwrap_or_default();
             let was_waiting = run.waiting.as_ref().map(|(it, _)| it.leftover_bytes.is_some());
             self.judge(member, &mut run, freezer, now);

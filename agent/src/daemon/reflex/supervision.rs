@@ -1,6 +1,7 @@
 //! Noticing that a frozen workload's supervisor needs it to run.
 
 use std::collections::BTreeSet;
+use std::fs;
 
 use nix::sys::signal::Signal;
 use procfs::process::{Process, StatFlags};
@@ -48,4 +49,15 @@ impl Processes {
         }
         seen
     }
+}
+
+/// Whether a container's own program runs. Until then the runtime is at work in the cgroup, and
+/// freezing that would hang the engine or fail the start. The runtime's processes either have yet
+/// to exec, or are still in their parent's mount namespace.
+pub fn has_started(container: &Member) -> bool {
+    let mounts = |pid: i32| fs::read_link(format!("/proc/{pid}/ns/mnt")).ok();
+    let pids = container.cgroup.pids().unwrap_or_default();
+    pids.iter().take(OLDEST).flat_map(|pid| Process::new(*pid)?.stat()).any(|stat| {
+        stat.flags & StatFlags::PF_FORKNOEXEC.bits() == 0 && mounts(stat.pid) != mounts(stat.ppid)
+    })
 }

@@ -13,6 +13,9 @@ use levee_policies::decision::{Considered, Figures, Grower};
 use levee_policies::units::Name;
 use serde::{Deserialize, Serialize};
 
+/// The summary of an action that failed begins with this.
+const FAILED: &str = "FAILED";
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
 #[serde(rename_all = "kebab-case")]
 pub enum Action {
@@ -170,10 +173,19 @@ impl Record {
         self.figures.grower = Some(grower);
     }
 
+    /// Returns what to tell the job's owner, if this is the record of an eviction that took place.
+    pub(crate) fn notice_to_owner(&self) -> Option<Name> {
+        let Self { id, summary, .. } = self;
+        let took_place = self.action.is_eviction() && !self.dry_run && !summary.starts_with(FAILED);
+        let text =
+            || format!("Levee ended this job: {summary}. For more, run `levee explain {id}`");
+        took_place.then(|| text().into())
+    }
+
     /// Says so if the action failed.
     pub fn with_failure(mut self, failure: Option<std::io::Error>) -> Self {
         if let Some(error) = failure {
-            self.summary = format!("FAILED ({error}): {}", self.summary);
+            self.summary = format!("{FAILED} ({error}): {}", self.summary);
         }
         self
     }

@@ -17,6 +17,9 @@ use serde::{Deserialize, Deserializer};
 use crate::cgroup::Cgroup;
 use crate::cgroup::systemd::{SYSTEM_SLICE, is_slice_path, slice_path, unit_name};
 
+/// The types of unit that can have a cgroup.
+const UNIT_TYPES: [&str; 6] = ["service", "scope", "slice", "socket", "mount", "swap"];
+
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Settings {
@@ -146,10 +149,18 @@ impl UnitPattern {
     /// Whether the cgroup at `path` is this unit. As with `systemctl`, a name without a suffix
     /// means a service.
     fn matches(&self, path: &Path) -> bool {
-        let is_bare = !self.0.as_str().contains(['.', '*', '?', '[']);
+        let suffix = self.0.as_str().rsplit_once('.').map(|(_, suffix)| suffix);
+        let is_bare = !self.0.as_str().contains(['*', '?', '['])
+            && suffix.is_none_or(|suffix| !UNIT_TYPES.contains(&suffix));
         let service =
             path.file_stem().filter(|_| is_bare && path.extension() == Some("service".as_ref()));
         path.file_name().into_iter().chain(service).any(|name| matches_name(&self.0, name))
+    }
+
+    /// Whether the unit file of this name, which may be a template's, gives a unit that matches.
+    pub(crate) fn could_be(&self, file: &str) -> bool {
+        let template = self.0.as_str().split_once('@').map(|(name, _)| format!("{name}@.service"));
+        self.matches(Path::new(file)) || template.is_some_and(|template| template == file)
     }
 }
 

@@ -1,9 +1,11 @@
 //! The configuration: its shape, and how flags override it.
 
+pub mod containers;
 mod file;
 pub mod host;
 pub mod kubernetes;
 pub mod metrics;
+pub mod notify;
 mod origin;
 pub mod recorder;
 pub mod watch;
@@ -38,6 +40,8 @@ pub struct Config {
     pub scope: Option<PathBuf>,
     /// Whether the agent may give cgroups the `cpu`, `cpuset` and `io` controllers.
     pub enable_controllers: bool,
+    /// Whether ordinary users may start jobs, and see their own.
+    pub allow_users: bool,
     pub memory: settings::Memory,
     pub cpu: cpu::Settings,
     pub disk: disk::Settings,
@@ -50,10 +54,12 @@ pub struct Config {
     pub taints: taints::Settings,
     pub node: NodeSettings,
     pub host: host::Settings,
+    pub containers: containers::Settings,
     pub kubernetes: kubernetes::Settings,
     pub yarn: yarn::Settings,
     pub probes: ProbeSettings,
     pub metrics: metrics::Settings,
+    pub notify: notify::Settings,
     pub recorder: recorder::Settings,
 }
 
@@ -67,6 +73,7 @@ impl Default for Config {
             scope: None,
             memory: settings::Memory::default(),
             enable_controllers: true,
+            allow_users: true,
             cpu: Default::default(),
             disk: Default::default(),
             cache: Default::default(),
@@ -78,10 +85,12 @@ impl Default for Config {
             taints: Default::default(),
             node: Default::default(),
             host: host::Settings::default(),
+            containers: Default::default(),
             kubernetes: Default::default(),
             yarn: Default::default(),
             probes: ProbeSettings::default(),
             metrics: Default::default(),
+            notify: Default::default(),
             recorder: Default::default(),
         }
     }
@@ -167,7 +176,10 @@ impl Config {
             capacity: _,
             taints: _,
             node: _,
+            allow_users: _,
             host: _,
+            containers: _,
+            notify: _,
             metrics: _,
             recorder: _,
         } = self;
@@ -197,6 +209,7 @@ impl Config {
             .conflict()
             .map(within("taints"))
             .or(capacity)
+            .or(self.containers.conflict().map(within("containers")))
             .or(kubernetes)
             .or(yarn)
             .or(relative)

@@ -3,15 +3,18 @@
 //! The survey walks down through slices, and through any cgroup on a selector's path. Each cgroup
 //! at which the walk stops is one workload.
 
+mod installed;
 mod mistakes;
 mod rules;
 
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use levee_policies::decision::Eviction;
 use levee_policies::snapshot::OfflinePolicy;
 
+use self::installed::InstalledUnits;
 use self::rules::MAX_BRANCH_DEPTH;
 use super::vital::{vital_cgroups, vital_within};
 use super::walk::CgroupWalk;
@@ -63,11 +66,13 @@ fn examine(config: &Config, root: &Arc<Cgroup>) -> Vec<Finding> {
 pub struct Host {
     rules: Arc<Rules>,
     cgroups: CgroupWalk,
+    installed: InstalledUnits,
 }
 
 impl Host {
     pub fn new(settings: &Settings) -> Self {
-        Self { rules: Arc::new(Rules::new(settings)), cgroups: CgroupWalk::default() }
+        let (cgroups, installed) = Default::default();
+        Self { rules: Arc::new(Rules::new(settings)), cgroups, installed }
     }
 
     /// Surveys the host like [`Platform::survey`]. `vital` lists the cgroups that must stay online,
@@ -80,7 +85,9 @@ impl Host {
     ) -> Survey {
         let mut walk = Walk {
             rules: &self.rules,
-            claimed,
+            claimed: claimed.iter().map(PathBuf::as_path).collect(),
+            above_claimed: claimed.iter().flat_map(|path| path.ancestors()).collect(),
+            installed: &mut self.installed,
             vital,
             cgroups: &mut self.cgroups,
             matched: vec![false; self.rules.declared().len()],
@@ -104,11 +111,18 @@ impl Platform for Host {
     fn evicted(&mut self, member: &Member, eviction: &Eviction) -> std::io::Result<()> {
         member.ask_to_leave(eviction)
     }
+
+    fn reports_every_change(&self) -> bool {
+        true
+    }
 }
 
 struct Walk<'a> {
     rules: &'a Arc<Rules>,
-    claimed: &'a [PathBuf],
+    /// Other platforms' cgroups, and those together with all that are above them.
+    claimed: HashSet<&'a Path>,
+    above_claimed: HashSet<&'a Path>,
+    installed: &'a mut InstalledUnits,
     vital: &'a [(PathBuf, &'a str)],
     cgroups: &'a mut CgroupWalk,
     /// Whether each declared target has matched a cgroup.
@@ -121,13 +135,13 @@ impl Walk<'_> {
     fn branch(&mut self, branch: Arc<Cgroup>) {
         for child in self.cgroups.children(&branch, usize::MAX) {
             let path = child.path();
-            if self.claimed.iter().any(|it| it == path) {
+            if self.claimed.contains(path) {
                 continue;
             }
             let is_root = self.declares(|target| target.is_root(path));
             let is_workload = !is_root && self.declares(|target| target.names(path));
             let leads_on = is_slice_path(path)
-                || self.claimed.iter().any(|it| it.starts_with(path))
+                || self.above_claimed.contains(path)
                 || self.rules.declared().iter().any(|target| target.could_name_below(path))
                 || self
                     .rules
@@ -193,7 +207,7 @@ impl Walk<'_> {
 
     fn may_be_offline(&mut self, cgroup: &Cgroup) -> bool {
         let system = (cgroup.path() == Path::new(SYSTEM_SLICE)).then_some("the system's services");
-        let claimed = self.claimed.iter().any(|it| it.starts_with(cgroup.path()));
+        let claimed = self.above_claimed.contains(cgroup.path());
         let claimed = claimed.then_some("another platform's workloads");
         let Some(who) = vital_within(self.vital, cgroup).or(system).or(claimed) else {
             return true;
@@ -223,7 +237,7 @@ impl Walk<'_> {
                 .partition(|member| member.workload.offline.is_none());
             let named = self.survey.named_services.get_or_insert_default();
             named.extend(online.iter().map(|member| member.workload.id));
-            if online.is_empty() {
+            if online.is_empty() && !self.claimed.iter().any(|path| target.includes(path)) {
                 let why = if offline.is_empty() {
                     "nothing at present"
                 } else {
@@ -239,7 +253,7 @@ impl Walk<'_> {
     fn finish(mut self) -> Survey {
         self.name_services();
         for (target, matched) in self.rules.declared().iter().zip(&self.matched) {
-            if !matched && !self.rules.is_default() {
+            if !matched && !self.rules.is_default() && !self.installed.has(target) {
                 let hint = mistakes::near_miss(target, &self.survey).unwrap_or_default();
                 let warning = format!("the selector for {target} matches nothing at present{hint}");
                 self.survey.warnings.push(warning);

@@ -76,6 +76,16 @@ impl Rules {
             || path.parent().is_some_and(|parent| self.roots_from(parent).any(is_root))
     }
 
+    /// Whether a selector makes the cgroup at `path` an offline workload or an offline root.
+    pub(crate) fn is_declared(&self, path: &Path) -> bool {
+        self.declared.iter().any(|target| target.names(path) || target.is_root(path))
+    }
+
+    /// Whether `[[host.online]]` names the cgroup at `path`, or one above it.
+    pub(crate) fn names_service(&self, path: &Path) -> bool {
+        self.services.iter().any(|target| target.includes(path))
+    }
+
     /// Returns the policy of the offline workload at `path`. It comes from the first entry that
     /// names the workload, or else from the first that names the nearest root above it.
     pub fn describe(&self, path: &Path) -> Arc<OfflinePolicy> {

@@ -8,27 +8,21 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
-use http_body_util::{BodyExt, Full, Limited};
+use http_body_util::{BodyExt, Limited};
 use hyper::header::{
     ACCEPT, AUTHORIZATION, CONTENT_TYPE, COOKIE, HeaderName, LOCATION, SET_COOKIE, WWW_AUTHENTICATE,
 };
 use hyper::{Method, Request, Response, StatusCode, Uri};
-use hyper_rustls::{ConfigBuilderExt, HttpsConnector, HttpsConnectorBuilder};
-use hyper_util::client::legacy::Client;
-use hyper_util::client::legacy::connect::HttpConnector;
-use hyper_util::rt::TokioExecutor;
-use rustls::pki_types::CertificateDer;
-use rustls::pki_types::pem::PemObject;
-use rustls::{ClientConfig, RootCertStore};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tokio::sync::{Semaphore, watch};
 
 use crate::model::config::yarn::{Endpoint, Settings};
 use crate::sys::gssapi;
+use crate::sys::https::{self, Authorities};
 
 const DEADLINE: Duration = Duration::from_secs(10);
 const MAX_REPLY_BYTES: usize = 4 << 20;
@@ -84,7 +78,7 @@ impl Call {
 
 pub struct Http {
     pub access: Access,
-    client: Client<HttpsConnector<HttpConnector>, Full<Bytes>>,
+    client: https::Client,
     /// The authentication cookie that each server gave in return for a Kerberos token.
     cookies: watch::Sender<HashMap<Endpoint, String>>,
     /// Allows one token request at a time, so that a KDC that hangs blocks only one thread.
@@ -93,32 +87,13 @@ pub struct Http {
 
 impl Http {
     pub fn new(access: Access) -> Result<Self> {
-        #[expect(
-            deprecated,
-            reason = "the Kubernetes client brings ring, and one provider will do"
-        )]
-        let provider = rustls::crypto::ring::default_provider();
-        let tls = ClientConfig::builder_with_provider(provider.into())
-            .with_safe_default_protocol_versions()?;
         let uses_tls =
             access.resource_managers.iter().chain([&access.node_manager]).any(Endpoint::is_tls);
-        let mut roots = RootCertStore::empty();
-        let tls = match &access.ca_file {
-            None if uses_tls => tls.with_native_roots().context("set yarn.ca_file")?,
-            None => tls.with_root_certificates(roots),
-            Some(file) => {
-                let unreadable = || format!("cannot read the certificates in {}", file.display());
-                for certificate in CertificateDer::pem_file_iter(file).with_context(unreadable)? {
-                    roots.add(certificate.with_context(unreadable)?).with_context(unreadable)?;
-                }
-                ensure!(!roots.is_empty(), "{} holds no certificate in PEM", file.display());
-                tls.with_root_certificates(roots)
-            }
+        let client = match &access.ca_file {
+            Some(file) => https::client(Authorities::File(file))?,
+            None if uses_tls => https::client(Authorities::System).context("set yarn.ca_file")?,
+            None => https::client(Authorities::None)?,
         };
-        let connector = HttpsConnectorBuilder::new().with_tls_config(tls.with_no_client_auth());
-        // Thousands of nodes must not each keep a connection to the ResourceManager.
-        let client = (Client::builder(TokioExecutor::new()).pool_max_idle_per_host(0))
-            .build(connector.https_or_http().enable_http1().build());
         Ok(Self { access, client, cookies: Default::default(), kerberos: Semaphore::new(1).into() })
     }
 

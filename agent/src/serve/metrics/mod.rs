@@ -73,7 +73,7 @@ fn agent(page: &mut Page<'_>, status: &Status) -> fmt::Result {
     });
     page.family(Gauge, "probe_up", "1 if the probe runs, 0 if files stand in for it.", probes)?;
     let lost = status.totals.lost.iter().map(|(kind, count)| (vec![("kind", kind.clone())], whole(*count)));
-    page.family(Counter, "lost", "Alarms, counts, holds, events, records and recordings that were dropped, and charges too deep to place.", lost)
+    page.family(Counter, "lost", "Alarms, counts, holds, events, records, recordings and notices that were dropped, and charges too deep to place.", lost)
 }
 
 #[rustfmt::skip]

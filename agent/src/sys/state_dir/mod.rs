@@ -3,8 +3,9 @@
 mod files;
 mod lines;
 
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, File, Permissions, TryLockError};
 use std::io::{self, Write};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -84,10 +85,22 @@ impl StateDir {
 
     /// Locks the directory until the result is dropped, or says who holds it.
     pub fn try_lock(&self) -> Result<Lock> {
-        create_private_dir(&self.runtime).and_then(|()| try_lock(&self.lock())).with_context(|| {
+        self.create_runtime().and_then(|()| try_lock(&self.lock())).with_context(|| {
             let dir = self.runtime.display();
             format!("cannot use {dir}: run as root, or name a writable directory with --state-dir")
         })
+    }
+
+    /// Users must be able to reach their socket, though not to list the directory or read a file in
+    /// it. A directory that the operator made keeps its mode.
+    fn create_runtime(&self) -> io::Result<()> {
+        let is_ours = !self.is_chosen() || !self.runtime.exists();
+        create_private_dir(&self.runtime)?;
+        if is_ours {
+            fs::set_permissions(&self.runtime, Permissions::from_mode(0o711))
+        } else {
+            Ok(())
+        }
     }
 }
 
