@@ -6,8 +6,10 @@ use std::os::unix::fs::FileExt;
 
 use levee_common::OFFLINE_OOM_SCORE;
 use nix::libc;
+use rustix::thread::CapabilitySet;
 
 use super::Cgroup;
+use crate::sys::privileges;
 
 /// The attribute that stores the original score of the first process that was changed. Only root may write
 /// a `trusted` attribute, so the owner of a delegated cgroup cannot make Levee lower a score.
@@ -60,6 +62,13 @@ impl Cgroup {
             Some(libc::ENOENT) => io::Error::other("/proc hides its processes"),
             _ => error,
         };
-        self.for_each_process(|_| true, |pid| open(pid).map_err(hidden), act).map(drop)
+        let change_all = || self.for_each_process(|_| true, |pid| open(pid).map_err(hidden), act);
+        // A score that is written with `CAP_SYS_RESOURCE` becomes the least that the process may
+        // set. A rootless container's runtime sets a score of its own, and gives up if it cannot.
+        match self.owner()? {
+            0 => change_all(),
+            _ => privileges::without(CapabilitySet::SYS_RESOURCE, change_all)?,
+        }
+        .map(drop)
     }
 }

@@ -1,8 +1,8 @@
 //! Checking the process's privileges, and protecting it from the memory shortages that it handles.
 
 use std::ffi::OsStr;
-use std::fs;
 use std::os::unix::fs::MetadataExt;
+use std::{fs, io};
 
 use anyhow::{Result, ensure};
 use nix::libc::{MCL_CURRENT, MCL_FUTURE, MCL_ONFAULT};
@@ -10,6 +10,7 @@ use nix::sys::mman::{MlockAllFlags, mlockall, munlockall};
 use nix::sys::prctl::set_thp_disable;
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit, setrlimit};
 use procfs::process::{MMPermissions, MMapPath, Process};
+use rustix::thread::{CapabilitySet, CapabilitySets, capabilities, set_capabilities};
 
 use crate::sys;
 
@@ -25,6 +26,15 @@ const HOST_PID_NAMESPACE: u64 = 0xEFFF_FFFC;
 
 pub fn has_capability(number: u32) -> bool {
     Process::myself().and_then(|me| me.status()).is_ok_and(|it| it.capeff >> number & 1 != 0)
+}
+
+/// Runs `task` while the calling thread lacks a capability.
+pub(crate) fn without<T>(capability: CapabilitySet, task: impl FnOnce() -> T) -> io::Result<T> {
+    let usual = capabilities(None)?;
+    set_capabilities(None, CapabilitySets { effective: usual.effective - capability, ..usual })?;
+    let result = task();
+    set_capabilities(None, usual)?;
+    Ok(result)
 }
 
 pub fn require_for_enforcing() -> Result<()> {
