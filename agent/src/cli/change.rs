@@ -36,7 +36,7 @@ pub struct TaintArguments {
 pub struct ResetArguments {
     #[command(flatten)]
     location: Location,
-    /// Also clear the taints, the capacity that is offered to the scheduler, and jobs' remembered sizes
+    /// Also clear the taints, the capacity that is offered to the scheduler, the forecast's history, and jobs' remembered sizes
     #[arg(long)]
     all: bool,
     /// Do nothing if an enforcing agent is running. This is for service managers, whose own agent

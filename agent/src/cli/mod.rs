@@ -7,6 +7,7 @@ mod check;
 mod doctor;
 mod exec;
 mod explain;
+mod forecast;
 mod notice;
 mod replay;
 mod report;
@@ -64,6 +65,8 @@ enum Command {
     Explain(explain::Arguments),
     /// Run a recorded incident through a configuration, and show which decisions would differ
     Replay(replay::Arguments),
+    /// Show what each capacity model would have offered, given a CSV file of a host's past use
+    Forecast(forecast::Arguments),
     /// Run a command as offline (batch) work. Exits with 75, and runs nothing, if the node is tainted
     /// or has no room for --memory
     Exec(exec::Arguments),
@@ -146,6 +149,7 @@ fn dispatch(cli: Cli) -> Result<ExitCode> {
         Command::Top(arguments) => top::run(arguments, out),
         Command::Explain(arguments) => explain::run(arguments, out),
         Command::Replay(arguments) => replay::run(arguments, out),
+        Command::Forecast(arguments) => forecast::run(arguments, out),
         Command::Taint(arguments) => change::taint(arguments, out),
         Command::Pause(location) => change::pause(location, true, out),
         Command::Resume(location) => change::pause(location, false, out),

@@ -8,7 +8,9 @@ use anyhow::Result;
 use clap::Args;
 use comfy_table::{Table, presets};
 use levee_policies::admission::{Summary, WaitingJob};
+use levee_policies::capacity::{Model, Outlook};
 use levee_policies::snapshot::{OfflinePolicy, Sample, Snapshot, Workload};
+use levee_policies::units::{Bytes, Millicores};
 
 use super::Location;
 use crate::model::command::Command;
@@ -76,6 +78,12 @@ fn write(status: Status, all: bool, out: &mut impl Write) -> io::Result<()> {
             it.grounds(),
             it.model
         )?;
+    }
+    if let Some(Outlook { cpu: Some(cpu), memory: Some(memory), .. }) = status.outlook {
+        let (cores, bytes) = (Millicores::of_cores(cpu.peak), Bytes(memory.peak as u64));
+        writeln!(out, "Ahead:   online work is expected to stay within {cores} and {bytes}")?;
+    } else if status.capacity.as_ref().is_some_and(|it| it.model == Model::Forecast) {
+        writeln!(out, "Ahead:   the forecast is still learning, so capacity goes by recent use")?;
     }
     for volume in &status.scratch {
         let inodes = status.scratch_inodes.iter().find(|it| it.device == volume.device);

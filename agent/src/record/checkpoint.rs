@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use levee_policies::admission::JobSizes;
-use levee_policies::capacity::Resources;
+use levee_policies::capacity::{Resources, UsageHistory};
 use levee_policies::engine::StoredTaints;
 use levee_policies::taints::{Cause, Taint, TaintChange, TaintDecision};
 use serde::{Deserialize, Serialize};
@@ -33,6 +33,9 @@ pub struct Checkpoint {
     /// How much memory the jobs that went through admission have needed.
     #[serde(default)]
     pub job_sizes: JobSizes,
+    /// What the forecast model has learned.
+    #[serde(default)]
+    pub usage_history: UsageHistory,
 }
 
 impl Checkpoint {
@@ -89,7 +92,8 @@ impl Checkpoint {
         match command {
             Command::Status | Command::Reset { all: false } => Vec::new(),
             Command::Reset { all: true } => {
-                (self.capacity, self.allowance, self.job_sizes) = Default::default();
+                (self.capacity, self.allowance, self.job_sizes, self.usage_history) =
+                    Default::default();
                 let clear = |taint| self.clear(taint, "an operator ran `levee reset --all`");
                 Taint::ALL.into_iter().filter_map(clear).collect()
             }

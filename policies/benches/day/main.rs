@@ -3,6 +3,8 @@
 //!
 //! The scheduler starts a job whenever its request fits the offer. Offline work gets only the CPU
 //! that online work leaves. A victim's memory is back within the same second.
+//!
+//! Given the path of a trace, it simulates up to two weeks in which online use follows that trace.
 
 mod world;
 
@@ -10,6 +12,8 @@ use std::process::ExitCode;
 use std::sync::Arc;
 
 use fastrand::Rng;
+use jiff::Timestamp;
+use levee_policies::capacity::trace::{self, Series};
 use levee_policies::capacity::{self, Alarm, Model, Resources, Use};
 use levee_policies::eviction::ledger;
 use levee_policies::memory::{self, Brake, drop_off};
@@ -17,7 +21,7 @@ use levee_policies::settings::{Memory, Protect};
 use levee_policies::snapshot::{Candidate, Pool, Usage, Workload};
 use levee_policies::units::{Amount, Bytes, CgroupId, Millicores, Moment, Name, Percent};
 
-use self::world::{CONFIGURED, CORES, DAY, GIB, Job, Online, Size};
+use self::world::{CONFIGURED, CORES, GIB, Job, Online, Size};
 
 const SEEDS: u64 = 5;
 const GIBIBYTE: f64 = (1 << 30) as f64;
@@ -75,7 +79,7 @@ impl MemoryGuard {
             cpu_alarm: None,
             memory_alarm: outlook.drop_off.map(Alarm::from),
             tainted: false,
-            time: jiff::Timestamp::UNIX_EPOCH,
+            time: Timestamp::UNIX_EPOCH + now.since(Moment(0)),
         };
         let offer = capacity::step(&mut self.capacity, &self.settings, &input, now);
         let offer = offer.map(|it| it.offered).unwrap_or_default();
@@ -102,20 +106,44 @@ fn candidate(job: &Job) -> Candidate {
 
 struct Day {
     cpu_percent: f64,
+    memory_percent: f64,
+    /// The share of the time for which jobs wanted more CPU than online work left.
+    crowded_percent: f64,
     started: u64,
     evicted: usize,
     least_headroom_gib: f64,
 }
 
-fn simulate(seed: u64, mut guard: Option<MemoryGuard>) -> Day {
+impl Day {
+    fn new() -> Self {
+        let (cpu_percent, memory_percent, crowded_percent, started, evicted) = Default::default();
+        Self {
+            cpu_percent,
+            memory_percent,
+            crowded_percent,
+            started,
+            evicted,
+            least_headroom_gib: GIB,
+        }
+    }
+}
+
+/// Simulates the whole day, or the trace, of which the first three days are not counted.
+fn simulate(seed: u64, trace: Option<&Series>, mut guard: Option<MemoryGuard>) -> Day {
     let mut rng = Rng::with_seed(seed);
-    let (online, mut jobs) = (Online::new(&mut rng), Vec::<Job>::new());
-    let mut next = Job::new(0, &mut rng);
-    let mut day = Day { cpu_percent: 0.0, started: 0, evicted: 0, least_headroom_gib: GIB };
-    for second in 0..DAY {
+    let online = trace.map_or_else(|| Online::new(&mut rng), Online::following);
+    let (mut jobs, mut next, mut last_id) = (Vec::<Job>::new(), Job::new(0, &mut rng), 0);
+    let (mut day, counted) = (Day::new(), online.counted_seconds());
+    for second in 0..counted.end {
+        if second == counted.start {
+            day = Day::new();
+        }
         let (online, wanted) = (online.at(second), Size::sum(jobs.iter().map(Job::wants)));
         let offline = Size { cores: wanted.cores.min(CORES - online.cores), ..wanted };
-        day.cpu_percent += (online.cores + offline.cores) / CORES * 100.0 / f64::from(DAY);
+        let percent = 100.0 / counted.len() as f64;
+        day.cpu_percent += (online.cores + offline.cores) / CORES * percent;
+        day.memory_percent += (online.gib + offline.gib) / GIB * percent;
+        day.crowded_percent += if offline.cores < wanted.cores { percent } else { 0.0 };
 
         let (running, now) = (jobs.len(), Moment(u64::from(second) * 1_000_000_000));
         let offer =
@@ -128,14 +156,55 @@ fn simulate(seed: u64, mut guard: Option<MemoryGuard>) -> Day {
         jobs.retain(|job| job.work_left > 0.0);
         let asked = Size::sum(jobs.iter().chain([&next]).map(|job| job.asks));
         if asked.cores <= offer.cores && asked.gib <= offer.gib {
-            day.started += 1;
-            jobs.push(std::mem::replace(&mut next, Job::new(day.started, &mut rng)));
+            (day.started, last_id) = (day.started + 1, last_id + 1);
+            jobs.push(std::mem::replace(&mut next, Job::new(last_id, &mut rng)));
         }
     }
     day
 }
 
 fn main() -> ExitCode {
+    // Cargo passes `--bench`.
+    let Some(file) = std::env::args().skip(1).find(|argument| argument != "--bench") else {
+        return one_day();
+    };
+    let text = std::fs::read_to_string(&file).map_err(|error| error.to_string());
+    match text
+        .and_then(|text| trace::read(&text, &Default::default()))
+        .and_then(|it| follow(&it.series[0]))
+    {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(why) => {
+            eprintln!("{file}: {why}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn follow(trace: &Series) -> Result<(), String> {
+    if Online::following(trace).counted_seconds().is_empty() {
+        return Err("it must cover more than 3 days".into());
+    }
+    println!("SIMULATION: {} on {CORES} cores and {GIB} GiB\n", trace.name);
+    println!("| Model | Mean CPU | Mean memory | CPU crowded | Jobs | Evicted | Least headroom |");
+    println!("|---|---|---|---|---|---|---|");
+    for model in Model::ALL {
+        let Day {
+            cpu_percent,
+            memory_percent,
+            crowded_percent,
+            started,
+            evicted,
+            least_headroom_gib,
+        } = simulate(1, Some(trace), Some(MemoryGuard::new(model)));
+        println!(
+            "| {model} | {cpu_percent:.1}% | {memory_percent:.1}% | {crowded_percent:.2}% | {started} | {evicted} | {least_headroom_gib:.1} GiB |"
+        );
+    }
+    Ok(())
+}
+
+fn one_day() -> ExitCode {
     println!("SIMULATION: one day on {CORES} cores and {GIB} GiB\n");
     println!(
         "| Model | Seed | Mean CPU | Without overcommit | Gain | Jobs | Evicted | Least headroom |"
@@ -146,7 +215,8 @@ fn main() -> ExitCode {
         .into_iter()
         .flat_map(|it| (1..=SEEDS).map(move |seed| (it, seed)))
     {
-        let (plain, day) = (simulate(seed, None), simulate(seed, Some(MemoryGuard::new(model))));
+        let (plain, day) =
+            (simulate(seed, None, None), simulate(seed, None, Some(MemoryGuard::new(model))));
         let gain = day.cpu_percent - plain.cpu_percent;
         let evicted = Percent::ratio(day.evicted as f64, day.started as f64).0;
         println!(

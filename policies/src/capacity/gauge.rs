@@ -4,8 +4,9 @@ use std::collections::VecDeque;
 
 use serde::{Deserialize, Serialize};
 
+use super::forecast::{Expected, Forecast, Measured};
 use super::settings::{Model, Settings};
-use super::{Alarm, Use, Verdict};
+use super::{Alarm, Input, Use, Verdict};
 use crate::units::{Moment, Percent};
 
 /// Under the reclaimed model, high use alone does not take capacity below this share of the
@@ -48,6 +49,11 @@ pub struct Gauge {
     /// The time that has been measured since the start.
     #[serde(default)]
     age_seconds: f64,
+    #[serde(default)]
+    pub forecast: Forecast,
+    /// The latest forecast, which is `None` under other models and until enough is known.
+    #[serde(default)]
+    pub expected: Option<Expected>,
 }
 
 impl Gauge {
@@ -56,14 +62,15 @@ impl Gauge {
     }
 
     /// Adds a measurement, and returns the capacity that has been earned. `used` is the mean use
-    /// over the last `seconds`.
+    /// over the last `input.seconds`.
     pub fn step(
         &mut self,
         (settings, limits): (&Settings, &Limits),
-        (used, seconds): (Use, f64),
+        (used, input): (Use, &Input<'_>),
         alarm: Option<Alarm>,
         now: Moment,
     ) -> f64 {
+        let seconds = input.seconds;
         self.sum = self.sum.zip(used, |sum, used| sum + used * seconds);
         self.seconds += seconds;
         self.age_seconds += seconds;
@@ -72,6 +79,9 @@ impl Gauge {
         if is_due || self.verdict.is_none() || self.alarm > self.answered {
             let sum = std::mem::take(&mut self.sum);
             self.used = sum.zip(sum, |sum, _| sum / self.seconds);
+            let measured =
+                Measured { online: self.used.online(), seconds: self.seconds, time: input.time };
+            self.update_forecast(is_due.then_some(measured), settings, limits);
             (self.seconds, self.answered) = (0.0, self.alarm.take());
             if is_due && self.is_warming_up(settings) {
                 self.online.clear();
@@ -84,14 +94,34 @@ impl Gauge {
         self.earned.unwrap_or_default()
     }
 
+    fn update_forecast(
+        &mut self,
+        measured: Option<Measured>,
+        settings: &Settings,
+        limits: &Limits,
+    ) {
+        if settings.model != Model::Forecast {
+            self.expected = None;
+        } else if let Some(measured) = measured {
+            self.forecast.observe(measured, limits.physical, settings.horizon.0);
+            let Use { offline, dedicated, .. } = self.used;
+            self.expected =
+                self.forecast.expected(limits.physical - dedicated - limits.reservation - offline);
+        }
+    }
+
     fn is_warming_up(&self, settings: &Settings) -> bool {
-        settings.model == Model::Reclaimed && self.age_seconds <= WARM_UP_SECONDS
+        settings.model != Model::Ratio && self.age_seconds <= WARM_UP_SECONDS
     }
 
     fn judge(&mut self, settings: &Settings, limits: &Limits, now: Moment) {
         let Use { node, offline, .. } = self.used;
         let verdict = if self.answered.is_some() {
             Verdict::DropOff
+        } else if self.expected.is_some() {
+            // A forecast already leaves room for online work, so a full node is no reason to offer less.
+            let has_more = self.earned.is_none_or(|it| it < self.estimate(settings, limits));
+            if has_more { Verdict::OverCommit } else { Verdict::Keep }
         } else if Percent::ratio(node, limits.physical) < limits.overcommit_below {
             Verdict::OverCommit
         } else if Percent::ratio(offline, node) > limits.drop_off_above {
@@ -103,7 +133,7 @@ impl Gauge {
 
         let (floor, top) = match settings.model {
             Model::Ratio => (limits.floor.unwrap_or(limits.configured), limits.ceiling),
-            Model::Reclaimed => {
+            Model::Reclaimed | Model::Forecast => {
                 let left = self.estimate(settings, limits).max(limits.floor.unwrap_or(0.0));
                 (limits.floor.unwrap_or(left * RECLAIMED_FLOOR), left.min(limits.ceiling))
             }
@@ -136,17 +166,20 @@ impl Gauge {
         // The last small step to a fixed bound is allowed, or the bound could never be reached.
         let to_bound = settings.model == Model::Ratio && (wanted == top || wanted == floor);
         let change = (wanted - current).abs();
-        if change > current * settings.dead_band.0 / 100.0 || (to_bound && change > 0.0) {
+        // A forecast's margin may be smaller than the dead band, so the offer follows it exactly.
+        let is_exact = to_bound || (self.expected.is_some() && wanted == top);
+        if change > current * settings.dead_band.0 / 100.0 || (is_exact && change > 0.0) {
             (self.earned, self.changed_at) = (Some(wanted), now);
         }
     }
 
-    /// Estimates how much of the resource online work has left unused.
+    /// Estimates how much of the resource online work leaves unused.
     fn estimate(&self, settings: &Settings, limits: &Limits) -> f64 {
         let mut uses: Vec<_> = self.online.iter().map(|(_, used)| *used).collect();
         uses.sort_by(f64::total_cmp);
         let rank = (uses.len() as f64 * settings.percentile.0 / 100.0).ceil() as usize;
-        let online = uses.get(rank.saturating_sub(1)).copied().unwrap_or(self.used.online());
+        let recent = uses.get(rank.saturating_sub(1)).copied().unwrap_or(self.used.online());
+        let online = self.expected.map_or(recent, |expected| expected.peak);
         (limits.physical - self.used.dedicated - online - limits.reservation).max(0.0)
     }
 }

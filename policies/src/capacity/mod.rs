@@ -5,21 +5,31 @@
 //! a DropOff, and lowers it. Anything else is a Keep. Plans and taints then cap what is offered,
 //! without touching what was earned, so it is back as soon as they end.
 
+pub mod backtest;
+mod forecast;
 mod gauge;
+mod outlook;
 mod plan;
+mod scheduler_size;
 mod settings;
+pub mod trace;
 
 use std::fmt::{self, Display};
+use std::sync::Arc;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use self::forecast::{Forecast, Learned};
 use self::gauge::{Gauge, Limits};
 use crate::memory::drop_off;
 use crate::settings::Mode;
 use crate::units::{Amount, Bytes, Millicores, Moment, Name, Percent, Quantity};
 
+pub use forecast::{Expected, SLOT_SECONDS};
+pub use outlook::{Chance, Outlook};
 pub use plan::Plan;
+pub use scheduler_size::with_cpu_as_memory;
 pub use settings::{Bounds, ByArchitecture, Model, Settings};
 
 /// The default CPU ceiling, as a multiple of the physical size. It and `MEMORY_CEILING` are
@@ -173,6 +183,15 @@ impl Capacity {
 pub struct State {
     cpu: Gauge,
     memory: Gauge,
+    #[serde(default)]
+    stranded_millicores: Millicores,
+}
+
+/// What the forecast model has learned of each resource, to be kept through a restart.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct UsageHistory {
+    cpu: Option<Arc<Learned>>,
+    memory: Option<Arc<Learned>>,
 }
 
 impl State {
@@ -180,7 +199,23 @@ impl State {
         Self {
             cpu: Gauge::restored(earned.cpu_millicores.value(), now),
             memory: Gauge::restored(earned.memory_bytes.value(), now),
+            ..Self::default()
         }
+    }
+
+    pub fn history(&self) -> UsageHistory {
+        let [cpu, memory] = [&self.cpu, &self.memory].map(|gauge| gauge.forecast.learned.clone());
+        UsageHistory { cpu, memory }
+    }
+
+    pub fn restore_history(&mut self, UsageHistory { cpu, memory }: UsageHistory) {
+        self.cpu.forecast = Forecast::restored(cpu);
+        self.memory.forecast = Forecast::restored(memory);
+    }
+
+    pub fn outlook(&self) -> Outlook {
+        let (cpu, memory) = (self.cpu.expected, self.memory.expected);
+        Outlook { cpu, memory, stranded_millicores: self.stranded_millicores }
     }
 }
 
@@ -192,12 +227,16 @@ pub fn step(
     now: Moment,
 ) -> Option<Capacity> {
     if settings.mode == Mode::Off {
+        let history = state.history();
         *state = State::default();
+        state.restore_history(history);
         return None;
     }
     let plans: Vec<_> = settings.plan.iter().filter(|it| it.is_in_force(input.time)).collect();
     let Resources { cpu_millicores: cores, memory_bytes: size } = input.physical;
-    let cpu_defaults = (CPU_CEILING, cores.value() * CPU_RESERVATION);
+    // The forecast has a margin of its own for bursts.
+    let margin = if state.cpu.expected.is_some() { 0.0 } else { CPU_RESERVATION };
+    let cpu_defaults = (CPU_CEILING, cores.value() * margin);
     let mut cpu =
         limits(settings, &settings.cpu, cores, cpu_defaults, plans.iter().map(|it| it.cpu));
     cpu.overcommit_below = settings.cpu_threshold(input.architecture);
@@ -209,12 +248,13 @@ pub fn step(
     let step = |gauge: &mut Gauge, limits: Limits, used, alarm| {
         let planned = limits.cap;
         let limits = Limits { cap: if input.tainted { 0.0 } else { planned }, ..limits };
-        let earned = gauge.step((settings, &limits), (used, input.seconds), alarm, now);
+        let earned = gauge.step((settings, &limits), (used, input), alarm, now);
         (earned, earned.min(planned))
     };
     let cpu = step(&mut state.cpu, cpu, input.cpu, input.cpu_alarm);
     let memory = step(&mut state.memory, memory, input.memory, input.memory_alarm);
     let planned = Resources::of(cpu.1, memory.1);
+    state.stranded_millicores = outlook::stranded_cpu(input, state.cpu.used, state.memory.used);
     Some(Capacity {
         model: settings.model,
         physical: input.physical,

@@ -9,6 +9,8 @@ use super::plan::Plan;
 use crate::settings::{Conflict, Mode, one_of, parsed, parsed_some};
 use crate::units::{Amount, Bytes, Factor, Millicores, Percent, Quantity, Span};
 
+const LONGEST_HORIZON: Span = Span::secs(12 * 3600);
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Model {
@@ -16,6 +18,12 @@ pub enum Model {
     Ratio,
     /// Capacity is what online work has lately left unused.
     Reclaimed,
+    /// Capacity is what online work is expected to leave unused for as long as a job runs.
+    Forecast,
+}
+
+impl Model {
+    pub const ALL: [Self; 3] = [Self::Ratio, Self::Reclaimed, Self::Forecast];
 }
 
 impl Display for Model {
@@ -28,7 +36,7 @@ impl FromStr for Model {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        one_of([Self::Ratio, Self::Reclaimed], Self::to_string, text)
+        one_of(Self::ALL, Self::to_string, text)
     }
 }
 
@@ -55,6 +63,9 @@ pub struct Settings {
     pub percentile: Percent,
     #[serde(deserialize_with = "parsed")]
     pub window: Span,
+    /// How far ahead the forecast model looks.
+    #[serde(deserialize_with = "parsed")]
+    pub horizon: Span,
     pub cpu: Bounds<Millicores>,
     pub memory: Bounds<Bytes>,
     /// Overrides of `cpu.overcommit_below` for each architecture.
@@ -73,6 +84,7 @@ impl Default for Settings {
             dead_band: Percent(2.0),
             percentile: Percent(95.0),
             window: Span::secs(600),
+            horizon: Span::secs(1800),
             cpu: Bounds::default(),
             memory: Bounds::default(),
             cpu_by_arch: ByArchitecture::default(),
@@ -83,6 +95,9 @@ impl Default for Settings {
 
 impl Settings {
     pub fn conflict(&self) -> Option<Conflict> {
+        if self.horizon.0 > LONGEST_HORIZON.0 {
+            return Some(("horizon", format!("it may be at most {LONGEST_HORIZON}")));
+        }
         let key = if self.change_ratio == Self::default().change_ratio {
             "dead_band"
         } else {
@@ -131,7 +146,7 @@ pub struct Bounds<T> {
     /// The highest capacity, as a multiple of the physical size.
     #[serde(deserialize_with = "parsed_some")]
     pub ceiling: Option<Factor>,
-    /// The amount that the reclaimed model keeps back and never offers.
+    /// The amount that the reclaimed and forecast models keep back and never offer.
     #[serde(deserialize_with = "parsed_some")]
     pub reservation: Option<Amount<T>>,
 }

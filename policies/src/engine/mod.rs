@@ -18,7 +18,7 @@ use serde::{Deserialize, Serialize};
 
 use self::drain::Drain;
 use self::offer::{Offer, OfferInput};
-use crate::capacity::{Capacity, Resources};
+use crate::capacity::{self, Capacity, Resources, UsageHistory};
 use crate::contention::network::LinkUse;
 use crate::contention::{ContentionInput, TickDecisions, TickRules};
 use crate::decision::Eviction;
@@ -224,6 +224,16 @@ impl Engine {
     /// rule is off.
     pub fn capacity(&self) -> Option<&Capacity> {
         self.node.offer.capacity.as_ref()
+    }
+
+    /// The capacity rule's own state, for its outlook and its history.
+    pub fn capacity_state(&self) -> &capacity::State {
+        &self.node.offer.state
+    }
+
+    pub fn with_usage_history(mut self, history: UsageHistory) -> Self {
+        self.node.offer.state.restore_history(history);
+        self
     }
 
     /// The capacity that a restart should begin from.

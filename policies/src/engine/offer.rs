@@ -21,7 +21,7 @@ pub struct OfferChange {
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(super) struct Offer {
-    state: capacity::State,
+    pub state: capacity::State,
     /// The latest capacity, or `None` until it has been worked out and while the rule is off.
     pub capacity: Option<Capacity>,
     /// The capacity that a restart should begin from. `None` unless the rule enforces.

@@ -13,6 +13,18 @@ const DISTRUST: Duration = Duration::from_secs(60);
 /// How long shared memory may take to return. The kernel unmounts a private tmpfs, and frees an IPC
 /// namespace, a little after its last process has exited.
 pub const LINGERING: Duration = Duration::from_secs(1);
+/// The same for a victim whose platform has to tear it down, as the kubelet unmounts a pod's volumes.
+const LINGERING_ON_A_PLATFORM: Duration = Duration::from_secs(30);
+
+/// Returns how long a victim's shared memory is still counted on after its processes have exited.
+/// Levee waits for a platform only while half of the reserve is left.
+pub fn lingering(has_platform: bool, available: Bytes, reserve: Bytes) -> Duration {
+    if has_platform && available >= reserve.times(0.5) {
+        LINGERING_ON_A_PLATFORM
+    } else {
+        LINGERING
+    }
+}
 
 /// What a look at a workload's open files, mappings and mounts has found.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]

@@ -301,3 +301,20 @@ fn on_busy_cpus_one_job_runs_and_the_others_start_in_order_as_the_load_falls() {
     node.runnable = Some(4);
     assert!(!node.admits(3, 10));
 }
+
+#[test]
+fn an_ordinary_user_can_neither_jump_the_queue_nor_fill_it_nor_keep_its_room() {
+    let mut node = Node::default().started();
+    let of_user = |pid, size| Request { user: Some(1000), since: at(0.0), ..job(pid, Some(size)) };
+    assert_eq!(node.answer(of_user(1, 900)), Answer::Start);
+    node.jobs.insert(1, 10);
+    let roots = || Request { since: at(1.0), ..job(2, Some(500)) };
+    assert!(matches!(node.answer(roots()), Answer::Wait { ahead: 0, .. }));
+
+    assert!(matches!(node.answer(of_user(3, 500)), Answer::Wait { ahead: 1, .. }));
+    assert!((4..2000).all(|pid| node.answer(of_user(pid, 500)) != Answer::Start));
+    assert_eq!(node.queue.summary(node.memory(), at(node.seconds)).waiting.len(), 65);
+
+    (0..61).for_each(|_| node.tick());
+    assert_eq!(node.answer(roots()), Answer::Start);
+}

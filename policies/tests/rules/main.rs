@@ -11,6 +11,8 @@ mod disk;
 mod drop_off;
 mod engine;
 mod fixtures;
+#[cfg(test)]
+mod forecast;
 mod growth;
 mod holds;
 mod idle;
@@ -31,6 +33,8 @@ mod silence;
 mod spare_cache;
 mod stall;
 mod taints;
+#[cfg(test)]
+mod trace;
 mod units;
 mod victims;
 mod world;

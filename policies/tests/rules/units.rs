@@ -109,3 +109,22 @@ proptest! {
         prop_assert_eq!(Name::new(name.as_str()), name);
     }
 }
+
+#[test]
+fn a_date_is_read_in_any_spelling_that_has_only_one_meaning() {
+    let read = |text: &str| {
+        text.parse::<levee_policies::units::WrittenTime>().map(|it| it.start().to_string())
+    };
+    for text in [
+        "2027/06/12 19:00",
+        "12 Jun 2027 19:00",
+        "June 12, 2027 7:00 PM",
+        "2027-06-12T19:00:00",
+        "12-JUN-2027 19:00",
+    ] {
+        assert_eq!(read(text).as_deref(), Ok("2027-06-12T19:00:00"), "{text}");
+    }
+    assert_eq!(read("25/06/2027"), read("06/25/2027"));
+    assert!(read("12/06/2027 19:00").unwrap_err().contains("could mean 2027-06-12 or 2027-12-06"));
+    assert!(read("12/06/27").is_err() && read("2027-06-12 19:00+02:00").is_err());
+}

@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use levee_policies::admission;
-use levee_policies::capacity::{Capacity, Resources};
+use levee_policies::capacity::{Capacity, Outlook, Resources};
 use levee_policies::decision::Rule;
 use levee_policies::settings::Mode;
 use levee_policies::snapshot::{Inodes, Limit, Snapshot, Volume};
@@ -44,6 +44,9 @@ pub struct Status {
     #[serde(default)]
     pub admission: Option<admission::Summary>,
     pub capacity: Option<Capacity>,
+    /// The forecast and the stranded CPU, or `None` while there is no capacity.
+    #[serde(default)]
+    pub outlook: Option<Outlook>,
     pub gain: Option<Resources>,
     pub load_per_core: f64,
     pub scratch: Vec<Volume>,
@@ -90,6 +93,11 @@ impl Status {
         }
     }
 
+    /// The chance that offline work's memory will be reclaimed, as the value of an attribute.
+    pub(crate) fn reclaim_chance(&self) -> Option<String> {
+        Some(self.outlook?.reclaim_chance()?.to_string())
+    }
+
     /// The attributes and the taints, as a scheduler can match them.
     pub fn labels(&self) -> BTreeMap<String, String> {
         let texts = self.attributes.texts();
@@ -97,7 +105,8 @@ impl Status {
         let flags = (Taint::ALL.into_iter())
             .map(|taint| (format!("taint-{taint}"), self.taints.iter().any(|it| it.taint == taint)))
             .chain([("accepts-offline".into(), self.taints.is_empty())]);
-        let all = texts.chain(flags.map(|(key, is_set)| (key, is_set.to_string())));
+        let chance = self.reclaim_chance().map(|chance| ("reclaim-chance".into(), chance));
+        let all = texts.chain(chance).chain(flags.map(|(key, is_set)| (key, is_set.to_string())));
         all.filter(|(_, value)| !value.is_empty()).collect()
     }
 }

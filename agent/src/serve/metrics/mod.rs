@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
-use levee_policies::capacity::{Resources, Verdict};
+use levee_policies::capacity::{Expected, Outlook, Resources, Verdict};
 use levee_policies::decision::Rule;
 use levee_policies::snapshot::{Limit, Sample, Transfers};
 use levee_policies::taints::Taint;
@@ -46,6 +46,7 @@ impl Collector for Metrics {
         throttles(&mut page, &self.0)?;
         node(&mut page, &self.0)?;
         capacity(&mut page, &self.0)?;
+        self.0.outlook.iter().try_for_each(|it| outlook(&mut page, it))?;
         pools(&mut page, &self.0.memory.pools)?;
         census(&mut page, &self.0)?;
         let exported: Vec<_> =
@@ -176,6 +177,20 @@ fn capacity(page: &mut Page<'_>, status: &Status) -> fmt::Result {
     });
     page.family(Gauge, "capacity_verdict", "1 for each resource's latest verdict.", verdicts)?;
     page.single(Gauge, "capacity_plans", "Plans that are in force.", whole(capacity.plans.len()))
+}
+
+#[rustfmt::skip]
+fn outlook(page: &mut Page<'_>, Outlook { cpu, memory, stranded_millicores }: &Outlook) -> fmt::Result {
+    page.single(Gauge, "stranded_cores", "Idle CPU that more offline work could not use, for lack of memory.", Value::Real(stranded_millicores.cores()))?;
+    for (name, expected) in [("forecast_cores", cpu), ("forecast_bytes", memory)] {
+        expected.iter().try_for_each(|it| page.single(Gauge, name, "The forecast of online work's peak within the horizon.", Value::Real(it.peak)))?;
+    }
+    let mut by_resource = |name, help, value: fn(Expected) -> Option<f64>| {
+        let series = [("cpu", *cpu), ("memory", *memory)].into_iter().filter_map(|(resource, it)| Some((vec![("resource", resource.into())], Value::Real(value(it?)?))));
+        page.family(Gauge, name, help, series)
+    };
+    by_resource("forecast_miss_ratio", "The share of the last days' forecasts that online use exceeded.", |it| it.miss_ratio)?;
+    by_resource("reclaim_chance_ratio", "The chance that online work will need some of what offline work uses, within the horizon.", |it| Some(it.reclaim_chance))
 }
 
 #[rustfmt::skip]

@@ -83,6 +83,8 @@ pub enum Sighting {
     Empty,
     /// The cgroup has processes, and uses this much memory if that can be read.
     Populated(Option<Bytes>),
+    /// A killed victim's processes have exited, and this much of its memory is about to be freed.
+    Lingering(Bytes),
 }
 
 #[derive(Debug)]
@@ -282,6 +284,9 @@ impl<Victim> EvictionLedger<Victim> {
                 // The entry stays, so that the victim still counts as evicted once its platform says so.
                 Sighting::Empty if entry.is_awaiting_platform() => entry.has_ended = true,
                 Sighting::Empty => gone.push((id, entry.may_leave_memory())),
+                Sighting::Lingering(left) => {
+                    entry.note_usage_after_kill(left, Bytes::ZERO, now);
+                }
                 Sighting::Populated(usage) if !was_killed => {
                     entry.counted = usage.unwrap_or(entry.counted);
                     if entry.state == Terminating && age >= entry.eviction.grace {
