@@ -41,6 +41,7 @@ data:
     [taints]
       [taints.high_disk]
         above = "85%"
+        clear_below = "83%"
 ---
 # Source: levee/templates/rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1

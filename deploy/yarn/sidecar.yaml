@@ -7,7 +7,8 @@ metadata:
   name: nodemanager-levee
 data:
   levee.toml: |
-    # The pod's cgroup, which is the parent of this container's.
+    # The pod's cgroup, which is the parent of this container's. CRI-O with crun puts each container
+    # one level deeper: use "../.." here, and "*/container/hadoop-yarn" below.
     scope = ".."
 
     [yarn]

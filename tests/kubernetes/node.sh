@@ -27,7 +27,7 @@ ip address add 10.0.2.20/24 dev cni0
 ip route add default via 10.0.2.1
 cat >/etc/cni/net.d/10-pods.conflist <<END
 {"cniVersion": "1.0.0", "name": "pods", "plugins": [{"type": "bridge", "bridge": "cni0", "ipam": {
-  "type": "host-local", "subnet": "10.0.2.0/24", "rangeStart": "10.0.2.50", "rangeEnd": "10.0.2.250"}}]}
+  "type": "host-local", "routes": [{"dst": "0.0.0.0/0"}], "subnet": "10.0.2.0/24", "rangeStart": "10.0.2.50", "rangeEnd": "10.0.2.250"}}]}
 END
 
 cat >/etc/containerd/config.toml <<END

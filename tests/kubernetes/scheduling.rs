@@ -25,10 +25,9 @@ fn a_taint_keeps_out_offline_pods_and_not_a_growing_service() -> Result<()> {
         (&json!("x86_64"), &json!("Spot-2-h"))
     );
 
-    cluster.submit(
-        "job",
-        offline(json!({"spec": {"nodeSelector": {"levee.sh/accepts-offline": "true"}}})),
-    )?;
+    let needs_the_label =
+        || offline(json!({"spec": {"nodeSelector": {"levee.sh/accepts-offline": "true"}}}));
+    cluster.submit("job", needs_the_label())?;
     cluster.kubectl("scale deployment web --replicas=2")?;
     until("the service to grow", || {
         Ok(cluster.get("deployment web")?["status"]["readyReplicas"] == 2)
@@ -38,7 +37,9 @@ fn a_taint_keeps_out_offline_pods_and_not_a_growing_service() -> Result<()> {
     levee.reconfigure(json!({"kubernetes": {"taint_effect": "NoSchedule"}}))?;
     until("the harder taint", || Ok(cluster.taints()? == ["levee.sh/high-disk:NoSchedule"]))?;
     levee.command("taint high-disk --clear")?;
-    assert!(cluster.pod("job")?.is_untouched()?);
+    // The kubelet may learn of the label after the scheduler, and would then reject this pod.
+    until("the job to be placed", || Ok(cluster.get("pod job")?["spec"]["nodeName"] == "node"))?;
+    assert!(cluster.start("later", needs_the_label())?.is_untouched()?);
     Ok(())
 }
 
@@ -85,7 +86,7 @@ fn another_controllers_taints_survive_simultaneous_edits() -> Result<()> {
 }
 
 #[test]
-fn capacity_steers_the_scheduler_and_never_falls_below_what_pods_request() -> Result<()> {
+fn capacity_steers_the_scheduler_and_a_tainted_node_neither_refills_nor_loses_pods() -> Result<()> {
     let cluster = Cluster::new("capacity")?;
     let quick =
         json!({"period": "1s", "interval": "1s", "window": "5s", "cpu": {"floor": "1 core"}});
@@ -99,9 +100,9 @@ fn capacity_steers_the_scheduler_and_never_falls_below_what_pods_request() -> Re
     };
 
     cluster.submit("huge", asks("100", "8Gi"))?;
-    // A kubelet rejects a pod that it hears of before the capacity for it, so these are replaced.
+    cluster.deploy("Deployment", "ending", asks("200", "128Mi"))?;
     cluster.deploy("Deployment", "job", asks("200", "128Mi"))?;
-    let job = cluster.pod("job")?;
+    let (job, ending) = (cluster.pod("job")?, cluster.pod("ending")?);
     assert!(
         cluster.wait_until_unschedulable("huge")?.contains("Insufficient levee.sh/batch-memory")
     );
@@ -111,20 +112,23 @@ fn capacity_steers_the_scheduler_and_never_falls_below_what_pods_request() -> Re
     })?;
 
     levee.command("taint high-load")?;
-    let is_just_the_request = || {
-        let allocatable = &cluster.node()?["status"]["allocatable"];
-        Ok(allocatable["levee.sh/batch-cpu"] == "200"
-            && allocatable["levee.sh/batch-memory"] == "134217728")
-    };
-    until("capacity to fall to what is requested", is_just_the_request)?;
-    cluster.deploy("Deployment", "next", asks("300", "32Mi"))?;
+    let offers_nothing =
+        || Ok(!cluster.node()?["status"]["allocatable"].to_string().contains("levee.sh"));
+    until("the resources to be withheld", offers_nothing)?;
+    cluster.deploy("Deployment", "next", asks("200", "128Mi"))?;
+    cluster.kubectl("scale deployment next --replicas=3")?;
     assert!(cluster.wait_until_unschedulable("next")?.contains("Insufficient"));
+
+    cluster.kubectl("scale deployment ending --replicas=0")?;
+    ending.wait_until_gone()?;
 
     cluster.shell("systemctl restart node-kubelet")?;
     // The kubelet takes this on only after it has admitted the pods that it had.
     cluster.start("witness", json!({}))?;
-    until("capacity to stand", is_just_the_request)?;
-    assert!(job.is_untouched()?);
+    assert!(offers_nothing()? && job.is_untouched()?);
+    let waiting = cluster.list("pods --selector=app=next")?;
+    assert!(waiting.len() == 3 && waiting.iter().all(|pod| pod["spec"]["nodeName"].is_null()));
+    cluster.kubectl("scale deployment next --replicas=1")?;
 
     levee.command("taint high-load --clear")?;
     cluster.pod("next").map(drop)

@@ -25,7 +25,7 @@ pub use agent::{
     Agent, Outcome, PROBES_OFF, TAINTED, http_get, levee, levee_json, try_levee, unless_unguarded,
 };
 pub use disk::{SLOW_DISK, SLOW_IOPS};
-pub use link::{FAR, FAR_EXEMPT, FAR_V6, Link, PORT, megabits};
+pub use link::{FAR, FAR_EXEMPT, FAR_V6, Link, NOWHERE, PORT, megabits};
 pub use load::{Holding, Load, NETWORK_BLOCK, Pages, Task};
 pub use node::{Node, RESERVE};
 pub use report::{Samples, Scorecard, publish, table};
@@ -35,6 +35,9 @@ pub use workload::Workload;
 const POLL_GAP: Duration = Duration::from_millis(100);
 /// Where the guest has our programs.
 pub const PROGRAMS: &str = "/opt/levee";
+/// The Spark job in `tests/spark` makes this file once a task is waiting, and ends by printing this line.
+pub const SPARK_MARK: &str = "/scratch/spark-is-waiting";
+pub const SPARK_ANSWER: &str = "The sum is 333833500";
 /// Set for a run in which the guard is off, to show that a scenario then fails.
 pub const UNGUARDED: &str = "LEVEE_UNGUARDED";
 

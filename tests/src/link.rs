@@ -16,6 +16,9 @@ pub const FAR_V6: SocketAddr =
     SocketAddr::new(IpAddr::V6(Ipv6Addr::new(0xfd09, 0, 0, 0, 0, 0, 0, 2)), PORT);
 pub const FAR_EXEMPT: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::new(10, 77, 0, 1)), PORT);
 
+/// An address for documentation, to which a guest's namespace has no route.
+pub const NOWHERE: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::new(198, 51, 100, 1)), PORT);
+
 pub struct Link {
     /// The server. It is in the root cgroup, so it is no workload of the node.
     pub far: Workload,

@@ -13,13 +13,14 @@ prepare)
     ip route add default via 10.0.2.1
     mkdir -p /mnt/yarn /var/log/containers /run/containers
     mount -t tmpfs -o size=64m,mode=755 tmpfs /mnt/yarn
+    echo 'yarn:x:200:200::/tmp:/bin/sh' >>/etc/passwd
+    echo 'hadoop:x:200:' >>/etc/group
+    chown yarn /mnt/yarn /var/log/containers
+    chmod 1777 /tmp
+    # Hadoop's container-executor is setuid too.
+    install -g hadoop -m 4750 /usr/bin/setpriv /opt/levee/become-root
     cd /sys/fs/cgroup
-    if [ -e cgroup.controllers ]; then
-        echo '+cpu +io +memory +pids' >cgroup.subtree_control
-        mkdir hadoop-yarn nodemanager
-    else
-        mkdir memory/nodemanager
-    fi ;;
+    if [ -e cgroup.controllers ]; then mkdir nodemanager; else mkdir memory/nodemanager; fi ;;
 kdc)
     cat >/etc/krb5.conf <<END
 [libdefaults]
@@ -42,7 +43,10 @@ run)
     for home in /sys/fs/cgroup/nodemanager /sys/fs/cgroup/memory/nodemanager; do
         [ ! -d $home ] || echo $$ >$home/cgroup.procs
     done
+    # As docs/yarn.md asks, unless this is to be a NodeManager that nobody has set up.
+    [ "$3" = false ] || /opt/levee/prepare-nodemanager
     export JAVA_HOME=/opt/java
-    exec /opt/java/bin/java @/opt/levee/java.options -Dexecutor="$2" -Dcgroups="$3" \
+    cd /tmp
+    exec setpriv --reuid=yarn --regid=hadoop --clear-groups /opt/java/bin/java @/opt/levee/java.options -Dexecutor="$2" -Dcgroups="$3" \
         -classpath '/opt/hadoop/lib/*' org.apache.hadoop.yarn.server.nodemanager.NodeManager ;;
 esac

@@ -1,6 +1,7 @@
 //! `cargo xtask bench`
 
 use std::fs;
+use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
@@ -45,15 +46,16 @@ pub enum Benchmark {
     Kubernetes,
 }
 
-pub fn run(benchmarks: &[Benchmark]) -> Result<()> {
+pub fn run(benchmarks: &[Benchmark], trace: Option<&Path>) -> Result<()> {
     let chosen = if benchmarks.is_empty() { Benchmark::value_variants() } else { benchmarks };
-    let fails = |it: &&Benchmark| one(**it).inspect_err(|error| eprintln!("{error:#}")).is_err();
+    let fails =
+        |it: &&Benchmark| one(**it, trace).inspect_err(|error| eprintln!("{error:#}")).is_err();
     let failed: Vec<_> = chosen.iter().filter(fails).collect();
     ensure!(failed.is_empty(), "these missed a target, or could not run: {failed:?}");
     Ok(())
 }
 
-fn one(benchmark: Benchmark) -> Result<()> {
+fn one(benchmark: Benchmark, trace: Option<&Path>) -> Result<()> {
     let name = format!("{benchmark:?}").to_lowercase();
     match benchmark {
         Benchmark::Node => show_with_memory(12, System::BUSY, Boot::BARE, "bench-node"),
@@ -70,7 +72,8 @@ fn one(benchmark: Benchmark) -> Result<()> {
         }
         Benchmark::Kubernetes => kubernetes::bench(),
         Benchmark::Day => shell::cargo("bench")
-            .args([build::QUICK, "--locked", "--package", "levee-policies", "--bench", "day"])
+            .args([build::QUICK, "--locked", "--package", "levee-policies", "--bench", "day", "--"])
+            .args(trace.map(std::path::absolute).transpose()?)
             .run(),
     }
 }

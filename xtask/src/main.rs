@@ -7,6 +7,7 @@ mod compile;
 mod debian;
 mod guest;
 mod imports;
+mod java;
 mod kubernetes;
 mod matrix;
 mod namespace;
@@ -64,6 +65,9 @@ enum Task {
         /// [default: all of them]
         #[arg(value_enum)]
         benchmarks: Vec<bench::Benchmark>,
+        /// For `day`: a CSV file of a host's use, which the simulated service follows
+        #[arg(long, value_name = "FILE")]
+        trace: Option<std::path::PathBuf>,
     },
     #[command(hide = true)]
     WithKubernetes(kubernetes::Plan),
@@ -113,6 +117,6 @@ fn perform(task: Task) -> Result<()> {
             guest.show(Boot::BARE, &Job::program("demo"), |line| println!("{line}"))
         }
         Task::Test(arguments) => tiers::run(&arguments),
-        Task::Bench { benchmarks } => bench::run(&benchmarks),
+        Task::Bench { benchmarks, trace } => bench::run(&benchmarks, trace.as_deref()),
     }
 }

@@ -24,7 +24,7 @@ const FILES: [(&str, &str); 5] = [
     ("LICENSE-MIT", "usr/share/doc/levee/copyright"),
 ];
 /// With all that it links to. It keeps its layout, so that the links work.
-const MANUAL: [&str; 14] = [
+const MANUAL: [&str; 15] = [
     "README.md",
     "LICENSE-MIT",
     "LICENSE-APACHE",
@@ -37,6 +37,7 @@ const MANUAL: [&str; 14] = [
     "deploy/kubernetes",
     "deploy/prometheus",
     "deploy/systemd",
+    "deploy/yarn/prepare-nodemanager",
     "deploy/yarn/sidecar.yaml",
     "policies/presets",
 ];

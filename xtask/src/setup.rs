@@ -19,6 +19,7 @@ pub enum Need {
     /// Beside `Guests`.
     Cluster,
     Java,
+    Pip,
     Arm64,
     Packages,
 }
@@ -81,6 +82,7 @@ fn missing_packages(needs: &[Need], llvm: &str) -> Vec<Package> {
         (!cluster || program("openssl"), "openssl", "OpenSSL's command"),
         (!cluster || program("curl"), "curl", "curl"),
         (!java || program("jlink"), "default-jdk-headless", "a JDK, 17 or later"),
+        (!needs.contains(&Need::Pip) || program("pip3"), "python3-pip", "pip"),
         (!java || program("mvn"), "maven", "Maven"),
         (!arm64 || program("aarch64-linux-gnu-gcc"), "gcc-aarch64-linux-gnu", "GCC for arm64"),
         (!arm64 || arm64_libc.exists(), "libc6-dev-arm64-cross", "the C library for arm64"),

@@ -1,6 +1,6 @@
 //! `cargo xtask test`
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
@@ -8,14 +8,14 @@ use clap::Args;
 
 use crate::build::{self, Programs};
 use crate::debian::{self, Arch};
-use crate::guest::{Boot, Guest, Job, System};
+use crate::guest::{Boot, Guest, Job, Kernel, System};
 use crate::package::{Tree, VERSION};
 use crate::setup::{self, Need};
 use crate::shell::{Run, cargo, step, target_dir};
 use crate::turns::{CARGO_INSTALL, Turn};
 use crate::{imports, kubernetes, matrix, yarn};
 
-const TIERS: [&str; 12] = [
+const TIERS: [&str; 13] = [
     "unit",
     "guest",
     "host",
@@ -27,8 +27,11 @@ const TIERS: [&str; 12] = [
     "matrix",
     "kubernetes",
     "yarn",
+    "arm64",
     "soak",
 ];
+/// The scenario that the `arm64` tier runs again, with the arm64 package.
+const ON_ARM64: &str = "operate::install::the_package_installs_guards_upgrades_and_purges";
 /// They test refusals, a dry run and packaging, which need no rule to act.
 const NEED_NO_GUARD: &[&str] = &[
     "refusals::",
@@ -62,7 +65,7 @@ fn tier_of(program: &'static str, scenario: &str) -> &'static str {
 #[derive(Args)]
 pub struct Arguments {
     /// `unit` (with lints), `guest`, `host`, `policy`, `faults`, `field`, `operate`, `containers`,
-    /// `matrix`, `kubernetes`, `yarn`, `all` of those, or `soak`. Any other word picks the scenarios whose
+    /// `matrix`, `kubernetes`, `yarn`, `arm64`, `all` of those, or `soak`. Any other word picks the scenarios whose
     /// names contain it [default: unit guest]
     #[arg(value_name = "TIER|SCENARIO")]
     words: Vec<String>,
@@ -149,6 +152,9 @@ fn scenarios(words: &[String], arguments: &Arguments) -> Result<()> {
     for program in ["scenarios", "kubernetes", "yarn"] {
         all.extend(list_of(&programs, program)?.into_iter().map(|it| (tier_of(program, &it), it)));
     }
+    if words.iter().any(|word| word == "arm64" || word == "all") && !brief {
+        all.push(("arm64", ON_ARM64.into()));
+    }
     let picks = |word: &String, (tier, name): &(&str, String)| match word.as_str() {
         "all" => *tier != "soak",
         word if TIERS.contains(&word) => word == *tier,
@@ -186,6 +192,7 @@ fn scenarios(words: &[String], arguments: &Arguments) -> Result<()> {
                 &set,
                 *unguarded,
             ),
+            "arm64" => on_arm64(&programs, *unguarded),
             "containers" => {
                 let mut programs = with_packages(&programs, &set)?;
                 if set.iter().any(|name| name.contains("dockerfile")) {
@@ -201,17 +208,29 @@ fn scenarios(words: &[String], arguments: &Arguments) -> Result<()> {
     TIERS.map(run).into_iter().collect()
 }
 
-/// Adds what a user would install: the package, a later version of it, and the tarball.
-fn with_packages(programs: &Programs, scenarios: &[String]) -> Result<Programs> {
+/// Builds what a user would install: the packages, a later version of each, and the tarball.
+fn packages(programs: &Programs, agent: &Path, arch: Arch) -> Result<Programs> {
     setup::ensure(&[Need::Packages])?;
-    let (tree, dir) =
-        (Tree::lay_out(programs, &programs["levee"], Arch::Amd64)?, target_dir().join("package"));
+    let (tree, dir) = (Tree::lay_out(programs, agent, arch)?, target_dir().join("package"));
+    let mut all = Programs::from([("levee.tar.gz".into(), tree.tarball()?)]);
+    for (name, version) in [("levee", VERSION), ("later", &format!("{VERSION}+1"))] {
+        all.insert(format!("{name}.deb"), tree.deb(version, &dir)?);
+        all.insert(format!("{name}.rpm"), tree.rpm(version, &dir)?);
+    }
+    Ok(all)
+}
+
+fn on_arm64(native: &Programs, unguarded: bool) -> Result<()> {
+    let mut programs = build::for_arm64(Guest::prepare(System::ARM)?.tree())?;
+    programs.extend(packages(native, &programs["levee"], Arch::Arm64)?);
+    let guest = Guest::prepare(System::ARM_OPERATED)?.with(&programs)?;
+    let job = Job::scenario("scenarios", ON_ARM64, unguarded).slower(2);
+    Guest::sum_up("arm64", 1, &guest.run_all(Boot::SYSTEMD.on(Kernel::V6_1), &[job])?)
+}
+
+fn with_packages(programs: &Programs, scenarios: &[String]) -> Result<Programs> {
     let mut all = programs.clone();
-    all.insert("levee.tar.gz".into(), tree.tarball()?);
-    all.insert("levee.deb".into(), tree.deb(VERSION, &dir)?);
-    all.insert("levee.rpm".into(), tree.rpm(VERSION, &dir)?);
-    all.insert("later.rpm".into(), tree.rpm(&format!("{VERSION}+1"), &dir)?);
-    all.insert("later.deb".into(), tree.deb(&format!("{VERSION}+1"), &dir)?);
+    all.extend(packages(programs, &programs["levee"], Arch::Amd64)?);
     if scenarios.iter().any(|name| name.starts_with(CARGO_INSTALL)) {
         all.insert("installed".into(), build::installed()?);
     }

@@ -9,6 +9,7 @@ use std::process::Command;
 use anyhow::{Result, ensure};
 
 use crate::guest::Boot;
+use crate::java::SPARK_SCENARIOS;
 use crate::matrix;
 use crate::shell::{Run, workspace};
 
@@ -49,7 +50,7 @@ const ALWAYS: &[&str] = &[
     "eviction::a_runaway_is_preempted",
 ];
 
-/// This scenario builds the agent again, so it takes no turn. Nor does the arm64 cell.
+/// This scenario builds the agent again, so it takes no turn. Nor do the arm64 cell, and Spark.
 pub const CARGO_INSTALL: &str = "operate::install::cargo_install";
 
 /// A scenario's tier and its name.
@@ -89,7 +90,9 @@ impl Turn {
                 || ALWAYS.iter().any(|start| name.starts_with(start))
         };
         let (mut chosen, mut rest): (Vec<_>, Vec<_>) = all.into_iter().partition(is_always);
-        rest.retain(|(_, name)| !name.starts_with(CARGO_INSTALL));
+        rest.retain(|(_, name)| {
+            !name.starts_with(CARGO_INSTALL) && !name.starts_with(SPARK_SCENARIOS)
+        });
         chosen.extend(rest.into_iter().skip(self.0).step_by(TURNS));
         chosen.sort();
         Ok(chosen)

@@ -14,25 +14,35 @@ use clap::Args;
 
 use crate::build::{self, Programs};
 use crate::guest::{Boot, Guest, Job, System};
-use crate::namespace;
 use crate::setup::{self, Need};
 use crate::shell::{Run, command, make_empty, step, target_dir, tied, workspace};
+use crate::{java, namespace};
 
-/// Each Hadoop with the cgroups that it can use, and how its web servers authenticate.
-const STAGES: [(&str, Boot<'_>, &str); 2] =
-    [("3.5.0", Boot::BARE, "simple"), ("3.3.6", Boot::LEGACY, "secure")];
+/// Each Hadoop with the cgroups that it can use, its flavour, and the module of its scenarios.
+/// The first also has every other module.
+const STAGES: [(&str, Boot<'_>, &str, &str); 3] = [
+    ("3.5.0", Boot::BARE, "simple", ""),
+    ("3.5.0", Boot::BARE, "fair", "fair::"),
+    ("3.3.6", Boot::LEGACY, "secure", "legacy::"),
+];
 const MASTER: &str = "192.0.2.1";
 const ORDERS_PORT: u16 = 7002;
 const NODE_MANAGER_PORT: u16 = 8041;
 const PATIENCE: Duration = Duration::from_secs(300);
-const MODULES: &str =
-    "java.se,jdk.crypto.ec,jdk.management,jdk.naming.dns,jdk.net,jdk.security.auth,jdk.unsupported";
 
 #[derive(Args)]
 pub struct Plan {
     #[arg(long)]
     unguarded: bool,
     scenarios: Vec<String>,
+}
+
+fn is_in_stage(scenario: &str, module: &str) -> bool {
+    STAGES
+        .iter()
+        .rev()
+        .find(|stage| scenario.starts_with(stage.3))
+        .is_some_and(|stage| stage.3 == module)
 }
 
 fn home() -> PathBuf {
@@ -66,9 +76,10 @@ pub fn test(programs: &Programs, scenarios: &[String], unguarded: bool) -> Resul
     for name in ["container-executor", "java.options", "node.sh"] {
         files.insert(name.into(), workspace().join("tests/yarn").join(name));
     }
+    files.insert("prepare-nodemanager".into(), workspace().join("deploy/yarn/prepare-nodemanager"));
     let guest = Guest::prepare(System::HADOOP)?.with(&files)?;
-    for (version, boot, _) in STAGES {
-        if scenarios.iter().any(|it| Boot::of(it) == boot) {
+    for (version, boot, _, module) in STAGES {
+        if scenarios.iter().any(|it| is_in_stage(it, module)) {
             step(&format!("Fetching Hadoop {version} from Maven Central"));
             let out = home().join(version);
             maven("tests/yarn/cluster", &out).arg(format!("-Dhadoop={version}")).run()?;
@@ -76,11 +87,8 @@ pub fn test(programs: &Programs, scenarios: &[String], unguarded: bool) -> Resul
             guest.kernel(boot)?;
         }
     }
-    let java = guest.tree().join("opt/java");
-    if !java.exists() {
-        command("jlink").args(["--add-modules", MODULES, "--output"]).arg(&java).run()?;
-        Command::new(java.join("bin/java")).arg("-Xshare:dump").read()?;
-    }
+    java::install_runtime(guest.tree())?;
+    java::install_spark(guest.tree(), scenarios)?;
     drop(guest);
     let mut inside = namespace::enter("with-hadoop")?;
     inside.args(unguarded.then_some("--unguarded")).args(scenarios);
@@ -94,8 +102,8 @@ pub fn carry_out(Plan { unguarded, scenarios }: &Plan) -> Result<()> {
     let mut guest = Guest::prepare(System::HADOOP)?.with(&build::Programs::new())?;
     guest.network = Some(network);
     let mut wrong = Vec::new();
-    for (version, boot, security) in STAGES {
-        let wanted = scenarios.iter().filter(|it| Boot::of(it) == boot);
+    for (version, boot, flavour, module) in STAGES {
+        let wanted = scenarios.iter().filter(|it| is_in_stage(it, module));
         let jobs: Vec<_> =
             wanted.map(|it| Job::scenario("yarn", it, *unguarded).slower(3)).collect();
         if jobs.is_empty() {
@@ -106,7 +114,7 @@ pub fn carry_out(Plan { unguarded, scenarios }: &Plan) -> Result<()> {
         command("cp").arg("-R").arg(&lib).arg(&copy).run()?;
         step(&format!("Starting Hadoop {version}"));
         let _daemons =
-            Daemons::start(&lib, security, &Guest::logs().join(format!("hadoop-{version}.log")))?;
+            Daemons::start(&lib, flavour, &Guest::logs().join(format!("hadoop-{flavour}.log")))?;
         wrong.extend(guest.run_all(boot, &jobs)?);
     }
     Guest::sum_up("yarn", scenarios.len(), &wrong)
@@ -116,7 +124,7 @@ pub fn carry_out(Plan { unguarded, scenarios }: &Plan) -> Result<()> {
 struct Daemons(Child);
 
 impl Daemons {
-    fn start(lib: &Path, security: &str, log: &Path) -> Result<Self> {
+    fn start(lib: &Path, flavour: &str, log: &Path) -> Result<Self> {
         let dir = home().join("run");
         make_empty(&dir)?;
         let name = fs::read_to_string("/proc/sys/kernel/hostname")?;
@@ -147,7 +155,9 @@ impl Daemons {
             "-Djava.security.krb5.conf=krb5.conf",
             "-Djava.net.preferIPv4Stack=true",
         ]);
-        java.arg("-classpath").arg(lib.join("*")).args(["sh.levee.tests.Cluster", security]);
+        java.env("SPARK_HOME", crate::java::spark_home())
+            .env("SUBMIT_SPARK", workspace().join("tests/spark/submit"));
+        java.arg("-classpath").arg(lib.join("*")).args(["sh.levee.tests.Cluster", flavour]);
         let (mut daemons, began) = (Self(java.spawn()?), Instant::now());
         while TcpStream::connect((MASTER, ORDERS_PORT)).is_err() {
             let is_starting = daemons.0.try_wait()?.is_none() && began.elapsed() < PATIENCE;

@@ -4,7 +4,7 @@ use std::io;
 
 use levee_policies::decision::Eviction;
 use levee_policies::eviction::ledger::Sighting;
-use levee_policies::memory::relief::{self, LINGERING};
+use levee_policies::memory::relief;
 use levee_policies::snapshot::Usage;
 use levee_policies::units::{Bytes, Moment};
 
@@ -14,6 +14,15 @@ use crate::model::roster::Member;
 /// The least leftover shared memory that counts. A smaller amount is likely a lock file, and is no
 /// reason to keep a job frozen.
 const LEAST_LEFTOVERS: Bytes = Bytes::mib(1);
+
+/// The node's memory at the last reading.
+#[derive(Clone, Copy, Default)]
+pub struct NodeState {
+    /// The host's shared memory.
+    pub shared: Bytes,
+    pub available: Bytes,
+    pub reserve: Bytes,
+}
 
 pub struct Victim {
     pub member: Member,
@@ -68,7 +77,7 @@ impl Victim {
 
     /// Checks whether a killed victim has gone. It counts as present for a moment after its last
     /// process has exited, if less of its memory has been freed than expected.
-    pub fn look_at_killed(&mut self, host_shared: Bytes, noise: Bytes, now: Moment) -> Sighting {
+    pub fn look_at_killed(&mut self, node: NodeState, noise: Bytes, now: Moment) -> Sighting {
         let charged = || self.member.cgroup.charged_usage().map(|usage| usage.total());
         if self.member.is_populated() {
             // Processes that appear after the cgroup was empty belong to a new run of the job.
@@ -78,10 +87,11 @@ impl Victim {
             return Sighting::Populated(charged());
         }
         self.left =
-            charged().unwrap_or(relief::left_behind(self.shared, self.host_shared, host_shared));
+            charged().unwrap_or(relief::left_behind(self.shared, self.host_shared, node.shared));
+        let patience = relief::lingering(self.member.terms.is_some(), node.available, node.reserve);
         let is_lingering = self.left >= relief::expected_to_stay(self.usage) + noise
-            && now.since(*self.emptied_at.get_or_insert(now)) < LINGERING;
-        if is_lingering { Sighting::Populated(Some(self.left)) } else { Sighting::Empty }
+            && now.since(*self.emptied_at.get_or_insert(now)) < patience;
+        if is_lingering { Sighting::Lingering(self.left) } else { Sighting::Empty }
     }
 
     pub fn left_shared(&self) -> Bytes {

@@ -23,6 +23,9 @@ const MAX_PROCESSES: usize = 256;
 const MAX_ENTRIES: usize = 65_536;
 const WALK_TIME: Duration = Duration::from_millis(500);
 
+/// The kubelet mounts a pod's `emptyDir` volumes here, and unmounts them once the pod has left.
+const EMPTY_DIRS: &str = "volumes/kubernetes.io~empty-dir";
+
 const RAMFS_MAGIC: FsType = FsType(0x8584_58f6);
 /// The bit in a System V segment's mode that says it is removed once nothing is attached to it.
 const SHM_DEST: u32 = 0o1000;
@@ -104,15 +107,18 @@ fn namespace(pid: i32, kind: &str) -> Option<u64> {
     fs::metadata(format!("/proc/{pid}/ns/{kind}")).ok().map(|it| it.ino())
 }
 
-/// Returns the size of the files on any tmpfs that only the workload has mounted, or in a unit's
-/// `PrivateTmp=`.
+/// Returns the size of the files on any tmpfs that only the workload has mounted, in a unit's
+/// `PrivateTmp=`, or in a pod's memory-backed `emptyDir`.
 fn in_private_mounts(cgroup: &Cgroup) -> Bytes {
     let mut namespaces = HashSet::from([namespace(1, "mnt")]);
     let (mut host_devices, mut seen, mut total) = (None, HashSet::new(), Bytes::ZERO);
     for process in processes(cgroup).iter().filter(|it| namespaces.insert(namespace(it.pid, "mnt")))
     {
         let read_host = || {
-            Some(Process::new(1).ok()?.mountinfo().ok()?.into_iter().map(|it| it.majmin).collect())
+            let mounts = Process::new(1).ok()?.mountinfo().ok()?.into_iter();
+            let lasting = mounts
+                .filter(|it| it.mount_point.parent().is_none_or(|dir| !dir.ends_with(EMPTY_DIRS)));
+            Some(lasting.map(|it| it.majmin).collect())
         };
         let Some(host): &Option<HashSet<_>> = host_devices.get_or_insert_with(read_host) else {
             break;

@@ -87,3 +87,32 @@ fn with_no_agent_a_taint_and_a_pause_go_to_the_checkpoint_and_only_the_pause_out
     assert_eq!(Checkpoint::load(&file)?, Checkpoint { paused: true, ..Checkpoint::default() });
     Ok(())
 }
+
+#[test]
+fn forecast_scores_each_model_and_draws_them_or_says_what_is_wrong() -> Result<()> {
+    let dir = tempfile::tempdir()?;
+    let [file, page] =
+        ["use.csv", "page.html"].map(|name| dir.path().join(name).display().to_string());
+    let rows = |count: i64| {
+        String::from_iter(
+            (0..count).map(|row| format!("{},{}\n", 1_772_409_600 + row * 300, 1 + row % 48 / 40)),
+        )
+    };
+    std::fs::write(&file, format!("time,<script>\n{}", rows(2000)))?;
+
+    let (passed, text) = levee(&["forecast", &file, "--size", "4", "--json", "--html", &page])?;
+
+    assert!(passed, "{text}");
+    let models = &serde_json::from_str::<serde_json::Value>(&text)?["series"][0]["models"];
+    assert!(
+        models[1]["miss_percent"].as_f64() > Some(10.0) && models[2]["miss_percent"] == 0.0,
+        "{text}"
+    );
+    let page = std::fs::read_to_string(page)?;
+    assert!(page.contains("</svg>") && !page.contains("<script>"));
+
+    std::fs::write(&file, rows(500))?;
+    let (passed, text) = levee(&["forecast", &file])?;
+    assert!(!passed && text.contains("covers 1.7 days"), "{text}");
+    Ok(())
+}

@@ -5,6 +5,8 @@ mod cli;
 mod compat;
 mod config;
 #[cfg(test)]
+mod containers;
+#[cfg(test)]
 mod damage;
 mod host;
 #[cfg(test)]

@@ -24,13 +24,15 @@ config:
   capacity:
     cpu: {reservation: 10%}
     memory: {reservation: 10%}
-  # The kubelet begins to evict any pod, online ones too, when its disk is 90% full.
+  # By default the kubelet removes unused images when its disk is 85% full, and evicts any pod,
+  # online ones too, if that does not help. Where it evicts only at 90%, as on EKS, use 86% and 88%.
   scratch:
     # The host's directory, reached without a mount that would pin the pods' volumes.
     dirs: [/proc/1/root/var/lib/kubelet/pods]
     above: 80%
   taints:
-    high_disk: {above: 85%}
+    # Removing images brings the disk down to 80%, which must be enough to clear the taint.
+    high_disk: {above: 85%, clear_below: 83%}
 
 metrics:
   # "[::]" where pods have only IPv6.

@@ -83,6 +83,7 @@ fn slurm_loses_a_runaway_job_and_runs_the_next() -> Result<()> {
     shell(
         "busybox hostname localhost; ip addr replace 192.0.2.1/32 dev lo
          mkdir -p /etc/munge /run/munge /var/lib/munge /var/log/munge /var/spool/ctld /var/spool/slurmd
+         for daemon in slurmctld slurmd slurmstepd; do ln -sf $daemon-wlm /usr/sbin/$daemon; done
          [ -e /etc/munge/munge.key ] || mungekey
          systemd-run --collect --unit munged -p Type=forking munged --force
          systemd-run --collect --unit slurmctld-root slurmctld -D
@@ -135,7 +136,9 @@ fn a_ci_runner_stays_online_while_its_runaway_step_is_evicted() -> Result<()> {
     let step = block("A CI runner", "master.cfg")?.lines().map(|line| format!("    {line}\n"));
     fs::create_dir_all("/srv/master")?;
     fs::write("/srv/master/master.cfg", BUILDBOT.replace("@STEP@", &String::from_iter(step)))?;
-    shell("mkdir -p /usr/local/bin; ln -sf python3.13 /usr/bin/python3")?;
+    shell(
+        "mkdir -p /usr/local/bin /etc/ssl/certs; cat /usr/share/ca-certificates/mozilla/ISRG* > /etc/ssl/certs/ca-certificates.crt",
+    )?;
     script("/usr/local/bin/make", Load::growing())?;
     node.at_end("rm /usr/local/bin/make");
     node.at_end("systemctl stop ci-master ci-runner");

@@ -16,7 +16,7 @@ use nix::unistd::Pid;
 use serde_json::Value;
 
 pub use levee::{AGENT_ACCOUNT, Levee};
-pub use pod::{POD_PORT, Pod, merged, offline, pod_template};
+pub use pod::{POD_PORT, Pod, borrow_from_node, merged, offline, pod_template};
 
 const NODE_SHELL: &str = "10.0.2.20:7001";
 const EXIT: &str = "LEVEE-EXIT ";

@@ -45,6 +45,30 @@ pub fn pod_template(name: &str, changes: &Value) -> Value {
     template
 }
 
+/// Gives a pod's first container the node's own programs and libraries, with Java among them.
+pub fn borrow_from_node(pod: &mut Value) {
+    let places = [
+        ("/opt", "/opt"),
+        ("/usr/bin", "/usr/bin"),
+        ("/usr/lib", "/lib"),
+        ("/usr/lib64", "/lib64"),
+        ("/etc/passwd", "/etc/passwd"),
+        ("/etc/group", "/etc/group"),
+    ];
+    for (number, (path, place)) in places.into_iter().enumerate() {
+        let (name, spec) = (format!("borrowed-{number}"), &mut pod["spec"]);
+        let (volume, mount) = (
+            json!({"name": name, "hostPath": {"path": path}}),
+            json!({"name": name, "mountPath": place}),
+        );
+        spec["volumes"].as_array_mut().into_iter().for_each(|all| all.push(volume.clone()));
+        spec["containers"][0]["volumeMounts"]
+            .as_array_mut()
+            .into_iter()
+            .for_each(|all| all.push(mount.clone()));
+    }
+}
+
 impl Cluster {
     /// It need not be scheduled.
     pub fn submit(&self, name: &str, changes: Value) -> Result<()> {
@@ -65,25 +89,22 @@ impl Cluster {
     /// Waits until a pod of this app is running.
     pub fn pod(&self, app: &str) -> Result<Pod<'_>> {
         eventually(&format!("a pod of {app} to run"), || {
-            let pods = self.list(&format!("pods --selector=app={app}"))?;
-            let runs = |it: &&Value| {
-                condition(it, "Ready")["status"] == "True"
-                    && it["metadata"]["deletionTimestamp"].is_null()
-            };
-            let pod = |it: &Value| {
-                let (name, uid) = (
-                    it["metadata"]["name"].as_str()?.into(),
-                    it["metadata"]["uid"].as_str()?.into(),
-                );
-                Some(Pod {
-                    cluster: self,
-                    name,
-                    uid,
-                    address: it["status"]["podIP"].as_str()?.into(),
-                })
-            };
-            Ok(pods.iter().filter(runs).find_map(pod))
+            Ok(self.running(&format!("--selector=app={app}"))?.into_iter().next())
         })
+    }
+
+    /// The running pods that these flags of kubectl select.
+    pub fn running(&self, selector: &str) -> Result<Vec<Pod<'_>>> {
+        let runs = |it: &&Value| {
+            condition(it, "Ready")["status"] == "True"
+                && it["metadata"]["deletionTimestamp"].is_null()
+        };
+        let pod = |it: &Value| {
+            let (name, uid) =
+                (it["metadata"]["name"].as_str()?.into(), it["metadata"]["uid"].as_str()?.into());
+            Some(Pod { cluster: self, name, uid, address: it["status"]["podIP"].as_str()?.into() })
+        };
+        Ok(self.list(&format!("pods {selector}"))?.iter().filter(runs).filter_map(pod).collect())
     }
 
     /// Waits until the scheduler has found no room for a pod of this app, and returns why.

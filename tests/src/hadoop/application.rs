@@ -6,7 +6,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 
-use super::order;
+use super::{LEAST, order};
 use crate::{Load, patience, wait_for, wait_until};
 
 /// Each container listens here, under its id.
@@ -27,7 +27,11 @@ impl Application {
     }
 
     pub fn ask(&self) -> Result<()> {
-        order(&format!("ask {}", self.id)).map(drop)
+        self.ask_for(LEAST.0)
+    }
+
+    pub fn ask_for(&self, megabytes: i64) -> Result<()> {
+        order(&format!("ask {} {megabytes}", self.id)).map(drop)
     }
 
     /// The ids of all that it has been given so far, other than its master.

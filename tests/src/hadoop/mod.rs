@@ -34,7 +34,8 @@ pub const BRISK: &str = "capacity = { period = '1s', interval = '1s', change_rat
     cpu.overcommit_below = '100%', cpu.drop_off_above = '100%', memory.floor = '512MiB' }\n";
 const PACE: &str = "yarn.poll = '1s'\nyarn.patience = '10s'\n";
 const BASE: &str = "memory.max_hold = '15s'\n\
-    cpu.above = '100%'\ntaints.high_load.mode = 'off'\ntaints.low_resource.mode = 'off'\n";
+    cpu.above = '100%'\ntaints.high_load.mode = 'off'\n";
+const NEVER_LOW: &str = "taints.low_resource.mode = 'off'\n";
 
 const NODE_MANAGER_LOG: &str = "/var/log/nodemanager.log";
 /// Its process id, and the words that it was started with.
@@ -148,7 +149,9 @@ impl YarnNode {
         self.agent = None;
         let flags =
             format!("--memory-reserve {}B", (kernel::available()? - headroom).max(crate::RESERVE));
-        let config = [BASE, if config.contains("yarn.") { PACE } else { "" }, config].concat();
+        let pace = if config.contains("yarn.") { PACE } else { "" };
+        let never_low = if config.contains("low_resource") { "" } else { NEVER_LOW };
+        let config = [BASE, never_low, pace, config].concat();
         self.agent = Some(Agent::start(&mut Agent::command("", &config, &flags)?)?);
         Ok(())
     }

@@ -63,7 +63,7 @@ impl System {
     };
     pub const KUBERNETES: Self = Self {
         name: "node",
-        packages: "containerd,containernetworking-plugins,mount,runc",
+        packages: "containerd,containernetworking-plugins,libstdc++6,mount,runc",
         disk_size: 4 << 30,
         ..Self::HOST
     };
@@ -89,12 +89,18 @@ impl System {
     pub const CONTAINERS: Self = Self {
         name: "containers",
         packages: "bash,buildbot,buildbot-worker,coreutils,crun,dash,dbus-user-session,docker-buildx,docker-cli,docker-compose,docker.io,\
-                   grep,iproute2,mount,munge,podman,procps,rootlesskit,sed,slirp4netns,slurm-client,slurmctld,slurmd,tar,uidmap",
+                   grep,gzip,iproute2,mount,munge,podman,procps,rootlesskit,sed,slirp4netns,slurm-client,slurmctld,slurmd,tar,uidmap",
         disk_size: 3 << 30,
         ..Self::HOST
     };
     pub const ARM: Self =
         Self { name: "arm", arch: Arch::Arm64, packages: "iproute2,zlib1g", ..Self::HOST };
+    pub const ARM_OPERATED: Self = Self {
+        name: "arm-operated",
+        packages: "bash,coreutils,dash,dbus,diffutils,dpkg,gzip,init-system-helpers,libc-bin,mount,perl-base,\
+                   procps,stress-ng,systemd,tar,zlib1g",
+        ..Self::ARM
+    };
 }
 
 pub struct Image {

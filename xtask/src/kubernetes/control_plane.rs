@@ -15,7 +15,8 @@ use crate::shell::{Run, command, step};
 /// QEMU leads this address to the loopback. It is also the first of the services' range, so pods
 /// find the API server where they expect it, with no kube-proxy.
 const GATEWAY: &str = "10.0.2.1";
-const TOKENS: &str = "admin,admin,admin,system:masters\nnode,system:node:node,node,system:nodes\n";
+const TOKENS: &str = "admin,admin,admin,system:masters\nnode,system:node:node,node,system:nodes\n\
+                      second,system:node:second,second,system:nodes\n";
 const DEADLINE: Duration = Duration::from_secs(120);
 
 pub struct ControlPlane {
@@ -44,7 +45,14 @@ impl ControlPlane {
         fs::write(dir.join("audit-policy.json"), policy.to_string())?;
         let authority = dir.join("apiserver.crt");
         write_kubeconfig(&dir.join("admin.conf"), "127.0.0.1", &authority, "admin")?;
-        write_kubeconfig(&dir.join("node.conf"), GATEWAY, Path::new("apiserver.crt"), "node")?;
+        for node in ["node", "second"] {
+            write_kubeconfig(
+                &dir.join(format!("{node}.conf")),
+                GATEWAY,
+                Path::new("apiserver.crt"),
+                node,
+            )?;
+        }
 
         plane.spawn(tools, "etcd", "--data-dir=etcd")?;
         let flags = format!(

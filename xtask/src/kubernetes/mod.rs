@@ -20,7 +20,7 @@ use crate::guest::{self, Boot, Guest, Job, Qemu, System};
 use crate::oci::Image;
 use crate::setup::{self, Need};
 use crate::shell::{Run, command, target_dir, workspace};
-use crate::{bench, namespace, package};
+use crate::{bench, java, namespace, package};
 
 pub use tools::Tools;
 
@@ -54,8 +54,12 @@ fn enter(programs: &Programs, program: &str, scenarios: &[String], unguarded: bo
     setup::ensure(&[Need::Guests, Need::Cluster])?;
     let built = |name: &str| programs.get(name).with_context(|| format!("{name} was not built"));
     manifests::check(&Tools::find()?)?;
-    Guest::prepare(System::KUBERNETES)?
-        .with(&Programs::from([("guest-init".into(), built("guest-init")?.clone())]))?;
+    let programs = ["guest-init", "load"].map(|name| Ok((name.into(), built(name)?.clone())));
+    let guest =
+        Guest::prepare(System::KUBERNETES)?.with(&programs.into_iter().collect::<Result<_>>()?)?;
+    java::install_runtime(guest.tree())?;
+    java::install_spark(guest.tree(), scenarios)?;
+    drop(guest);
     let load = Image {
         name: "localhost/load:test",
         program: built("load")?,
@@ -128,6 +132,8 @@ impl Cluster {
         let plane = ControlPlane::start(&tools, &home().join("cluster"), &Guest::logs())?;
         let files = [
             ("node.sh", workspace().join("tests/kubernetes/node.sh")),
+            ("second-node.sh", workspace().join("tests/kubernetes/second-node.sh")),
+            ("second.conf", plane.dir.join("second.conf")),
             ("kubelet", tools.0.join("kubelet")),
             ("levee.tar", plan.image.clone()),
             ("load.tar", home().join("load.tar")),
@@ -143,7 +149,7 @@ impl Cluster {
     fn command(&self, plan: &Plan) -> Command {
         let (mut command, dir) = (command("timeout"), &self.plane.dir);
         command
-            .args(["--foreground", if plan.scenarios.is_empty() { "40m" } else { "10m" }])
+            .args(["--foreground", if plan.scenarios.is_empty() { "40m" } else { "15m" }])
             .arg(&plan.program)
             .current_dir(workspace())
             .env("PATH", &self.tools.0)
@@ -151,6 +157,7 @@ impl Cluster {
             .env("HOME", dir)
             .env("KUBECONFIG", dir.join("admin.conf"))
             .env("LEVEE_CLUSTER", dir)
+            .env("SPARK_HOME", java::spark_home())
             .env("LEVEE_API_SERVER_PID", self.plane.api_server_pid().to_string())
             .envs(plan.unguarded.then_some(("LEVEE_UNGUARDED", "1")));
         command

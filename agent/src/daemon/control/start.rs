@@ -219,7 +219,8 @@ fn arm(parts: Parts, dir: &StateDir) -> Result<Control> {
             &configuration.rules,
             &checkpoint.stored_taints(),
             checkpoint.capacity,
-        ),
+        )
+        .with_usage_history(checkpoint.usage_history.clone()),
         actuators: Actuators::start(gate, dir.throttle_journal(), reflex.thread_id, allowances)?,
         records: Records::new(store, Recorder::start(dir.recordings())?, UsageLog::start(dir)?),
         report: reflex.link.new_report().unwrap_or_default(),

@@ -70,6 +70,7 @@ impl Control {
             gain: capacity.as_ref().map(|capacity| {
                 capacity.gain(self.discovery.survey.allocated.unwrap_or(capacity.offered))
             }),
+            outlook: capacity.is_some().then(|| self.engine.capacity_state().outlook()),
             capacity,
             load_per_core: self.engine.load_per_core(),
             scratch: observer.disks.volumes.iter().flatten().cloned().collect(),

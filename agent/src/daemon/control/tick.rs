@@ -262,6 +262,7 @@ impl Control {
         records
             .extend(taints.iter().filter_map(|decision| store.checkpoint.apply_decision(decision)));
         store.checkpoint.capacity = self.engine.earned_capacity();
+        store.checkpoint.usage_history = self.engine.capacity_state().history();
         store.checkpoint.stop_command_ran |= stop_command == Some(Mode::Enforce);
         store.save();
         if let Some(mode) = stop_command {

@@ -13,7 +13,7 @@ use levee_policies::units::{Bytes, CgroupId, Moment};
 
 use super::link::{Event, Link};
 use crate::act::gate::Gate;
-use crate::act::victim::Victim;
+use crate::act::victim::{NodeState, Victim};
 use crate::model::roster::{Member, Roster};
 use crate::sys;
 
@@ -29,8 +29,7 @@ pub struct Departure {
 pub struct Evictor {
     pub ledger: EvictionLedger<Victim>,
     pub trust: Trust,
-    /// The host's shared memory at the last reading.
-    pub host_shared: Bytes,
+    pub node: NodeState,
     /// The smallest amount of memory that can be told apart from measurement noise.
     noise: Bytes,
     gate: Gate,
@@ -45,17 +44,8 @@ impl Evictor {
     pub fn new(gate: Gate, link: Arc<Link>, machine: Machine) -> Self {
         let mut ledger = EvictionLedger::default();
         ledger.stat_error = machine.stat_error();
-        let (trust, host_shared, offenders, vanished) = Default::default();
-        Self {
-            ledger,
-            trust,
-            host_shared,
-            noise: machine.least_growth(),
-            gate,
-            link,
-            offenders,
-            vanished,
-        }
+        let (trust, node, offenders, vanished) = Default::default();
+        Self { ledger, trust, node, noise: machine.least_growth(), gate, link, offenders, vanished }
     }
 
     /// Passes a rule's eviction of `member` to the ledger. `alarm` is when the probe woke the reflex.
@@ -119,7 +109,7 @@ impl Evictor {
     /// Looks at each victim, and returns those that were killed and have gone.
     pub fn follow(&mut self, stuck_after: Duration, now: Moment) -> Vec<Departure> {
         let look = |_, victim: &mut Victim, was_killed| match was_killed {
-            true => victim.look_at_killed(self.host_shared, self.noise, now),
+            true => victim.look_at_killed(self.node, self.noise, now),
             false => victim.look(),
         };
         let steps = self.ledger.follow(look, stuck_after, now);
@@ -195,7 +185,7 @@ impl Evictor {
 
     /// Kills the victim, and returns the error if that fails.
     fn kill(&mut self, id: CgroupId) -> Option<io::Error> {
-        let outcome = self.ledger.victim_mut(id)?.kill(&self.gate, self.host_shared);
+        let outcome = self.ledger.victim_mut(id)?.kill(&self.gate, self.node.shared);
         // A pause closes the gate a moment before the ledger is given its new permits.
         if outcome.is_err() && !self.gate.is_open() {
             self.ledger.note_kill_prevented(id);

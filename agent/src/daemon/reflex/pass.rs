@@ -26,6 +26,7 @@ use super::reclaim::ReclaimWatch;
 use super::usage_cache::{UncountedCharges, UsageCache};
 use crate::act::freezer::Freezer;
 use crate::act::holds::Holds;
+use crate::act::victim::NodeState;
 use crate::cgroup::ProtectedCache;
 use crate::model::roster::{Member, Roster};
 use crate::model::status::{PoolStatus, Report};
@@ -183,8 +184,9 @@ impl MemoryGuard {
 
     fn read_node(&mut self, must_be_exact: bool) -> Option<Reading> {
         let host = self.sensor.read(must_be_exact)?;
-        self.evictor.host_shared = host.info.shared;
         let node = self.roster.scope.as_ref().map_or(Some(host.node), |it| it.memory(host.node))?;
+        let (available, reserve) = (node.available, self.settings.node_reserve(node.total));
+        self.evictor.node = NodeState { shared: host.info.shared, available, reserve };
         let protected =
             self.roster.root.as_ref().map(|root| self.protected.refresh(root, must_be_exact));
         Some(Reading { host, node, protected: protected.unwrap_or_default() })

@@ -35,7 +35,7 @@ impl MemoryGuard {
         for victim in self.evictor.take_offenders() {
             self.back_off.note_eviction(&victim, &self.roster, now);
         }
-        let (backoff, shared) = (&mut self.back_off.rule, self.evictor.host_shared);
+        let (backoff, shared) = (&mut self.back_off.rule, self.evictor.node.shared);
         for Departure { member, left_shared, .. } in departures {
             backoff.note_leftovers(member.workload.job(), *left_shared, shared);
         }

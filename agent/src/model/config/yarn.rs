@@ -43,6 +43,10 @@ pub struct Settings {
     #[serde(deserialize_with = "parsed_some")]
     pub minimum_memory: Option<Bytes>,
     pub minimum_vcores: Option<u32>,
+    /// Whether the scheduler takes vcores into account when it places containers.
+    pub scheduler_counts_vcores: bool,
+    /// The id of the node that stays large enough for any container during a plan.
+    pub anchor_node: Option<String>,
 }
 
 impl Default for Settings {
@@ -63,6 +67,8 @@ impl Default for Settings {
             cache_for: Span::secs(600),
             minimum_memory: None,
             minimum_vcores: None,
+            scheduler_counts_vcores: false,
+            anchor_node: None,
         }
     }
 }

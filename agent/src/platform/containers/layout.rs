@@ -41,9 +41,10 @@ impl Kind {
             id.len() == CONTAINER_ID_LENGTH && id.bytes().all(|it| it.is_ascii_hexdigit());
         let is_step_id =
             id.len() == STEP_ID_LENGTH && id.bytes().all(|it| it.is_ascii_alphanumeric());
-        let is_in = |parent: &str| {
-            prefix.is_empty() && path.parent().is_some_and(|it| it.ends_with(parent))
-        };
+        // A rootless BuildKit names no cgroup, and runc then makes one beside the engine's own.
+        let is_bare_step = prefix.is_empty()
+            && stem == name
+            && (path.parent()?.ends_with(BUILDKIT) || path.iter().any(is_user_manager));
         // BuildKit takes systemd's `slice:prefix:name` for the name of a directory.
         let is_dockers = prefix.ends_with(":docker");
         match prefix {
@@ -51,7 +52,7 @@ impl Kind {
             _ if is_container_id && (["docker", ""].contains(&prefix) || is_dockers) => {
                 container(Engine::Docker)
             }
-            _ if is_step_id && (is_dockers || is_in(BUILDKIT)) => {
+            _ if is_step_id && (is_dockers || is_bare_step) => {
                 Some(Self::BuildStep(format!("buildkit-{id}")))
             }
             "buildah" | "crun-buildah" | "runc-buildah" => {

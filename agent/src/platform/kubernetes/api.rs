@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use kube::Client;
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 
 use super::known::Known;
 use super::objects::Node;
@@ -14,9 +14,12 @@ use crate::platform::Outbox;
 use crate::platform::remote::Troubles;
 
 /// The timeout for every request except a watch.
-const DEADLINE: Duration = Duration::from_secs(10);
-/// The read timeout. A watch is renewed sooner than this, so a longer silence means a dead connection.
-const SILENCE: Duration = Duration::from_secs(320);
+pub const DEADLINE: Duration = Duration::from_secs(10);
+/// The API server ends each watch after this many seconds, and it is then renewed.
+pub const WATCH_SECONDS: u32 = 40;
+/// The read timeout. It is longer than a watch, so such a silence means a dead connection. It is
+/// also shorter than the five more seconds after which the client would reconnect without a word.
+const SILENCE: Duration = Duration::from_secs(WATCH_SECONDS as u64 + 4);
 
 /// Creates a client. This makes no request, so it works while the API server is down.
 pub async fn client() -> Result<Client> {
@@ -74,6 +77,8 @@ pub struct Shared {
     pub node: watch::Sender<Option<Arc<Node>>>,
     /// The `[kubernetes]` settings, and whether the memory rule is in `enforce` mode.
     pub settings: watch::Sender<(Settings, bool)>,
+    /// Notified when a pod runs that the watch should have reported.
+    pub has_missed_a_pod: Notify,
     pub troubles: Troubles,
     pub outbox: Outbox,
 }

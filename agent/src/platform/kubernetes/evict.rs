@@ -62,13 +62,16 @@ fn is_still_due(shared: &Shared, pod: &Pod) -> bool {
     *enforces && known.pods.as_ref().and_then(|pods| pods.get(&pod.uid)).is_some_and(is_due)
 }
 
-/// Whether the eviction was refused by a disruption budget, by several budgets at once (status
-/// 500), or by an admission rule.
+/// Whether the eviction was refused by a disruption budget, by several budgets at once, or by an
+/// admission rule. A fault of the API server, its storage or a webhook is no refusal.
 pub fn is_refusal(failure: &Failure) -> bool {
     let Failure::Status(status) = failure else { return false };
     let mut causes = status.details.iter().flat_map(|details| &details.causes);
     let by_budget = status.code == TOO_MANY && causes.any(|it| it.reason == "DisruptionBudget");
-    by_budget || [400, 403, 422, 500].contains(&status.code)
+    let by_several = status.code == 500 && status.message.contains("PodDisruptionBudget");
+    // The agent's own lack of a permission protects no particular pod.
+    let lacks_permission = status.code == 403 && status.message.contains("is forbidden: User");
+    by_budget || by_several || ([400, 403, 422].contains(&status.code) && !lacks_permission)
 }
 
 /// Marks and deletes the pod as the Eviction API does, but without checking any disruption budget.

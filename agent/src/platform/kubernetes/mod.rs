@@ -97,6 +97,7 @@ impl Kubernetes {
             }),
             node: Default::default(),
             settings: Default::default(),
+            has_missed_a_pod: Default::default(),
             troubles: Default::default(),
             outbox,
         });
@@ -130,6 +131,9 @@ impl Platform for Kubernetes {
             (&known.borrow(), &settings.borrow().0),
             &vital_cgroups(root),
         );
+        if self.surveyor.has_newly_missed_a_pod() && !troubles.has(watchers::PODS) {
+            self.shared.has_missed_a_pod.notify_one();
+        }
         let matters = |it: &String| it != UNHEARD || self.began.elapsed() >= FIRST_MOMENTS;
         survey.warnings.extend(troubles.warnings().into_iter().filter(matters));
         survey

@@ -1,6 +1,6 @@
 //! What Levee writes on a node, and the patches that get it there. Nothing else is touched.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use kube::ResourceExt;
 use levee_policies::settings::Mode;
@@ -14,8 +14,9 @@ use crate::model::config::kubernetes::{Effect, Settings};
 use crate::model::status::{Status, label_value};
 
 const ACCEPTS: &str = "levee.sh/accepts-offline";
-const LABELS: [&str; 6] = [
+const LABELS: [&str; 7] = [
     ACCEPTS,
+    "levee.sh/reclaim-chance",
     "levee.sh/cpuarch",
     "levee.sh/cpumodel",
     "levee.sh/disktype",
@@ -37,6 +38,10 @@ pub struct Wanted {
     pub disk_heavy: Option<String>,
     pub conditions: BTreeMap<&'static str, Condition>,
     pub resources: BTreeMap<String, Offer>,
+    /// Those of `resources` that are taken off the node for now. The scheduler reads a missing
+    /// resource as none, so it places no pod that requests it. The kubelet skips a missing resource,
+    /// so it rejects no pod, even after a restart. No amount could do both.
+    pub withheld: BTreeSet<String>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -56,6 +61,13 @@ pub struct Offer {
     pub requested: u64,
 }
 
+impl Offer {
+    /// Whether the room that a finishing pod leaves must not go to another.
+    fn is_used_up(self) -> bool {
+        self.offered.is_some_and(|offered| offered == 0 || offered < self.requested)
+    }
+}
+
 #[derive(Debug, PartialEq)]
 pub enum Patch {
     Node(Value),
@@ -69,7 +81,10 @@ fn taint_key(taint: Taint) -> String {
 impl Wanted {
     pub fn of(status: &Status, known: &Known, settings: &Settings) -> Self {
         let accepts = status.taints.is_empty().to_string();
-        let values = [Some(&*accepts)].into_iter().chain(status.attributes.texts().map(|it| it.1));
+        let chance = status.reclaim_chance();
+        let values = [Some(&*accepts), chance.as_deref()]
+            .into_iter()
+            .chain(status.attributes.texts().map(|it| it.1));
 
         let tainted = Taint::ALL.map(|taint| {
             let active = status.taints.iter().find(|active| active.taint == taint);
@@ -92,8 +107,25 @@ impl Wanted {
                 .collect(),
             disk_heavy: (!heavy.is_empty()).then(|| heavy.join(",")),
             conditions: tainted.into_iter().chain([(GUARDING, guarding(status))]).collect(),
+            withheld: resources
+                .iter()
+                .filter(|(_, offer)| names.advertise && offer.is_used_up())
+                .map(|(name, _)| name.clone())
+                .collect(),
             resources: resources.into_iter().filter(|_| names.advertise).collect(),
         }
+    }
+
+    /// Returns the state to pass through first, if any amount is to rise. A kubelet that still knew
+    /// the old amount would reject the pods that the scheduler sends for the new one.
+    pub fn before_a_rise(&self, node: &Node) -> Option<Self> {
+        let rises = |(name, offer): &(&String, &Offer)| {
+            let old = amount(&node.status.allocatable, name);
+            !self.withheld.contains(*name) && old.is_some_and(|old| offer.offered > Some(old))
+        };
+        let mut first = self.clone();
+        first.withheld.extend(self.resources.iter().filter(rises).map(|(name, _)| name.clone()));
+        (first.withheld != self.withheld).then_some(first)
     }
 
     /// Returns the next patch that brings `node` towards this state. It applies only to that
@@ -120,10 +152,12 @@ impl Wanted {
         (!status.is_empty()).then_some(Patch::Status(patch))
     }
 
-    /// Whether the node advertises less than its pods request, which must be corrected without delay.
+    /// Whether the node advertises less than its pods request, or a resource that should be
+    /// withheld. Either must be corrected without delay.
     pub fn is_overdrawn(&self, node: &Node) -> bool {
         let short = |(name, offer): (&String, &Offer)| {
-            amount(&node.status.allocatable, name).is_some_and(|it| it < offer.requested)
+            let is_wrong = |amount| amount < offer.requested || self.withheld.contains(name);
+            amount(&node.status.allocatable, name).is_some_and(is_wrong)
         };
         self.resources.iter().any(short)
     }
@@ -162,14 +196,18 @@ impl Wanted {
 
     fn amounts(&self, node: &Node) -> Map<String, Value> {
         let (capacity, allocatable) = (&node.status.capacity, &node.status.allocatable);
-        let dropped = listed(node)
-            .filter(|name| capacity.contains_key(*name) && !self.resources.contains_key(*name));
-        let set = self.resources.iter().filter_map(|(name, offer)| {
-            let old = amount(capacity, name);
-            let new = offer.offered.or(old).unwrap_or(0).max(offer.requested);
-            let differs = old != Some(new) || amount(allocatable, name) != Some(new);
-            differs.then(|| (name.clone(), new.to_string().into()))
-        });
+        let is_wanted =
+            |name: &str| self.resources.contains_key(name) && !self.withheld.contains(name);
+        let is_present = |name: &str| capacity.contains_key(name) || allocatable.contains_key(name);
+        let dropped = listed(node).filter(|name| is_present(name) && !is_wanted(name));
+        let set = self.resources.iter().filter(|(name, _)| is_wanted(name)).filter_map(
+            |(name, offer)| {
+                let old = amount(capacity, name);
+                let new = offer.offered.or(old)?.max(offer.requested);
+                let differs = old != Some(new) || amount(allocatable, name) != Some(new);
+                differs.then(|| (name.clone(), new.to_string().into()))
+            },
+        );
         dropped.map(|name| (name.into(), Value::Null)).chain(set).collect()
     }
 

@@ -33,6 +33,9 @@ pub struct PodSpec {
     pub termination_grace_period_seconds: Option<u64>,
     pub containers: Vec<Container>,
     pub init_containers: Vec<Container>,
+    /// The resources of the pod as a whole, and what its runtime needs on top of its containers.
+    pub resources: Requirements,
+    pub overhead: Amounts,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]

@@ -41,7 +41,7 @@ pub struct Pod {
     pub requests: BTreeMap<String, u64>,
     /// The pod's limit for each extended resource for which every container has a limit.
     pub limits: BTreeMap<String, u64>,
-    /// The built-in resources, such as `cpu` and `memory`, that any container requests.
+    /// The built-in resources, such as `cpu` and `memory`, that the pod, its runtime or any container requests.
     pub native: BTreeSet<String>,
     /// The number of cores that the kubelet's static CPU policy would reserve for the pod.
     pub whole_cores: u64,
@@ -64,14 +64,13 @@ impl Pod {
         };
         let containers = || spec.containers.iter().chain(&spec.init_containers);
         let requested = containers().flat_map(|it| it.resources.requests.keys());
+        let requested = requested.chain(spec.resources.requests.keys()).chain(spec.overhead.keys());
         let (extended, native): (BTreeSet<_>, _) = requested.partition(|name| name.contains('/'));
         let totals = |of: fn(&Container) -> &Amounts| {
             extended.iter().map(|name| ((*name).clone(), total(&spec, name, of))).collect()
         };
         let mut limits: BTreeMap<String, u64> = totals(|it| &it.resources.limits);
-        limits.retain(|name, _| {
-            spec.containers.iter().all(|it| it.resources.limits.contains_key(name))
-        });
+        limits.retain(|name, _| containers().all(|it| it.resources.limits.contains_key(name)));
         let cores =
             spec.containers.iter().filter_map(|it| it.resources.requests.get("cpu")?.plain());
         let whole_cores =

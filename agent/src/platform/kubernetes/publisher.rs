@@ -16,6 +16,8 @@ use crate::platform::remote::Backoff;
 pub const CONFLICT: u16 = 409;
 /// How long to wait for the watch to deliver the node's new version after a write or a conflict.
 const CATCH_UP: Duration = Duration::from_secs(2);
+/// How much later than the scheduler the kubelet may learn of a change.
+const KUBELET_LAG: Duration = Duration::from_secs(1);
 /// The most patches that an update needs: the node, its status, and the node again to drop a
 /// resource from the annotation.
 const MOST_STEPS: usize = 3;
@@ -38,6 +40,8 @@ pub async fn run(shared: Arc<Shared>, mut wanted: watch::Receiver<Option<Wanted>
             sleep(jitter.mul_f64(fastrand::f64())).await;
         }
         let Some((old, goal)) = look() else { continue };
+        let first = goal.before_a_rise(&old);
+        let (rises_next, goal) = (first.is_some(), first.unwrap_or(goal));
         match reconcile(&shared.client, &old, &goal).await {
             // Wait for the watch to show the write, so that writes which keep being undone do not
             // come ever faster.
@@ -46,6 +50,9 @@ pub async fn run(shared: Arc<Shared>, mut wanted: watch::Receiver<Option<Wanted>
                     it.as_ref().is_none_or(|it| goal.next_patch(it, "").is_none())
                 };
                 let _ = timeout(CATCH_UP, node.wait_for(caught_up)).await;
+                if rises_next {
+                    sleep(KUBELET_LAG).await;
+                }
             }
             Err(failure) if failure.code() == CONFLICT => {
                 lost = timeout(CATCH_UP, node.changed()).await.is_ok();

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use levee_policies::capacity::Resources;
 use levee_policies::snapshot::Limit;
@@ -20,6 +21,8 @@ use crate::platform::vital::vital_within;
 use crate::platform::walk::CgroupWalk;
 
 const KUBELET_DEFAULT: Bytes = Bytes::mib(100);
+/// How much later than the kubelet the agent may hear of a pod.
+const WATCH_LAG: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub struct Surveyor {
@@ -30,6 +33,9 @@ pub struct Surveyor {
     pods: HashMap<CgroupId, Arc<Pod>>,
     /// The allocatable memory from which the kubelet's threshold was worked out, and that threshold.
     inferred: Option<(Bytes, Bytes)>,
+    /// The cgroups of running pods that are not known, each with the time at which it becomes
+    /// suspicious. That is `None` once it has been acted on.
+    unknown: HashMap<CgroupId, Option<Instant>>,
 }
 
 impl Surveyor {
@@ -43,6 +49,13 @@ impl Surveyor {
         named.max_by_key(|(id, _)| **id).map(|(_, pod)| pod)
     }
 
+    /// Whether a pod has run for a while without being known. It says so once for each such pod,
+    /// since a static pod without a mirror is never known.
+    pub(super) fn has_newly_missed_a_pod(&mut self) -> bool {
+        let now = Instant::now();
+        self.unknown.values_mut().filter_map(|due| due.take_if(|due| *due <= now)).count() > 0
+    }
+
     /// Lists the pods as workloads. `vital` has the cgroups that must stay online, and what each contains.
     pub fn survey(
         &mut self,
@@ -54,9 +67,15 @@ impl Surveyor {
         let by_uid: HashMap<_, _> =
             known.pods().map(|pod| (pod.static_uid.as_ref().unwrap_or(&pod.uid), pod)).collect();
         let mut earlier = std::mem::take(&mut self.pods);
+        let mut unknown = std::mem::take(&mut self.unknown);
         for (uid, cgroup) in self.walk(root, &mut survey) {
             let pod = by_uid.get(&uid).map(|pod| Arc::clone(pod)).or(earlier.remove(&cgroup.id()));
             let Some(pod) = pod else {
+                if cgroup.is_populated() {
+                    let due =
+                        unknown.remove(&cgroup.id()).unwrap_or(Some(Instant::now() + WATCH_LAG));
+                    self.unknown.insert(cgroup.id(), due);
+                }
                 survey.members.push(Member::new(cgroup, None));
                 continue;
             };

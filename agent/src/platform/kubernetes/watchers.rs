@@ -9,8 +9,10 @@ use futures_util::StreamExt;
 use kube::runtime::watcher::{self, Event};
 use kube::{Api, Resource};
 use serde::de::DeserializeOwned;
+use tokio::sync::Notify;
+use tokio::time::sleep;
 
-use super::api::Shared;
+use super::api::{DEADLINE, Shared, WATCH_SECONDS};
 use super::objects::{Node, Pod};
 use crate::platform::remote::Backoff;
 
@@ -50,7 +52,7 @@ pub async fn pods(shared: Arc<Shared>) {
             shared.outbox.changed.notify_one();
         }
     };
-    follow(&shared, (PODS, api, selector), take).await;
+    follow(&shared, (PODS, api, selector), &shared.has_missed_a_pod, take).await;
 }
 
 pub async fn node(shared: Arc<Shared>) {
@@ -73,36 +75,44 @@ pub async fn node(shared: Arc<Shared>) {
             Event::InitDone => {}
         };
     };
-    follow(&shared, (NODE, api, selector), take).await;
+    follow(&shared, (NODE, api, selector), &Notify::new(), take).await;
 }
 
-/// Watches objects for ever. After any failure it lists them again, and the end of that list shows
-/// that the trouble is over.
+/// Watches objects for ever. After any failure, or when `is_stale` is notified, it lists them
+/// again. The end of that list shows that the trouble is over.
 async fn follow<K>(
     shared: &Shared,
     (task, api, selector): (&'static str, Api<K>, String),
+    is_stale: &Notify,
     mut take: impl FnMut(Event<K>),
 ) where
     K: Resource + Clone + DeserializeOwned + Debug + Send + 'static,
 {
-    // A list with a limit makes the API server go through all of the cluster's pods.
-    let config =
-        watcher::Config { page_size: None, ..watcher::Config::default().fields(&selector) };
+    // A list with a limit makes the API server go through all of the cluster's pods, and before
+    // Kubernetes 1.31 a consistent one makes it read them all from etcd.
+    let config = watcher::Config::default().fields(&selector).any_semantic().timeout(WATCH_SECONDS);
+    let config = watcher::Config { page_size: None, ..config };
     let mut backoff = Backoff::default();
     loop {
         let (mut events, began) =
             (watcher::watcher(api.clone(), config.clone()).boxed(), Instant::now());
-        while let Some(event) = events.next().await {
-            match event {
-                Ok(event) => take(event),
-                Err(error) => {
-                    let trouble =
-                        format!("cannot follow the {task}, and go by what was last known: {error}");
-                    shared.troubles.set(task, Some(trouble));
-                    break;
-                }
+        let mut is_listing = true;
+        let why = loop {
+            tokio::select! {
+                event = events.next() => match event {
+                    Some(Ok(event)) => {
+                        is_listing &= !matches!(event, Event::InitDone);
+                        take(event);
+                    }
+                    Some(Err(error)) => break error.to_string(),
+                    None => break "the watch has ended".into(),
+                },
+                _ = sleep(DEADLINE), if is_listing => break format!("no answer in {DEADLINE:?}"),
+                _ = is_stale.notified(), if !is_listing => break "a pod runs that was not reported".into(),
             }
-        }
+        };
+        let trouble = format!("cannot follow the {task}, and go by what was last known: {why}");
+        shared.troubles.set(task, Some(trouble));
         drop(events);
         if began.elapsed() >= STEADY {
             backoff = Backoff::default();

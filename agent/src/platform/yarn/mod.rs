@@ -3,6 +3,7 @@
 //! Tasks on the control loop's runtime talk to the daemons. The platform's methods only read what
 //! those tasks have learned and queue work for them, so protection never waits for Hadoop.
 
+pub mod anchor;
 pub mod examine;
 pub mod http;
 pub mod ids;
@@ -23,8 +24,10 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::Result;
+use levee_policies::capacity::with_cpu_as_memory;
 use levee_policies::decision::{Eviction, Rule};
 use levee_policies::settings::{Mode, Protect};
+use levee_policies::taints::{Cause, Taint};
 use levee_policies::units::CgroupId;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -34,7 +37,7 @@ use self::http::{Failure, Http};
 use self::ids::ContainerId;
 use self::known::Known;
 use self::replies::Size;
-use self::resizer::{Goal, Resizer};
+use self::resizer::{Goal, Offer, Resizer};
 use self::resource_manager::ResourceManager;
 use self::survey::{Applications, Rules, Surveyor};
 use self::watchers::Present;
@@ -46,7 +49,7 @@ use crate::model::audit::Record;
 use crate::model::config::Config;
 use crate::model::finding::Finding;
 use crate::model::roster::Member;
-use crate::model::status::Status;
+use crate::model::status::{ActiveTaint, Status};
 use crate::sys::state_dir::StateDir;
 
 pub use crate::compat::in_yarn::*;
@@ -223,13 +226,25 @@ impl Platform for Yarn {
     }
 
     fn publish(&mut self, status: &Status, _records: &[Record]) {
-        let goal = if !status.taints.is_empty() {
-            Some(Goal::Offer(Size::default()))
+        // A plan itself sets this taint, on every node at once.
+        let has_plan =
+            status.capacity.as_ref().is_some_and(|it| self.sets_capacity && !it.plans.is_empty());
+        let is_from_plan = |it: &ActiveTaint| {
+            has_plan && it.taint == Taint::LowResource && it.cause != Cause::Operator
+        };
+        let goal = if !status.taints.iter().all(is_from_plan) {
+            Some(Goal::Offer(Offer::default()))
         } else if self.sets_capacity {
             let can_evict = status.not_ready.is_none() && status.mode == Mode::Enforce;
             let goal = if can_evict { Goal::Offer } else { Goal::Capped };
-            // `offered` may still reflect a taint that has just been cleared.
-            status.capacity.as_ref().map(|it| goal(Size::of(it.planned)))
+            status.capacity.as_ref().map(|capacity| {
+                let size = |resources| match self.shared.settings.scheduler_counts_vcores {
+                    true => Size::of(resources),
+                    false => Size::of(with_cpu_as_memory(resources, capacity)),
+                };
+                // `offered` may still reflect a taint that has just been cleared.
+                goal(Offer { planned: size(capacity.planned), unplanned: size(capacity.earned) })
+            })
         } else {
             Some(Goal::Configured)
         };

@@ -12,6 +12,7 @@ use tokio::sync::watch;
 use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
 
+use super::anchor::Anchoring;
 use super::http::Failure;
 use super::known::{Known, Node};
 use super::replies::Size;
@@ -32,13 +33,20 @@ const RENEW_AFTER: Duration = Duration::from_secs(7 * 24 * 3600);
 const STORE_PATIENCE: Duration = Duration::from_secs(5);
 const SMALLEST: Size = Size { memory_mb: 1, vcores: 1 };
 
+/// The node's size with the plans that are in force, and as it would be without them.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct Offer {
+    pub planned: Size,
+    pub unplanned: Size,
+}
+
 #[derive(Clone, Copy, PartialEq)]
 pub enum Goal {
     /// Offer this size. A tainted node offers zero, which is raised to the scheduler's minimum allocation.
-    Offer(Size),
+    Offer(Offer),
     /// Offer this size, but no more than the configured size. Overcommit is safe only while Levee
     /// can evict.
-    Capped(Size),
+    Capped(Offer),
     /// Leave the node at its configured size, or restore that size.
     Configured,
 }
@@ -49,6 +57,9 @@ pub struct Resizer {
     checkpoint: PathBuf,
     /// The scheduler's minimum allocation, as last read.
     least: Size,
+    anchoring: Anchoring,
+    /// The least size that a plan may give the node, or `None` while no plan makes it smaller.
+    plan_floor: Option<Size>,
 }
 
 impl Resizer {
@@ -57,13 +68,21 @@ impl Resizer {
         goal: watch::Receiver<Option<Goal>>,
         checkpoint: PathBuf,
     ) -> Self {
-        Self { shared, goal, checkpoint, least: SMALLEST }
+        Self {
+            shared,
+            goal,
+            checkpoint,
+            least: SMALLEST,
+            anchoring: Anchoring::default(),
+            plan_floor: None,
+        }
     }
 
     pub async fn run(mut self) {
         let (mut seen, mut backoff) = (self.shared.seen.subscribe(), Backoff::default());
         let size_of = |seen: &Seen| seen.info.as_ref().map(|info| info.size);
         loop {
+            self.find_plan_floor().await;
             let present = size_of(&seen.borrow_and_update());
             // What the NodeManager shows may be older than the last resize, so only the
             // ResourceManager can say that the configured size is back.
@@ -75,12 +94,14 @@ impl Resizer {
                 self.shared.troubles.set("resizer", None);
                 tokio::select! {
                     _ = seen.changed() => continue,
+                    _ = sleep(CATCH_UP), if self.plan_floor.is_some() => continue,
                     Ok(()) = self.goal.changed() => continue,
                 }
             };
             if size != Size::default() {
                 sleep(JITTER.mul_f64(fastrand::f64())).await;
             }
+            self.find_plan_floor().await;
             let is_handing_back = *self.goal.borrow() == Some(Goal::Configured);
             let Some((node, size)) = self.wanted() else { continue };
             let outcome = self.bring(&node, size).await;
@@ -104,12 +125,38 @@ impl Resizer {
         }
     }
 
+    /// Asks the ResourceManager only while a plan would take the node below its configured size.
+    async fn find_plan_floor(&mut self) {
+        let (goal, node) = (*self.goal.borrow(), self.shared.known.borrow().node.clone());
+        let (floor, failure) = match goal.zip(node) {
+            Some((Goal::Offer(offer) | Goal::Capped(offer), node))
+                if offer.planned.at_most(node.configured)
+                    != offer.unplanned.at_most(node.configured) =>
+            {
+                let Shared { manager, settings, .. } = &*self.shared;
+                let (floor, failure) =
+                    self.anchoring.floor(manager, &node, settings.anchor_node.as_deref()).await;
+                (Some(floor), failure)
+            }
+            _ => (None, None),
+        };
+        self.plan_floor = floor;
+        let trouble = failure.map(|it| {
+            format!(
+                "cannot tell whether a plan may shrink the node, so it may have no effect: {it}"
+            )
+        });
+        self.shared.troubles.set("anchor", trouble);
+    }
+
     fn wanted(&self) -> Option<(Node, Size)> {
         let known = self.shared.known.borrow();
         let node = known.node.clone()?;
+        let floor = self.plan_floor.unwrap_or(node.configured);
+        let size_for = |offer: Offer| offer.planned.at_least(floor.at_most(offer.unplanned));
         let size = match (*self.goal.borrow())? {
-            Goal::Offer(size) => size,
-            Goal::Capped(size) => size.at_most(node.configured),
+            Goal::Offer(offer) => size_for(offer),
+            Goal::Capped(offer) => size_for(offer).at_most(node.configured),
             Goal::Configured => known.resized_through.as_ref().map(|_| node.configured)?,
         };
         Some((node, size))

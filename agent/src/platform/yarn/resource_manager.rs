@@ -110,8 +110,28 @@ impl ResourceManager {
     /// Reads the scheduler's minimum allocation, where `what` is `mb` or `vcores`. A node that
     /// registers with less is told to shut down.
     pub async fn minimum_allocation(&self, what: &str) -> Result<u32, Failure> {
-        let path = format!("/conf?name=yarn.scheduler.minimum-allocation-{what}");
-        number(&self.call(Call::get(path)).await?["property"], "value")
+        self.setting(&format!("yarn.scheduler.minimum-allocation-{what}")).await
+    }
+
+    /// Reads the size of the largest container that the scheduler is configured to grant.
+    pub(super) async fn maximum_allocation(&self) -> Result<Size, Failure> {
+        Ok(Size {
+            memory_mb: self.setting("yarn.scheduler.maximum-allocation-mb").await?,
+            vcores: self.setting("yarn.scheduler.maximum-allocation-vcores").await?,
+        })
+    }
+
+    async fn setting(&self, name: &str) -> Result<u32, Failure> {
+        number(&self.call(Call::get(format!("/conf?name={name}"))).await?["property"], "value")
+    }
+
+    /// Lists the id and the size of each node that accepts containers.
+    pub(super) async fn running_nodes(&self) -> Result<Vec<(String, Size)>, Failure> {
+        let reply = self.call(Call::get(format!("{API}/nodes?states=RUNNING"))).await?;
+        let read = |node: &Value| {
+            Ok((text(node, "id")?, Size::read(&node["totalResource"], "memory", "vCores")?))
+        };
+        list(&reply["nodes"]["node"]).iter().map(read).collect()
     }
 
     /// Resizes the node without killing any container. It succeeds once the new size has been read back.

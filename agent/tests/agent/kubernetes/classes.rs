@@ -156,6 +156,7 @@ fn a_pod_is_limited_to_what_it_requests_unless_it_has_native_requests() {
     mixed["resources"]["requests"]["memory"] = json!("1Gi");
     assert_eq!(limits_of(json!([mixed]), json!([])), [cpu(500)]);
     assert_eq!(limits_of(json!([asks("500", "1Gi"), {}]), json!([])), []);
+    assert_eq!(limits_of(json!([asks("500", "1Gi")]), json!([{"restartPolicy": "Always"}])), []);
 }
 
 #[test]

@@ -3,7 +3,9 @@ use levee::model::status::label_value;
 use levee::platform::kubernetes::known::Known;
 use levee::platform::kubernetes::node::{Offer, Patch, Wanted};
 use levee::platform::kubernetes::objects::Node;
+use levee::platform::kubernetes::pod::Pod;
 use levee_policies::taints::Taint;
+use levee_policies::units::Millicores;
 use serde_json::{Value, json};
 
 fn node(metadata: Value, spec: Value, status: Value) -> Node {
@@ -46,6 +48,33 @@ fn no_less_is_advertised_than_is_requested_and_the_same_amount_is_not_written_ag
     assert_eq!(advertises("2k", None, 500), None);
     assert_eq!(advertises("2k", Some(0), 500), Some(json!("500")));
     assert_eq!(advertises("0", None, 500), Some(json!("500")));
+}
+
+#[test]
+fn a_resource_is_withheld_while_less_is_offered_than_pods_request_and_before_it_rises() {
+    let (name, mut status) = ("levee.sh/batch-cpu", crate::status());
+    let settings = crate::read_config("kubernetes.capacity.advertise = true").unwrap().kubernetes;
+    let pod = Pod { requests: [(name.into(), 500)].into(), ..Pod::default() };
+    let known = Known { pods: Some([(String::new(), pod.into())].into()), ..Known::default() };
+    let mut offering = |millicores| {
+        status.capacity.as_mut().unwrap().offered.cpu_millicores = Millicores(millicores);
+        let Wanted { resources, withheld, .. } = Wanted::of(&status, &known, &settings);
+        Wanted { resources, withheld, ..Wanted::default() }
+    };
+    let amounts = json!({name: "800"});
+    let listed =
+        json!({"annotations": {"levee.sh/resources": "levee.sh/batch-cpu,levee.sh/batch-memory"}});
+    let node = node(listed, json!({}), json!({"capacity": amounts, "allocatable": amounts}));
+    let written = |wanted: &Wanted| match wanted.next_patch(&node, "") {
+        Some(Patch::Status(patch)) => patch["status"]["allocatable"].get(name).cloned(),
+        other => panic!("{other:?}"),
+    };
+
+    assert_eq!(written(&offering(499)), Some(Value::Null));
+    assert!(offering(499).is_overdrawn(&node));
+    assert_eq!(written(&offering(500)), Some(json!("500")));
+    assert_eq!(offering(500).before_a_rise(&node), None);
+    assert_eq!(written(&offering(900).before_a_rise(&node).unwrap()), Some(Value::Null));
 }
 
 #[test]

@@ -42,3 +42,15 @@ fn the_sidecar_example_has_a_valid_configuration() {
     let config = read_config(after.split_once("---").unwrap().0).unwrap();
     assert!(config.scope.is_some() && config.yarn.is_enabled());
 }
+
+#[test]
+fn of_the_nodes_that_could_hold_the_largest_container_only_the_first_stays_large() {
+    use levee::platform::yarn::anchor::choose;
+    use levee::platform::yarn::replies::Size;
+    let size = |memory_mb| Size { memory_mb, vcores: 4 };
+    let nodes =
+        || [("c", 9000), ("a", 1024), ("b", 8192)].map(|(id, mb)| (id.into(), size(mb))).into();
+    assert_eq!(choose("c", size(8192), nodes()).as_deref(), Some("b"));
+    assert_eq!(choose("b", size(8192), nodes()), None);
+    assert_eq!(choose("c", size(9000), nodes()), None);
+}

@@ -1,7 +1,7 @@
 //! A workload. It joins the cgroup that it is given, then reads one [`Load`] from each line of its
 //! input, and answers each with a number when it has finished. `load --here` joins no cgroup.
-//! `load pod` takes its orders from a port instead, `load container` from a Unix socket, and
-//! `load pause` is a pod's sandbox.
+//! `load pod` takes its orders from a port instead, as does `load job`, which fails on `SIGTERM`.
+//! `load container` takes them from a Unix socket, and `load pause` is a pod's sandbox.
 
 mod background;
 mod holding;
@@ -29,7 +29,7 @@ const PAGE: usize = 4096;
 fn main() -> Result<()> {
     ensure_guest()?;
     let cgroup =
-        env::args().nth(1).context("usage: load --in CGROUP|--here|pod|container|pause")?;
+        env::args().nth(1).context("usage: load --in CGROUP|--here|pod|job|container|pause")?;
     if let ("--in", Some(path)) = (cgroup.as_str(), env::args().nth(2)) {
         // The runner is exempt from the OOM killer, and children inherit that.
         kernel::write("/proc/self/oom_score_adj", 0)?;

@@ -42,9 +42,9 @@ pub fn download(server: SocketAddr) -> Result<Round> {
 
 pub fn datagrams(server: SocketAddr) -> Result<Round> {
     let socket = UdpSocket::bind((Ipv6Addr::UNSPECIFIED, 0))?;
-    socket.connect(server)?;
     Ok(Box::new(move || {
-        Ok((0..NETWORK_BLOCK / DATAGRAM).try_for_each(|_| socket.send(&[0; DATAGRAM]).map(drop))?)
+        let send = |_| socket.send_to(&[0; DATAGRAM], server).map(drop);
+        Ok((0..NETWORK_BLOCK / DATAGRAM).try_for_each(send)?)
     }))
 }
 

@@ -17,7 +17,7 @@ use crate::background::Background;
 pub fn run(kind: &str) -> Result<()> {
     let term = SigSet::from(Signal::SIGTERM);
     term.thread_block()?;
-    if kind == "pod" {
+    if kind == "pod" || kind == "job" {
         let listener = TcpListener::bind(("0.0.0.0", POD_PORT))?;
         thread::spawn(move || serve(listener.incoming()).map_err(fail));
     } else if kind == "container" {
@@ -27,7 +27,11 @@ pub fn run(kind: &str) -> Result<()> {
     }
     term.wait()?;
     // As a JVM does.
-    process::exit(if kind == "container" { 128 + Signal::SIGTERM as i32 } else { 0 })
+    process::exit(if kind == "container" || kind == "job" {
+        128 + Signal::SIGTERM as i32
+    } else {
+        0
+    })
 }
 
 fn fail(error: anyhow::Error) {

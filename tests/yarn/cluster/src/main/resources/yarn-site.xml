@@ -24,6 +24,8 @@
   <property name="yarn.node-attribute.fs-store.root-dir" value="file://${user.dir}/attributes-${yarn.resourcemanager.ha.id}"/>
   <property name="yarn.cluster.max-application-priority" value="10"/>
   <property name="yarn.scheduler.minimum-allocation-mb" value="256"/>
+  <property name="yarn.scheduler.maximum-allocation-mb" value="768"/>
+  <property name="yarn.scheduler.maximum-allocation-vcores" value="1"/>
 
   <property name="yarn.nodemanager.hostname" value="10.0.2.20"/>
   <property name="yarn.nodemanager.address" value="10.0.2.20:8041"/>

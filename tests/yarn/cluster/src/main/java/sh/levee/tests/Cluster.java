@@ -31,22 +31,24 @@ import org.apache.hadoop.yarn.server.resourcemanager.scheduler.SchedulerNodeRepo
 /** Runs the daemons, and obeys the guest's scenarios: a line of words in, and JSON out. */
 public final class Cluster {
   private static final NodeId NODE = NodeId.newInstance("10.0.2.20", 8041);
+  private static final Path SPARK_LOG = Path.of("spark.log");
 
   private final Configuration conf = new YarnConfiguration();
   private final YarnClient client = YarnClient.createYarnClient();
   private final Map<String, Master> masters = new HashMap<>();
   private final Daemons daemons;
+  private Process spark;
 
-  private Cluster(boolean secure) throws Exception {
-    daemons = new Daemons(secure);
+  private Cluster(String flavour) throws Exception {
+    daemons = new Daemons(flavour.equals("secure"), flavour.equals("fair"));
     client.init(conf);
     client.start();
   }
 
-  /** Takes {@code simple} or {@code secure}. */
+  /** Takes {@code simple}, {@code secure} or {@code fair}. */
   public static void main(String[] arguments) {
     try {
-      Cluster cluster = new Cluster(arguments[0].equals("secure"));
+      Cluster cluster = new Cluster(arguments[0]);
       try (ServerSocket server = new ServerSocket(7002, 8, InetAddress.getByName("192.0.2.1"))) {
         while (true) {
           cluster.serve(server.accept());
@@ -83,6 +85,12 @@ public final class Cluster {
         return submit(words[1], Integer.parseInt(words[2]));
       case "mapreduce":
         return Greedy.submit(conf);
+      case "spark":
+        ProcessBuilder submit = new ProcessBuilder(System.getenv("SUBMIT_SPARK"), "yarn");
+        spark = submit.redirectErrorStream(true).redirectOutput(SPARK_LOG.toFile()).start();
+        return null;
+      case "spark-log":
+        return spark.isAlive() ? null : Files.readString(SPARK_LOG);
       case "application":
         return describe(application(words[1]));
       case "heartbeat":
@@ -90,7 +98,7 @@ public final class Cluster {
       case "certificate":
         return Files.readString(Path.of("certificate.pem"));
       case "ask":
-        master(words[1]).ask();
+        master(words[1]).ask(Long.parseLong(words[2]));
         return null;
       case "activate":
         daemons.activate(Integer.parseInt(words[1]));

@@ -35,11 +35,11 @@ final class Daemons {
   private final List<ResourceManager> managers = new ArrayList<>();
   private int active;
 
-  Daemons(boolean secure) throws Exception {
+  Daemons(boolean secure, boolean fair) throws Exception {
     DefaultMetricsSystem.setMiniClusterMode(true);
     if (secure) {
       writeSecrets();
-    } else {
+    } else if (!fair) {
       startHdfs();
     }
     for (String id : List.of("rm1", "rm2")) {
@@ -47,6 +47,9 @@ final class Daemons {
       conf.set(YarnConfiguration.RM_HA_ID, id);
       if (secure) {
         conf.addResource("secure.xml");
+      }
+      if (fair) {
+        conf.addResource("fair.xml");
       }
       ResourceManager manager = new ResourceManager();
       manager.init(conf);

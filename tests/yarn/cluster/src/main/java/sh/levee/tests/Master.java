@@ -56,8 +56,11 @@ final class Master {
     return ContainerLaunchContext.newInstance(Map.of(), Map.of(), command, null, null, null);
   }
 
-  void ask() {
-    ContainerRequest request = new ContainerRequest(SIZE, null, null, Priority.newInstance(1));
+  void ask(long megabytes) {
+    // Requests of one priority must have one size.
+    Priority priority = Priority.newInstance((int) (megabytes / SIZE.getMemorySize()));
+    ContainerRequest request =
+        new ContainerRequest(Resource.newInstance(megabytes, 1), null, null, priority);
     wanted.add(request);
     scheduler.addContainerRequest(request);
   }
