@@ -36,7 +36,7 @@ spec:
           home=$(sed -n 's/^0:://p' /proc/self/cgroup)
           cd "/sys/fs/cgroup$home"
           mkdir nodemanager hadoop-yarn
-          echo $$ >nodemanager/cgroup.procs
+          echo 0 >nodemanager/cgroup.procs
           echo '+cpu +io +memory +pids' >cgroup.subtree_control
           chown -R yarn hadoop-yarn
           # In yarn-site.xml, set ...linux-container-executor.cgroups.hierarchy to ${env.HIERARCHY}.

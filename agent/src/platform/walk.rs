@@ -8,12 +8,22 @@ use levee_policies::units::CgroupId;
 
 use crate::cgroup::{Cgroup, is_gone};
 
+/// The most cgroups that one walk opens in the part of the tree that an ordinary user controls.
+const MAX_OF_A_USER: usize = 256;
+
+/// Returns the user who controls `cgroup`, given the one who controls its parent. A user can hand
+/// cgroups to thousands of subordinate ids, so only the first owner other than root counts.
+pub fn controlling_user(cgroup: &Cgroup, of_parent: u32) -> u32 {
+    if of_parent == 0 { cgroup.owner().unwrap_or_default() } else { of_parent }
+}
+
 /// A walk of the cgroup tree. It keeps its handles from one walk to the next, so that it opens only
 /// new cgroups.
 #[derive(Default)]
 pub struct CgroupWalk {
     last_walk: HashMap<CgroupId, Arc<Cgroup>>,
     this_walk: HashMap<CgroupId, Arc<Cgroup>>,
+    opened_by_user: HashMap<u32, usize>,
     warnings: Vec<String>,
     /// How many cgroups this walk has left out because there were too many.
     pub left_out: usize,
@@ -37,6 +47,20 @@ impl CgroupWalk {
         children
     }
 
+    /// Opens children of `parent`, as far as the share of the user who controls it allows.
+    pub fn children_within_share(
+        &mut self,
+        parent: &Cgroup,
+        uid: u32,
+        roots_share: usize,
+    ) -> Vec<Arc<Cgroup>> {
+        let opened = self.opened_by_user.get(&uid).copied().unwrap_or_default();
+        let share = if uid == 0 { roots_share } else { MAX_OF_A_USER };
+        let children = self.children(parent, share - opened);
+        self.opened_by_user.insert(uid, opened + children.len());
+        children
+    }
+
     /// Closes the handle of a cgroup for which there is no room.
     pub fn leave_out(&mut self, cgroup: &Cgroup) {
         self.this_walk.remove(&cgroup.id());
@@ -46,6 +70,7 @@ impl CgroupWalk {
     /// Ends a walk, closes the handles of the cgroups that it did not visit, and returns its warnings.
     pub fn finish(&mut self) -> Vec<String> {
         (self.last_walk, self.left_out) = (std::mem::take(&mut self.this_walk), 0);
+        self.opened_by_user.clear();
         std::mem::take(&mut self.warnings)
     }
 

@@ -134,6 +134,10 @@ fn each_switch_makes_only_its_own_work_offline() {
     };
     assert_eq!(classes("containers.enabled = true"), [true, false, false]);
     assert_eq!(classes("containers.builds = true"), [false, true, false]);
+    let labels = [("levee.sh/class".into(), "online".into())].into();
+    let only_like_a_step = Container { labels, ..step.clone() };
+    let builds = read_config("containers.builds = true").unwrap().containers;
+    assert!(builds.classify(&only_like_a_step).is_none());
     for (config, cause) in [
         ("containers.offline = [{ name = 'ci-*' }]", "enabled = true"),
         ("containers = { enabled = true, offline = [{ priority = 1 }] }", "at least one of"),

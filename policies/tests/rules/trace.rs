@@ -21,7 +21,11 @@ fn a_file_gives_the_same_series_however_it_was_exported() {
     let reversed = String::from_iter(
         plain.lines().skip(1).collect::<Vec<_>>().iter().rev().map(|it| format!("{it}\n")),
     );
+    let mut shuffled = Vec::from_iter(plain.lines().skip(1));
+    shuffled
+        .sort_by_key(|row| String::from_iter(row.chars().take(10)).parse::<u64>().unwrap() % 997);
     let variants = [
+        shuffled.join("\n"),
         format!("\u{feff}{}\r\n\r\n", plain.replace('\n', "\r\n")),
         plain.replace(',', "\t"),
         plain.replace("ts,value\n", ""),

@@ -50,10 +50,10 @@ impl Settings {
     pub fn classify(&self, container: &Container) -> Option<Arc<OfflinePolicy>> {
         let entry = self.offline.iter().find(|selector| selector.matcher.matches(container));
         let is_offline = match container.is_labelled_offline() {
+            Ok(Some(false)) | Err(_) => false,
             _ if container.is_build_step => self.builds,
-            Ok(Some(is_offline)) => self.enabled && is_offline,
+            Ok(Some(true)) => self.enabled,
             Ok(None) => self.enabled && entry.is_some(),
-            Err(_) => false,
         };
         is_offline.then(|| entry.map(|selector| selector.policy.clone()).unwrap_or_default())
     }

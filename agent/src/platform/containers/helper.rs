@@ -26,6 +26,7 @@ pub const COMMAND: &str = "look-up-containers";
 pub const MAX_IDS: usize = 1024;
 const DEADLINE: Duration = Duration::from_secs(20);
 const MAX_MEMORY: u64 = 128 << 20;
+const MAX_CPU_SECONDS: u64 = 5;
 const MAX_OUTPUT: u64 = 4 << 20;
 
 #[derive(Serialize, Deserialize)]
@@ -51,13 +52,17 @@ pub async fn ask(query: &Query, mut found: impl FnMut(String, Container)) -> Res
         }
         Ok(())
     };
-    timeout(DEADLINE, read_all).await?
+    let outcome = timeout(DEADLINE, read_all).await;
+    // This waits for the helper to end, so that those stuck in a filesystem do not pile up.
+    helper.kill().await?;
+    outcome?
 }
 
 /// The helper's side. It prints a line for each container that it finds.
 pub async fn answer(query: &str, out: &mut impl Write) -> Result<()> {
     let Query { store, mut ids, label_keys } = serde_json::from_str(query)?;
     setrlimit(Resource::RLIMIT_DATA, MAX_MEMORY, MAX_MEMORY)?;
+    setrlimit(Resource::RLIMIT_CPU, MAX_CPU_SECONDS, MAX_CPU_SECONDS)?;
     let uid = Uid::from_raw(store.uid);
     let user =
         (!uid.is_root()).then(|| User::from_uid(uid)?.context("no such user")).transpose()?;

@@ -47,14 +47,13 @@ impl Known {
         Self { stores: Default::default(), label_keys: BTreeSet::new(), survey_is_stale }
     }
 
-    /// Has every container read again if other labels matter now. Until then each keeps its class.
-    pub fn want_labels(&mut self, keys: BTreeSet<String>) {
-        if std::mem::replace(&mut self.label_keys, keys) != self.label_keys {
-            self.stores.send_modify(|stores| {
-                let entries = stores.values_mut().flat_map(|state| state.entries.values_mut());
-                entries.for_each(|entry| entry.due_at = Some(Instant::now()));
-            });
-        }
+    /// Has every container read again, with these labels. Until then each keeps its class.
+    pub fn read_again(&mut self, label_keys: BTreeSet<String>) {
+        self.label_keys = label_keys;
+        self.stores.send_modify(|stores| {
+            let entries = stores.values_mut().flat_map(|state| state.entries.values_mut());
+            entries.for_each(|entry| entry.due_at = Some(Instant::now()));
+        });
     }
 
     pub fn get(&self, (store, id): (Store, &str)) -> Option<Arc<Container>> {

@@ -1,6 +1,5 @@
 //! Finding the cgroups of containers and build steps, by the names that the engines give them.
 
-use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -8,12 +7,11 @@ use super::engines::{Engine, Store};
 use crate::cgroup::Cgroup;
 use crate::cgroup::systemd::{is_slice, is_user_manager};
 use crate::platform::host::Rules;
-use crate::platform::walk::CgroupWalk;
+use crate::platform::walk::{CgroupWalk, controlling_user};
 
 const MAX_DEPTH: usize = 16;
-/// The most cgroups that are opened in root's part of the tree, and in each other user's.
+/// The most cgroups that are opened in root's part of the tree.
 const MAX_OF_ROOT: usize = 4000;
-const MAX_OF_A_USER: usize = 256;
 /// The parents that the engines make when systemd does not manage their cgroups.
 const PARENTS: [&str; 4] = ["docker", "libpod_parent", "buildx", BUILDKIT];
 const BUILDKIT: &str = "buildkit";
@@ -87,7 +85,6 @@ pub struct Search<'a> {
     claimed: &'a [PathBuf],
     /// Tells whether a container runs BuildKit, and so has its build steps below it.
     is_builder: &'a dyn Fn(&Found) -> bool,
-    opened_by_owner: HashMap<u32, usize>,
     pub found: Vec<Found>,
     pub builders: Vec<Found>,
     /// The cgroups below which a container or a build step may appear.
@@ -101,18 +98,15 @@ impl<'a> Search<'a> {
         claimed: &'a [PathBuf],
         is_builder: &'a dyn Fn(&Found) -> bool,
     ) -> Self {
-        let (opened_by_owner, found, builders, parents) = Default::default();
-        Self { cgroups, host, claimed, is_builder, opened_by_owner, found, builders, parents }
+        let (found, builders, parents) = Default::default();
+        Self { cgroups, host, claimed, is_builder, found, builders, parents }
     }
 
-    pub fn visit(&mut self, parent: Arc<Cgroup>) {
+    /// Searches below `parent`. `user_above` controls the cgroup above it.
+    pub fn visit(&mut self, parent: Arc<Cgroup>, user_above: u32) {
         // A container's own cgroup may belong to a user inside it, so the parent's owner is used.
-        let Ok(uid) = parent.owner() else { return };
-        let opened = self.opened_by_owner.entry(uid).or_default();
-        let most = if uid == 0 { MAX_OF_ROOT } else { MAX_OF_A_USER };
-        let children = self.cgroups.children(&parent, most - *opened);
-        *opened += children.len();
-        for cgroup in children {
+        let uid = controlling_user(&parent, user_above);
+        for cgroup in self.cgroups.children_within_share(&parent, uid, MAX_OF_ROOT) {
             let path = cgroup.path();
             if self.claimed.iter().any(|it| it == path) || self.host.is_declared(path) {
                 continue;
@@ -122,9 +116,9 @@ impl<'a> Search<'a> {
                 Some(found) if !(self.is_builder)(&found) => self.found.push(found),
                 Some(builder) if has_room_below => {
                     self.builders.push(builder);
-                    self.visit(cgroup);
+                    self.visit(cgroup, uid);
                 }
-                None if has_room_below && may_hold_containers(path) => self.visit(cgroup),
+                None if has_room_below && may_hold_containers(path) => self.visit(cgroup, uid),
                 _ => {}
             }
         }

@@ -126,7 +126,7 @@ impl Containers {
         };
         let mut search = Search::new(&mut self.cgroups, &self.host, claimed, &is_builder);
         if self.settings.is_active() {
-            search.visit(root.clone());
+            search.visit(root.clone(), 0);
         }
         let Search { found, builders, parents, .. } = search;
         known.follow(&found.iter().chain(&builders).filter_map(Found::address).collect());
@@ -175,7 +175,7 @@ impl Containers {
 impl Platform for Containers {
     fn configure(&mut self, config: &Config) {
         (self.settings, self.host) = (config.containers.clone(), Rules::new(&config.host));
-        self.known.want_labels(self.settings.label_keys());
+        self.known.read_again(self.settings.label_keys());
     }
 
     fn survey(&mut self, root: &Arc<Cgroup>, claimed: &[PathBuf]) -> Survey {

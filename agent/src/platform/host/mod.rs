@@ -17,7 +17,7 @@ use levee_policies::snapshot::OfflinePolicy;
 use self::installed::InstalledUnits;
 use self::rules::MAX_BRANCH_DEPTH;
 use super::vital::{vital_cgroups, vital_within};
-use super::walk::CgroupWalk;
+use super::walk::{CgroupWalk, controlling_user};
 use super::{Descriptor, Platform};
 use crate::cgroup::Cgroup;
 use crate::cgroup::systemd::{SYSTEM_SLICE, is_slice_path};
@@ -94,7 +94,7 @@ impl Host {
             online: 0,
             survey: Survey::default(),
         };
-        walk.branch(root.clone());
+        walk.branch(root.clone(), 0);
         walk.finish()
     }
 }
@@ -132,8 +132,12 @@ struct Walk<'a> {
 }
 
 impl Walk<'_> {
-    fn branch(&mut self, branch: Arc<Cgroup>) {
-        for child in self.cgroups.children(&branch, usize::MAX) {
+    /// Walks below `branch`. `user_above` controls the cgroup above it.
+    fn branch(&mut self, branch: Arc<Cgroup>, user_above: u32) {
+        let uid = controlling_user(&branch, user_above);
+        // Any user can lead the walk into their own cgroups, by starting a container there.
+        let payer = if self.is_configured_branch(branch.path()) { 0 } else { uid };
+        for child in self.cgroups.children_within_share(&branch, payer, usize::MAX) {
             let path = child.path();
             if self.claimed.contains(path) {
                 continue;
@@ -142,24 +146,27 @@ impl Walk<'_> {
             let is_workload = !is_root && self.declares(|target| target.names(path));
             let leads_on = is_slice_path(path)
                 || self.above_claimed.contains(path)
-                || self.rules.declared().iter().any(|target| target.could_name_below(path))
-                || self
-                    .rules
-                    .services
-                    .iter()
-                    .any(|target| target.could_name_below(path) || target.is_root(path));
+                || self.is_configured_branch(path);
             if is_root && self.may_be_offline(&child) {
                 self.offline_root(child);
             } else if is_workload && self.may_be_offline(&child) {
                 let policy = self.rules.describe(path);
                 self.add(child, Some(policy));
             } else if leads_on && path.iter().count() < MAX_BRANCH_DEPTH {
-                self.branch(child);
+                self.branch(child, uid);
             } else {
                 self.add(child, None);
             }
         }
         self.survey.branches.push(branch);
+    }
+
+    /// Whether the configuration may name something below `path`.
+    fn is_configured_branch(&self, path: &Path) -> bool {
+        let may_name_service =
+            |target: &Target| target.could_name_below(path) || target.is_root(path);
+        self.rules.declared().iter().any(|target| target.could_name_below(path))
+            || self.rules.services.iter().any(may_name_service)
     }
 
     fn offline_root(&mut self, root: Arc<Cgroup>) {

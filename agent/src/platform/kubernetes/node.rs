@@ -109,7 +109,9 @@ impl Wanted {
             conditions: tainted.into_iter().chain([(GUARDING, guarding(status))]).collect(),
             withheld: resources
                 .iter()
-                .filter(|(_, offer)| names.advertise && offer.is_used_up())
+                .filter(|(_, offer)| {
+                    names.advertise && (offer.is_used_up() || !status.taints.is_empty())
+                })
                 .map(|(name, _)| name.clone())
                 .collect(),
             resources: resources.into_iter().filter(|_| names.advertise).collect(),

@@ -29,12 +29,13 @@ impl Anchoring {
         &mut self,
         manager: &ResourceManager,
         own: &Node,
+        unplanned: Size,
         named: Option<&str>,
     ) -> (Size, Option<Failure>) {
         if let Some((floor, _)) = self.floor.filter(|(_, at)| at.elapsed() < RECHECK) {
             return (floor, None);
         }
-        match self.find(manager, own, named).await {
+        match self.find(manager, own, unplanned, named).await {
             Ok(floor) => (self.floor.insert((floor, Instant::now())).0, None),
             Err(failure) => (self.floor.map_or(own.configured, |(floor, _)| floor), Some(failure)),
         }
@@ -44,22 +45,25 @@ impl Anchoring {
         &mut self,
         manager: &ResourceManager,
         own: &Node,
+        unplanned: Size,
         named: Option<&str>,
     ) -> Result<Size, Failure> {
         let largest = manager.maximum_allocation().await?.at_most(own.configured);
         if named == Some(&own.id) {
             return Ok(largest);
         }
+        // This node gives way to any that holds as much as it would itself without the plan.
+        let enough = largest.at_most(unplanned);
         if let Some(id) = named.or(self.anchor.as_deref()) {
             match manager.node(id).await {
-                Ok(node) if node.state == "RUNNING" && largest.at_most(node.size) == largest => {
+                Ok(node) if node.state == "RUNNING" && enough.at_most(node.size) == enough => {
                     return Ok(Size::default());
                 }
                 Ok(_) | Err(Failure::Absent(_)) => {}
                 Err(failure) => return Err(failure),
             }
         }
-        self.anchor = choose(&own.id, largest, manager.running_nodes().await?);
+        self.anchor = choose(&own.id, enough, manager.running_nodes().await?);
         Ok(if self.anchor.is_some() { Size::default() } else { largest })
     }
 }

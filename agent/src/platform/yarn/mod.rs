@@ -112,6 +112,8 @@ pub struct Yarn {
     goal: watch::Sender<Option<Goal>>,
     protect: Protect,
     sets_capacity: bool,
+    /// Whether the low-resource taint came with a plan. The taint outlasts the plan a little.
+    is_tainted_by_plan: bool,
     needs_local_dirs: bool,
     /// The containers whose eviction Hadoop has been asked or told about.
     asked: HashSet<CgroupId>,
@@ -152,6 +154,7 @@ impl Yarn {
             goal,
             protect,
             sets_capacity: false,
+            is_tainted_by_plan: false,
             needs_local_dirs: false,
             asked,
         })
@@ -229,9 +232,11 @@ impl Platform for Yarn {
         // A plan itself sets this taint, on every node at once.
         let has_plan =
             status.capacity.as_ref().is_some_and(|it| self.sets_capacity && !it.plans.is_empty());
-        let is_from_plan = |it: &ActiveTaint| {
-            has_plan && it.taint == Taint::LowResource && it.cause != Cause::Operator
-        };
+        let is_low =
+            |it: &ActiveTaint| it.taint == Taint::LowResource && it.cause != Cause::Operator;
+        self.is_tainted_by_plan =
+            (has_plan || self.is_tainted_by_plan) && status.taints.iter().any(is_low);
+        let is_from_plan = |it: &ActiveTaint| self.is_tainted_by_plan && is_low(it);
         let goal = if !status.taints.iter().all(is_from_plan) {
             Some(Goal::Offer(Offer::default()))
         } else if self.sets_capacity {

@@ -134,11 +134,15 @@ impl Resizer {
                     != offer.unplanned.at_most(node.configured) =>
             {
                 let Shared { manager, settings, .. } = &*self.shared;
+                let named = settings.anchor_node.as_deref();
                 let (floor, failure) =
-                    self.anchoring.floor(manager, &node, settings.anchor_node.as_deref()).await;
+                    self.anchoring.floor(manager, &node, offer.unplanned, named).await;
                 (Some(floor), failure)
             }
-            _ => (None, None),
+            _ => {
+                self.anchoring = Anchoring::default();
+                (None, None)
+            }
         };
         self.plan_floor = floor;
         let trouble = failure.map(|it| {

@@ -1,5 +1,6 @@
 //! The process at the other end of a user's connection, and moving it into a workload of its own.
 
+use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -23,6 +24,9 @@ pub struct Caller {
 impl Caller {
     pub fn of(stream: &UnixStream) -> Result<Self> {
         let peer = stream.peer_cred()?;
+        // A user has thousands of these, and each would get a share of the agent.
+        let subordinate_ids = fs::read_to_string("/etc/subuid").unwrap_or_default();
+        ensure!(!is_in_a_range(peer.uid(), &subordinate_ids), "the caller has a subordinate id");
         let pid = peer.pid().context("the caller is in no visible PID namespace")?;
         Ok(Self { uid: peer.uid(), pid, handle: PidFd::open(pid)? })
     }
@@ -88,4 +92,14 @@ impl Caller {
         }
         Ok(())
     }
+}
+
+/// Whether any line of the form `USER:FIRST:COUNT` covers `uid`.
+fn is_in_a_range(uid: u32, ranges: &str) -> bool {
+    let range = |line: &str| {
+        let mut numbers = line.split(':').skip(1).map(|it| it.trim().parse::<u32>().ok());
+        let (first, count) = (numbers.next()??, numbers.next()??);
+        Some(first..first.saturating_add(count))
+    };
+    ranges.lines().filter_map(range).any(|range| range.contains(&uid))
 }

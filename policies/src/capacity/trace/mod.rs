@@ -87,7 +87,9 @@ fn usual_step(seconds: &[i64]) -> Result<i64, String> {
     if HashSet::<&i64>::from_iter(seconds).len() * 10 < seconds.len() * 9 {
         return Err("many rows have the same time: export one series, or a column for each".into());
     }
-    let mut steps = Vec::from_iter(seconds.windows(2).map(|pair| (pair[1] - pair[0]).abs()));
+    let mut in_order = seconds.to_vec();
+    in_order.sort_unstable();
+    let mut steps = Vec::from_iter(in_order.windows(2).map(|pair| pair[1] - pair[0]));
     steps.sort_unstable();
     steps.get(steps.len() / 2).copied().ok_or_else(|| "it has only one row".into())
 }
