@@ -22,6 +22,9 @@ fn gives_the_right_answer_when_its_executors_pod_is_evicted() -> Result<()> {
     // The script has a deadline of its own.
     while cluster.shell(&format!("test -e {SPARK_MARK}")).is_err() {
         ensure!(spark.try_wait()?.is_none(), "Spark has ended: {}", fs::read_to_string(&log)?);
+        let failure =
+            cluster.kubectl("get pods --field-selector=status.phase=Failed --output=name")?;
+        ensure!(failure.is_empty(), "{}", cluster.kubectl(&format!("logs {failure}"))?);
         sleep(Duration::from_secs(2));
     }
     let executor = cluster.pod("executor")?;

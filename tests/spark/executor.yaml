@@ -10,7 +10,7 @@ spec:
         - sh
         - -c
         - >-
-          exec /opt/java/bin/java -XX:TieredStopAtLevel=1 -XX:+UseSerialGC -Xverify:none -Xmx460m -Djava.io.tmpdir=/scratch
+          exec /opt/java/bin/java -XX:TieredStopAtLevel=1 -XX:+UseSerialGC -Xverify:none -Xmx480m -Djava.io.tmpdir=/scratch
           --add-opens=java.base/java.lang.invoke=ALL-UNNAMED --add-opens=java.base/java.nio=ALL-UNNAMED
           --add-opens=java.base/java.util=ALL-UNNAMED --add-opens=java.base/sun.nio.ch=ALL-UNNAMED
           -classpath '/opt/spark/jars/*' org.apache.spark.scheduler.cluster.k8s.KubernetesExecutorBackend

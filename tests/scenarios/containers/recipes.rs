@@ -142,12 +142,13 @@ fn a_ci_runner_stays_online_while_its_runaway_step_is_evicted() -> Result<()> {
     script("/usr/local/bin/make", Load::growing())?;
     node.at_end("rm /usr/local/bin/make");
     node.at_end("systemctl stop ci-master ci-runner");
+    node.at_end("tail -n 20 /srv/master/twistd.log /home/alice/runner/twistd.log");
     shell(&format!(
         "buildbot create-master -q /srv/master; systemd-run --collect --unit ci-master buildbot start --nodaemon /srv/master
          {AS_ALICE} buildbot-worker create-worker -q --maxdelay 2 /home/alice/runner 127.0.0.1:9989 runner secret"
     ))?;
     wait_until("the master", || {
-        Ok(try_shell("journalctl -u ci-master | grep -q 'BuildMaster is running'")?.success)
+        Ok(try_shell("grep -q 'BuildMaster is running' /srv/master/twistd.log")?.success)
     })?;
     let node = guard(node, "")?;
     shell(

@@ -55,6 +55,7 @@ impl ControlPlane {
         }
 
         plane.spawn(tools, "etcd", "--data-dir=etcd")?;
+        // With conda-forge's etcd, `WatchList` fails every watch that Spark's client opens.
         let flags = format!(
             "--etcd-servers=http://127.0.0.1:2379 --cert-dir=. --bind-address=127.0.0.1 \
              --secure-port=443 --advertise-address={GATEWAY} --endpoint-reconciler-type=none \
@@ -62,7 +63,7 @@ impl ControlPlane {
              --authorization-mode=Node,RBAC --enable-admission-plugins=NodeRestriction \
              --allow-privileged --service-account-issuer=https://kubernetes.default.svc \
              --service-account-key-file=accounts.key --service-account-signing-key-file=accounts.key \
-             --kubelet-preferred-address-types=InternalIP \
+             --kubelet-preferred-address-types=InternalIP --feature-gates=WatchList=false \
              --audit-policy-file=audit-policy.json --audit-log-path=audit.log"
         );
         plane.spawn(tools, "kube-apiserver", &flags)?;
