@@ -115,7 +115,10 @@ fn slurm_loses_a_runaway_job_and_runs_the_next() -> Result<()> {
 }
 
 const BUILDBOT: &str = r"
+import sys, types
 from buildbot.plugins import schedulers, steps, util, worker
+# Debian's Buildbot cannot store a log without this class, which its package leaves out.
+sys.modules['buildbot.test.fake.reactor'] = types.SimpleNamespace(NonThreadPool=type('Unused', (), {}))
 def builder(name):
     factory = util.BuildFactory()
 @STEP@
@@ -142,7 +145,6 @@ fn a_ci_runner_stays_online_while_its_runaway_step_is_evicted() -> Result<()> {
     script("/usr/local/bin/make", Load::growing())?;
     node.at_end("rm /usr/local/bin/make");
     node.at_end("systemctl stop ci-master ci-runner");
-    node.at_end("tail -n 20 /srv/master/twistd.log /home/alice/runner/twistd.log");
     shell(&format!(
         "buildbot create-master -q /srv/master; systemd-run --collect --unit ci-master buildbot start --nodaemon /srv/master
          {AS_ALICE} buildbot-worker create-worker -q --maxdelay 2 /home/alice/runner 127.0.0.1:9989 runner secret"
@@ -162,7 +164,13 @@ fn a_ci_runner_stays_online_while_its_runaway_step_is_evicted() -> Result<()> {
     shell("chmod 755 /usr/local/bin/make.new; mv /usr/local/bin/make.new /usr/local/bin/make")?;
     wait_until("the next build", || Ok(fs::exists("/home/alice/built")?))?;
     let logs = "python3 -c \"import sqlite3; print(sqlite3.connect('/srv/master/state.sqlite').execute('select content from logchunks').fetchall())\"";
-    wait_until("the build's log to say why", || Ok(shell(logs)?.contains("Levee ended this job")))?;
+    let says_why = || Ok(shell(logs)?.contains("Levee ended this job"));
+    wait_until("the build's log to say why", says_why).with_context(|| {
+        let all = format!(
+            "{logs} | tail -c 3000; tail -n 20 /srv/master/twistd.log; journalctl -u levee -n 20"
+        );
+        shell(&all).unwrap_or_default()
+    })?;
     assert_eq!((property("ci-runner", "MainPID")?, node.kernel_oom_kills()?), (runner, 0));
     assert_eq!(levee_json("status")?["warnings"], json!([]));
     Ok(())
