@@ -25,7 +25,7 @@ fn a_file_gives_the_same_series_however_it_was_exported() {
     shuffled
         .sort_by_key(|row| String::from_iter(row.chars().take(10)).parse::<u64>().unwrap() % 997);
     let variants = [
-        shuffled.join("\n"),
+        format!("ts,value\n{}", shuffled.join("\n")),
         format!("\u{feff}{}\r\n\r\n", plain.replace('\n', "\r\n")),
         plain.replace(',', "\t"),
         plain.replace("ts,value\n", ""),
