@@ -40,7 +40,7 @@ fn a_user_who_is_not_root() -> Result<()> {
     nothing_was_created()?;
 
     let _node = node.guard("")?;
-    for command in ["status", "reset"] {
+    for command in ["pause", "reset"] {
         let mut levee = Command::new("setpriv");
         levee.args(nobody.split(' ').skip(1)).args([&format!("{PROGRAMS}/levee"), command]);
         let Outcome { success, errors, .. } = Outcome::of(&mut levee)?;
