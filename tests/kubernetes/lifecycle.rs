@@ -73,23 +73,30 @@ fn an_upgrade_keeps_the_taints_and_an_uninstall_leaves_nothing() -> Result<()> {
         |name: &str| json!({"kubernetes": {"capacity": {"advertise": true, "cpu_resource": name}}});
     let mut levee = cluster.install(json!({"config": advertise("levee.sh/old-cpu")}))?;
     let job = cluster.start("job", offline(json!({})))?;
-    cluster.kubectl("taint node node theirs=yes:PreferNoSchedule")?;
-    levee.command("taint high-load")?;
     let offers = |name: &str| anyhow::Ok(!cluster.node()?["status"]["capacity"][name].is_null());
-    until("the taint and the offer", || {
-        Ok(cluster.taints()?.len() == 2 && offers("levee.sh/old-cpu")?)
-    })?;
-    let (taints, old) = (cluster.taints()?, levee.pid()?);
-
+    until("the offer", || offers("levee.sh/old-cpu"))?;
     levee.upgrade(
         json!({"config": advertise("levee.sh/new-cpu"), "podAnnotations": {"version": "next"}}),
     )?;
     levee.wait_until_ready()?;
-    assert_ne!(levee.pid()?, old);
     until(
         "the new name alone",
         || Ok(offers("levee.sh/new-cpu")? && !offers("levee.sh/old-cpu")?),
     )?;
+    // A tainted node offers nothing, so an offer's removal needs an uninstall of its own.
+    levee.uninstall()?;
+    assert!(!offers("levee.sh/new-cpu")?);
+
+    let mut levee = cluster.install(json!({}))?;
+    cluster.kubectl("taint node node theirs=yes:PreferNoSchedule")?;
+    levee.command("taint high-load")?;
+    until("the taint", || Ok(cluster.taints()?.len() == 2 && job.read("cpu.idle")? == "1"))?;
+    let (taints, old) = (cluster.taints()?, levee.pid()?);
+
+    levee.upgrade(json!({"podAnnotations": {"version": "next"}}))?;
+    levee.wait_until_ready()?;
+    assert_ne!(levee.pid()?, old);
+    levee.watch_for(3)?;
     assert_eq!((cluster.taints()?, job.read("cpu.idle")?), (taints, "1".into()));
 
     levee.uninstall()?;
