@@ -58,9 +58,7 @@ fn a_user_who_is_not_root_changes_nothing_with_an_agent_or_without() -> Result<(
     for _ in ["with", "without"] {
         for command in commands.split(',') {
             let Outcome { success, errors, .. } = as_nobody(command)?;
-            // A user may read the status, from which `allow` learns that there is no allowance.
-            let says_why = errors.contains("root") || errors.contains("has an allowance");
-            assert!(!success && says_why, "{command}: {errors}");
+            assert!(!success && errors.contains("root"), "{command}: {errors}");
         }
         let _ = node.agent()?.end(nix::sys::signal::Signal::SIGTERM);
     }
