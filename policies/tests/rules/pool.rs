@@ -90,6 +90,19 @@ fn a_busy_service_without_a_tail_takes_no_pool() {
 }
 
 #[test]
+fn a_report_just_after_a_second_at_the_services_own_quota_takes_no_pool() {
+    let mut host = Host::new(layout(4, 4, 4));
+    host.second(1.0, 0);
+    host.world.tick();
+    host.world.get("service").cpu.iter_mut().for_each(|cpu| cpu.throttled_periods += 10);
+    host.world.judge(|interval, context| step(&mut host.state, &host.settings, interval, context));
+    assert_eq!(host.report(0, 4, false), None);
+
+    host.second(1.0, 0);
+    assert_eq!(host.report(0, 4, false), cpus("2-3"));
+}
+
+#[test]
 fn the_pool_leaves_the_peak_and_the_buffer_and_follows_them_down_at_once_and_up_slowly() {
     let mut host = Host::new(layout(32, 32, 32));
     assert_eq!(host.second(4.0, 20), cpus("8-31"));

@@ -57,6 +57,9 @@ pub(super) struct State {
     online_use: VecDeque<(Moment, f64)>,
     /// When each dedicated workload was last busy, if that was lately.
     busy_dedicated: BTreeMap<CgroupId, Moment>,
+    /// The services that a CPU quota held back in the last interval.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    at_quota: BTreeSet<CgroupId>,
     harm: Option<Harm>,
     in_force: Option<Throttle>,
 }
@@ -94,6 +97,8 @@ impl State {
             return None;
         };
         self.follow_online_use(settings, interval);
+        let at_quota = interval.services().filter(|pair| pair.hit_cpu_limit());
+        self.at_quota = at_quota.map(|pair| pair.after.workload.id).collect();
         let lift = self.ease(settings, interval);
 
         let waits =
@@ -128,7 +133,8 @@ impl State {
         let (Some(layout), Some(long_wait)) = (self.layout.clone(), settings.long_wait()) else {
             return;
         };
-        if waits.hit_cpu_limit {
+        // A report that comes just after a tick is mostly of waits from before it.
+        if waits.hit_cpu_limit || self.at_quota.contains(&waits.service.id) {
             return;
         }
         let is_first = self.harm.is_none();
