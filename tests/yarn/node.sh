@@ -15,7 +15,7 @@ prepare)
     mount -t tmpfs -o size=64m,mode=755 tmpfs /mnt/yarn
     echo 'yarn:x:200:200::/tmp:/bin/sh' >>/etc/passwd
     echo 'hadoop:x:200:' >>/etc/group
-    chown yarn /mnt/yarn /var/log/containers
+    chown yarn /mnt/yarn /var/log/containers /run/containers
     chmod 1777 /tmp
     # Hadoop's container-executor is setuid too.
     install -g hadoop -m 4750 /usr/bin/setpriv /opt/levee/become-root

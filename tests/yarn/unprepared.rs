@@ -9,6 +9,8 @@ use levee_tests::{kernel, mib, try_levee, wait_for};
 #[test]
 fn without_container_cgroups_doctor_and_readiness_fail_and_name_the_settings() -> Result<()> {
     let mut node = YarnNode::as_shipped()?;
+    let parent = kernel::cgroup("hadoop-yarn");
+    fs::create_dir_all(&parent)?;
     node.guard(mib(4096), &format!("{MANAGERS}{BRISK}"))?;
     let doctor = || try_levee("doctor --config /run/agent.toml");
     let fails_for = |problem: &str| -> Result<()> {
@@ -39,7 +41,6 @@ fn without_container_cgroups_doctor_and_readiness_fail_and_name_the_settings() -
     fails_for("none is in hadoop-yarn")?;
     node.wait_for_size(CONFIGURED)?;
 
-    let parent = kernel::cgroup("hadoop-yarn");
     fs::read_dir(&parent)?.flatten().for_each(|child| drop(fs::remove_dir(child.path())));
     fs::remove_dir(&parent)?;
     let outcome = fails_for("there is no cgroup hadoop-yarn");
