@@ -64,7 +64,7 @@ pub fn allow(
 ) -> Result<()> {
     let (dir, allowance) =
         (location.resolve(), Allowance { cpu_millicores: cpu, memory_bytes: memory });
-    anyhow::ensure!(!socket::is_ordinary_user(&dir), "only root may change what the agent does");
+    ensure!(socket::may_command(&dir), "only root may change what the agent does");
     let scope = socket::ask(&dir, &Command::Status)?.scope;
     let scope =
         scope.context("the agent guards the whole host: only one with --scope has an allowance")?;

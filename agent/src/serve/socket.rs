@@ -80,6 +80,13 @@ pub(crate) fn is_ordinary_user(dir: &StateDir) -> bool {
     !me.is_root() && socket.is_ok_and(|socket| socket.uid() != me.as_raw())
 }
 
+/// Whether this process may give commands to the directory's agent, or could if one were running.
+pub(crate) fn may_command(dir: &StateDir) -> bool {
+    let me = nix::unistd::geteuid();
+    let agents_file = fs::metadata(dir.runtime.join(NAME)).or_else(|_| fs::metadata(&dir.runtime));
+    me.is_root() || !agents_file.is_ok_and(|file| file.uid() != me.as_raw())
+}
+
 pub(super) async fn read_message(stream: &mut UnixStream) -> Result<Message> {
     let mut line = String::new();
     BufReader::new(stream.take(MAX_REQUEST_BYTES)).read_line(&mut line).await?;

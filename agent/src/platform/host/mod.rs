@@ -119,8 +119,9 @@ impl Platform for Host {
 
 struct Walk<'a> {
     rules: &'a Arc<Rules>,
-    /// Other platforms' cgroups, and those together with all that are above them.
+    /// The cgroups that belong to other platforms.
     claimed: HashSet<&'a Path>,
+    /// Those cgroups, and every cgroup above one of them.
     above_claimed: HashSet<&'a Path>,
     installed: &'a mut InstalledUnits,
     vital: &'a [(PathBuf, &'a str)],
