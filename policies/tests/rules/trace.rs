@@ -71,6 +71,9 @@ fn finer_rows_give_their_peak_and_missing_ones_a_gap() {
     assert_eq!(trace.series[0].peaks, [Some(5.0), None, None, Some(3.0)]);
     assert_eq!(trace.series[1].peaks, [Some(2_f64.powi(30)), None, None, Some(2_f64.powi(29))]);
 
+    let with_units = text.replacen('\n', "\n[s],%,\n", 1);
+    assert_eq!(read(&with_units, &Options::default()).unwrap().series, trace.series);
+
     let untimed = read("a,b\n1,2\n3,4\n", &Options { column: Some("B"), step: None }).unwrap();
     assert!(!untimed.has_times && untimed.series[0].peaks == [Some(2.0), Some(4.0)]);
 }
@@ -82,6 +85,7 @@ fn a_file_that_cannot_be_read_for_certain_is_refused_with_the_cause() {
         (String::new(), "no rows"),
         (plain.replace('.', ","), "decimal comma"),
         (plain.replacen("1010.75", "high", 1), "line 3: \"high\""),
+        (plain.replacen("1000.25", "high", 1), "line 2: \"high\""),
         (format!("{plain}Total,5\n"), "line 602: \"Total\""),
         (
             file("when,value\n", |time, value| {

@@ -8,6 +8,26 @@ use super::numbers;
 const SEPARATORS: [u8; 4] = *b"\t;|,";
 /// The shape of the table is taken from this many rows, spread over the file.
 const SAMPLE: usize = 50;
+/// What a row of units below the headings may hold.
+const UNITS: [&str; 17] = [
+    "",
+    "%",
+    "percent",
+    "utc",
+    "s",
+    "ms",
+    "seconds",
+    "cores",
+    "millicores",
+    "b",
+    "bytes",
+    "kb",
+    "kib",
+    "mb",
+    "mib",
+    "gb",
+    "gib",
+];
 
 pub struct Table {
     headings: Option<StringRecord>,
@@ -40,8 +60,14 @@ impl Table {
             columns.iter().all(is_filled)
                 && columns.iter().any(|column| begins_with_digit(row, *column))
         };
-        let first = rows.iter().position(is_first).ok_or("it has no rows of numbers")?;
-        let headings = rows.drain(..first).next_back();
+        let mut first = rows.iter().position(is_first).ok_or("it has no rows of numbers")?;
+        // A row whose time is written like the next one's is data too, even if it has a bad value.
+        while first > 0
+            && columns.first().is_some_and(|it| are_times_alike(&rows[first - 1..=first], *it))
+        {
+            first -= 1;
+        }
+        let headings = rows.drain(..first).rfind(|row| !row.iter().all(is_unit));
         let table = Self { headings, rows, has_commas_between: separator == b',' };
         table.check_widths().map(|()| table)
     }
@@ -100,6 +126,18 @@ impl Table {
         let cell: String = cell.chars().take(60).collect();
         format!("line {}: {cell:?} is not {expected}", line_of(&self.rows[row]))
     }
+}
+
+fn is_unit(cell: &str) -> bool {
+    UNITS.contains(&cell.trim_matches(['(', ')', '[', ']']).to_lowercase().as_str())
+}
+
+/// Whether these rows' cells are as long as a date at least, and differ only in their digits.
+fn are_times_alike(rows: &[StringRecord], column: usize) -> bool {
+    let shape = |row: &StringRecord| {
+        row.get(column).unwrap_or_default().replace(|it: char| it.is_ascii_digit(), "0")
+    };
+    rows.iter().all(|row| shape(row).len() >= 8 && shape(row) == shape(&rows[0]))
 }
 
 fn line_of(row: &StringRecord) -> u64 {
