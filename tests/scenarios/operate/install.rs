@@ -52,7 +52,14 @@ fn the_package_installs_guards_upgrades_and_purges() -> Result<()> {
         ["active", "enabled"]
     );
     assert_eq!(property("offline.slice", "ActiveState")?, "active");
-    assert_eq!(status()?["warnings"], json!([]), "the unit's hardening should cost nothing");
+    // Debian's arm64 kernels list no variables among their symbols, even to root.
+    let lacks_symbol = !kernel::read("/proc/kallsyms")?.contains(" vm_node_stat\n");
+    let warnings: Vec<String> = serde_json::from_value(status()?["warnings"].take())?;
+    assert!(
+        warnings.len() == usize::from(lacks_symbol)
+            && warnings.iter().all(|warning| warning.contains("CONFIG_KALLSYMS_ALL")),
+        "the unit's hardening should cost nothing: {warnings:?}"
+    );
     assert!(run("busybox zcat /usr/share/man/man1/levee-explain.1.gz")?.contains("state\\-dir"));
     fs::write(
         "/tmp/complete",
