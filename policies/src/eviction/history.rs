@@ -1,6 +1,6 @@
 //! Which jobs have been evicted lately, so that the same one is not chosen every time.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -24,6 +24,15 @@ impl History {
             evictions.pop_front();
         }
         evictions.push_back((job.clone(), now));
+    }
+
+    /// Every job that is [`evicted_often`](Self::evicted_often).
+    pub fn often_evicted(&self, now: Moment) -> BTreeSet<&Name> {
+        let mut counts = BTreeMap::<_, usize>::new();
+        for (job, _) in self.0.iter().filter(|(_, at)| now.since(*at) < LATELY) {
+            *counts.entry(job).or_default() += 1;
+        }
+        counts.into_iter().filter(|(_, count)| *count >= OFTEN).map(|(job, _)| job).collect()
     }
 
     pub fn evicted_often(&self, job: &Name, now: Moment) -> bool {

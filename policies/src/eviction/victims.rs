@@ -10,7 +10,7 @@ use std::cmp::Reverse;
 use crate::decision::{Considered, Verdict};
 use crate::settings::Protect;
 use crate::snapshot::{Candidate, OfflinePolicy};
-use crate::units::Bytes;
+use crate::units::{Bytes, CgroupId};
 
 /// A decision lists no more candidates than this, which bounds an audit record.
 pub(crate) const MAX_LISTED: usize = 32;
@@ -48,13 +48,7 @@ pub(crate) fn ordinary_among<'a>(
 ) -> Vec<&'a Candidate> {
     let is_open = |candidate, policy| picks(candidate) && !protect.covers(policy);
     let mut ranked: Vec<_> = measured(all).filter(|(it, policy, _)| is_open(it, policy)).collect();
-    ranked.sort_by_cached_key(|(candidate, policy, relief)| {
-        // Halving moves an often evicted job behind its equals, but not behind small bystanders.
-        let Candidate { evicted_often, culprit, workload, .. } = candidate;
-        let size = if *evicted_often && !culprit { relief.times(0.5) } else { *relief };
-        let worth = size.times(1.0 / work(candidate).max(LEAST_WORK_SECONDS));
-        (candidate.goes_last(), policy.priority, !culprit, Reverse(worth), workload.id)
-    });
+    ranked.sort_by_cached_key(|(it, policy, relief)| rank(it, policy, *relief, work(it)));
     let all_of_them: Bytes = ranked.iter().map(|(_, _, relief)| *relief).sum();
     if all_of_them < need.least() {
         // An unmeasured workload is evicted only if it is held at the line and nothing else will do.
@@ -83,6 +77,20 @@ pub(crate) fn ordinary_among<'a>(
         }
     }
     chosen.into_iter().map(|(candidate, _)| candidate).collect()
+}
+
+/// A candidate's place in the order of eviction. The lowest goes first.
+pub(crate) fn rank(
+    candidate: &Candidate,
+    policy: &OfflinePolicy,
+    relief: Bytes,
+    work_seconds: f64,
+) -> (bool, i32, bool, Reverse<Bytes>, CgroupId) {
+    // Halving moves an often evicted job behind its equals, but not behind small bystanders.
+    let Candidate { evicted_often, culprit, workload, .. } = candidate;
+    let size = if *evicted_often && !culprit { relief.times(0.5) } else { relief };
+    let worth = size.times(1.0 / work_seconds.max(LEAST_WORK_SECONDS));
+    (candidate.goes_last(), policy.priority, !culprit, Reverse(worth), workload.id)
 }
 
 /// Returns ExtremeKill's victim: the workload that uses most, protected or not, if killing it would help.

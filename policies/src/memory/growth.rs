@@ -20,12 +20,23 @@ const LEAST_SHARED_GROWTH: Bytes = Bytes::mib(1);
 /// A suspect must have spent this many seconds in the kernel, and twice as many as any other workload.
 const LEAST_KERNEL_SECONDS: f64 = 0.02;
 
+/// How much memory has grown in each window.
+pub type Growth = [Bytes; WINDOWS.len()];
+
 /// One workload's memory, as it is compared over time.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Size {
     /// The workload's unreclaimable memory, including what has been swapped out.
     pub footprint: Bytes,
     pub shared: Bytes,
+}
+
+impl Size {
+    fn of(sample: &Sample) -> Option<Self> {
+        let usage = sample.memory?;
+        let footprint = usage.total() + sample.swap_bytes.unwrap_or_default();
+        Some(Self { footprint, shared: usage.shared_bytes })
+    }
 }
 
 #[derive(Debug)]
@@ -62,10 +73,7 @@ pub struct Reading {
 impl History {
     pub fn note(&mut self, snapshot: &Snapshot, pinned: Bytes) {
         let figures = |sample: &Sample| {
-            let usage = sample.memory?;
-            let footprint = usage.total() + sample.swap_bytes.unwrap_or_default();
-            let kernel_seconds = sample.cpu.map_or(0.0, |cpu| cpu.kernel_seconds);
-            Some((Size { footprint, shared: usage.shared_bytes }, kernel_seconds))
+            Some((Size::of(sample)?, sample.cpu.map_or(0.0, |cpu| cpu.kernel_seconds)))
         };
         let sizes = snapshot.workloads.iter().map(|it| (it.workload.id, figures(it))).collect();
         let latest = Arc::new(Baseline { at: snapshot.at, pinned, sizes });
@@ -78,6 +86,11 @@ impl History {
         }
     }
 
+    /// Whether any snapshot has been noted.
+    pub fn has_begun(&self) -> bool {
+        self.0.is_some()
+    }
+
     fn starts(&self) -> impl Iterator<Item = &Baseline> {
         self.0.iter().flatten().map(|[start, _]| &**start)
     }
@@ -86,9 +99,22 @@ impl History {
     /// the rise in the node's `pinned` memory, they are the fastest of those that still grow.
     /// `least` is the smallest rise that is not noise.
     pub fn culprits(&self, offline: &[Reading], pinned: Bytes, least: Bytes) -> Vec<CgroupId> {
-        for start in self.starts() {
+        self.culprits_among(offline, Growth::default(), pinned, least)
+    }
+
+    /// Returns the [`culprits`](Self::culprits) among some of the offline workloads. The others have
+    /// grown by `unlisted`.
+    pub fn culprits_among(
+        &self,
+        offline: &[Reading],
+        unlisted: Growth,
+        pinned: Bytes,
+        least: Bytes,
+    ) -> Vec<CgroupId> {
+        for (start, unlisted) in self.starts().zip(unlisted) {
             let growth = |it: &Reading| growth(start, it);
-            let (theirs, rise) = (offline.iter().map(growth).sum::<Bytes>(), pinned - start.pinned);
+            let theirs = offline.iter().map(growth).sum::<Bytes>() + unlisted;
+            let rise = pinned - start.pinned;
             if theirs.max(rise) < least {
                 continue;
             }
@@ -97,6 +123,14 @@ impl History {
             return active().filter(|it| growth(it) >= enough).map(|it| it.id).collect();
         }
         Vec::new()
+    }
+
+    pub(crate) fn growth_of(&self, sample: &Sample) -> Growth {
+        let (Some(windows), Some(size)) = (&self.0, Size::of(sample)) else {
+            return Growth::default();
+        };
+        let reading = Reading { id: sample.workload.id, size, is_active: false };
+        windows.each_ref().map(|[start, _]| growth(start, &reading))
     }
 
     /// Whether a workload still grows, and has grown by `least` within the last ten or twenty seconds.
@@ -142,12 +176,19 @@ impl History {
     /// kernel allocates such memory on the caller's CPU time, so this is the workload that has lately been
     /// far busier in the kernel than any other. `kernel_seconds` are the running totals now.
     pub fn suspect(&self, kernel_seconds: &[(CgroupId, f64)]) -> Option<CgroupId> {
-        let start = self.starts().next()?;
-        let lately = |(id, total): &(CgroupId, f64)| Some((*id, total - start.of(*id)?.1));
-        let mut ranked: Vec<_> = kernel_seconds.iter().filter_map(lately).collect();
-        ranked.sort_by(|(_, a), (_, b)| b.total_cmp(a));
+        let ranked = self.busiest_in_kernel(kernel_seconds);
         let (&(id, most), next) = (ranked.first()?, ranked.get(1).map_or(0.0, |(_, time)| *time));
         (most >= LEAST_KERNEL_SECONDS && most >= 2.0 * next).then_some(id)
+    }
+
+    /// Returns the seconds that these workloads have lately spent in the kernel, the highest first.
+    /// Those that have spent none are left out.
+    pub(crate) fn busiest_in_kernel(&self, totals: &[(CgroupId, f64)]) -> Vec<(CgroupId, f64)> {
+        let Some(start) = self.starts().next() else { return Vec::new() };
+        let lately = |(id, total): &(CgroupId, f64)| Some((*id, total - start.of(*id)?.1));
+        let mut ranked: Vec<_> = totals.iter().filter_map(lately).filter(|it| it.1 > 0.0).collect();
+        ranked.sort_by(|(_, a), (_, b)| b.total_cmp(a));
+        ranked
     }
 }
 

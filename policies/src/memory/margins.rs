@@ -9,6 +9,8 @@ use crate::units::Bytes;
 const CGROUP_BATCH: u64 = 64;
 /// Pages that each CPU may keep back from one of the node's counters.
 const NODE_BATCH: u64 = 125;
+/// The kernel charges 256 KiB at a time, so a CPU then writes to a shared counter for one charge in 16.
+const LARGEST_CPU_BATCH: Bytes = Bytes::mib(4);
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Machine {
@@ -36,6 +38,12 @@ impl Machine {
     pub fn lead(self, pool_size: Bytes) -> Bytes {
         let wanted = Bytes(pool_size.0 / 256).min(Bytes::mib(256)).max(self.counter_error());
         wanted.max(Bytes::mib(8)).min(Bytes(pool_size.0 / 16))
+    }
+
+    /// Returns what each CPU may charge before it spends any of this `credit`. All CPUs together then
+    /// keep back at most an eighth of it.
+    pub fn cpu_batch(self, credit: Bytes) -> Bytes {
+        Bytes(credit.0 / 8 / self.cpus.max(1)).min(LARGEST_CPU_BATCH)
     }
 
     /// Returns how far past a line work may allocate through its hold before it is killed, protected or

@@ -16,6 +16,7 @@ pub mod growth;
 pub mod holds;
 pub mod margins;
 pub mod parking;
+pub mod ranking;
 pub mod reclaim;
 pub mod relief;
 mod selection;
@@ -148,6 +149,11 @@ impl State {
     pub fn is_near_line(&self, pool: &Pool, pending: Pending, alerts: Alerts) -> bool {
         let expected = pool.headroom() + pending.returning + pending.imagined;
         (expected + self.line_lowered_by).surplus() <= alerts.advance()
+    }
+
+    /// Whether the rule has found no relief since it was in the state `earlier`.
+    pub fn has_lowered_line_below(&self, earlier: &Self) -> bool {
+        self.line_lowered_by > earlier.line_lowered_by
     }
 
     /// Whether [`Evidence::suspect`] is worth finding out.

@@ -25,6 +25,7 @@ mod network;
 mod plans;
 mod pool;
 mod properties;
+mod ranking;
 mod reclaim;
 mod relief;
 mod scratch;

@@ -27,3 +27,13 @@ fn margins_leave_most_of_a_small_pool_and_half_of_its_reserve() {
     assert_eq!(MANY_CPUS.lead(Bytes::mib(256)), Bytes::mib(16));
     assert_eq!(MANY_CPUS.overrun(Bytes::mib(512 * 1024), Bytes::mib(200)), Bytes::mib(100));
 }
+
+#[test]
+fn all_cpus_together_keep_back_at_most_an_eighth_of_the_credit() {
+    for (cpus, credit, batch) in
+        [(2, 1024, 4096), (384, 16 << 10, 4096), (384, 3072, 1024), (384, 0, 0)]
+    {
+        let machine = Machine { cpus, page_size: Bytes(4096) };
+        assert_eq!(machine.cpu_batch(Bytes::mib(credit)), Bytes(batch << 10), "{cpus} CPUs");
+    }
+}

@@ -22,8 +22,8 @@ use super::SLACK;
 use super::slope::Slope;
 use crate::jobs::Turnover;
 use crate::settings::{self, Mode, Protect};
-use crate::snapshot::{Pool, Workload};
-use crate::units::{Bytes, CgroupId, Headroom, Moment};
+use crate::snapshot::{OfflinePolicy, Pool, Workload};
+use crate::units::{Bytes, CgroupId, Headroom, Moment, Name};
 
 pub use paging::{PageOut, PagedOut};
 pub use waits::{Change, Ending, Parked, Reason};
@@ -59,6 +59,25 @@ pub struct Job {
 }
 
 impl Job {
+    /// One job that stands for many which are not listed. It neither grows nor can be parked.
+    pub fn for_the_rest(size: Bytes, protected: bool) -> Self {
+        let policy = OfflinePolicy { priority: i32::MIN, protected, ..OfflinePolicy::default() };
+        Self {
+            workload: Workload {
+                id: CgroupId(0),
+                name: Name::new(""),
+                offline: Some(policy.into()),
+            },
+            size,
+            swapped: Bytes::ZERO,
+            recent_growth: Bytes::ZERO,
+            is_held: false,
+            is_within_grant: false,
+            longest_wait: Duration::ZERO,
+            is_called_for: false,
+        }
+    }
+
     fn id(&self) -> CgroupId {
         self.workload.id
     }
