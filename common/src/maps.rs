@@ -19,6 +19,8 @@ pub const UNPLACED: u64 = 0;
 /// The bytes charged between two wake-ups of the reflex. With no such gap, work that allocates and
 /// frees near the line wakes it hundreds of times a second.
 pub const WAKE_GAP: u64 = 8 << 20;
+/// An offline workload is listed among the allocators each time that it has charged this much more.
+pub const LISTING_GAP: u64 = 1 << 20;
 /// The most ancestors that are recorded for a stopped process. Each `sudo` adds two, and each `su` one.
 pub const MAX_ANCESTORS: usize = 8;
 /// The most NUMA nodes whose counters the probe adds up for one line.
@@ -63,7 +65,7 @@ impl Mark {
 
 /// The credit of one memory line. The agent maps it, and no field needs a read-modify-write from
 /// both sides: `spent` only grows, and the reflex sets the thresholds relative to it.
-#[repr(C)]
+#[repr(C, align(64))]
 #[derive(Debug, Default)]
 pub struct Line {
     /// Zero while the line is inactive, in which case it holds no work and does not wake the reflex.
@@ -99,7 +101,7 @@ pub struct Line {
     /// for a line that does not guard NUMA nodes.
     pub numa_nodes: AtomicU64,
 
-    // The remaining fields are used on the node's line only.
+    // The next four fields are used on the node's line only.
     /// Counts the requests for a freeze, so that the reflex can look for new ones with no system call.
     pub freeze_requests: AtomicU64,
     /// Counts the processes that the probe has stopped.
@@ -109,6 +111,26 @@ pub struct Line {
     pub stops_settled: AtomicU64,
     /// When an allocation last found that reclaim made no progress.
     pub reclaim_failed_at: AtomicU64,
+
+    /// The probe may stop processes once less credit than this is left. Each CPU can finish one more
+    /// charge after that.
+    pub stop_below: AtomicU64,
+
+    // Every charge reads these two, on every line, so they do not share a cache line with `spent`.
+    /// A CPU adds up this much before it adds to `spent`. The probe sets it to zero at `wake_at`.
+    pub cpu_batch: AtomicU64,
+    /// When the reflex last began to measure the pool. What a CPU had added up by then is part of
+    /// that measurement, and is dropped.
+    pub measured_at: AtomicU64,
+}
+
+/// The entry of an offline workload that has lately allocated memory, keyed by that workload.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Allocator {
+    /// The workload's [`Counters::charged`] at the time `at`.
+    pub charged: u64,
+    pub at: u64,
 }
 
 /// The probe's request that the reflex freeze a workload, keyed by that workload.
@@ -188,6 +210,12 @@ pub struct Counters {
     pub stalled_threads: u64,
     /// When the probe last raised [`Alarm::OOM_SCORE`] for this workload.
     pub oom_score_alarm_at: u64,
+    /// The time that the workload's finished time slices have lasted.
+    pub ran_for: u64,
+    /// The pages that the workload's tasks have given back, whichever cgroup was charged for them.
+    pub freed_pages: u64,
+    /// What `charged` was when the workload was last listed as an [`Allocator`].
+    pub charged_when_listed: u64,
 }
 
 /// The probes, as indices into the array of their costs.
@@ -299,6 +327,7 @@ macro_rules! plain_data {
 plain_data!(Mark, FreezeRequest, Hold, StopSignals, Counters, Cost, DiskKey, DiskCounters, Alarm);
 #[cfg(feature = "user")]
 plain_data!(
+    Allocator,
     crate::Waits,
     crate::TailWatch,
     crate::LongWaitReport,

@@ -1,21 +1,28 @@
-//! Memory growth: every batch of pages that a task charges to its own cgroup.
+//! Memory growth: every batch of pages that a task charges to its own cgroup, or gives back.
 
 use aya_ebpf::Global;
 use aya_ebpf::helpers::bpf_get_current_task_btf;
-use aya_ebpf::macros::{fentry, kprobe};
+use aya_ebpf::macros::{fentry, kprobe, map};
+use aya_ebpf::maps::HashMap;
 use aya_ebpf::programs::{FEntryContext, ProbeContext};
 use levee_common::{
-    Alarm, Counters, Fact, Loss, MAX_DEPTH, Mark, OFFLINE_OOM_SCORE, OOM_SCORE_ALARM_GAP_NS, Signal,
+    Alarm, Allocator, Counters, Fact, LISTING_GAP, Loss, MAX_DEPTH, MAX_WORKLOADS, Mark,
+    OFFLINE_OOM_SCORE, OOM_SCORE_ALARM_GAP_NS, Signal, UNPLACED,
 };
 
 use crate::cost::counted;
 use crate::kernel::{Direct, Probed, Reader, cgroup_of, current_task, fact, has, memory_css, now};
 use crate::line;
-use crate::maps::{add, counters, lose, raise};
+use crate::maps::{add, counters, entry, known_counters, lose, raise};
 use crate::place::place;
 
 #[unsafe(no_mangle)]
 pub static PAGE_SIZE: Global<u64> = Global::new(4096);
+
+/// The offline workloads that have lately allocated. The reflex finds them here without looking at
+/// every workload, and the control loop removes them.
+#[map]
+static ALLOCATORS: HashMap<u64, Allocator> = HashMap::with_max_entries(MAX_WORKLOADS, 0);
 
 /// The fentry program of the memory probe. This probe runs most often, so it uses plain loads,
 /// which cost far less than helper calls. They need a task whose type the verifier knows, which
@@ -38,6 +45,35 @@ pub fn charge_kprobe(context: ProbeContext) -> u32 {
     0
 }
 
+#[fentry]
+pub fn uncharge_fentry(context: FEntryContext) -> i32 {
+    let pages = context.arg(1);
+    counted(Signal::Memory, || match has(Fact::TypedTaskHelper) {
+        // SAFETY: the helper has no preconditions.
+        true => uncharge::<Direct>(unsafe { bpf_get_current_task_btf() } as u64, pages),
+        false => uncharge::<Probed>(current_task(), pages),
+    });
+    0
+}
+
+#[kprobe]
+pub fn uncharge_kprobe(context: ProbeContext) -> u32 {
+    let pages = context.arg(1).unwrap_or(0);
+    counted(Signal::Memory, || uncharge::<Probed>(current_task(), pages));
+    0
+}
+
+/// `page_counter_uncharge(counter, nr_pages)`, which tells the agent whose files need reading.
+#[inline(always)]
+fn uncharge<R: Reader>(task: u64, pages: u64) {
+    let workload = place::<R>(cgroup_of::<R>(task)).workload;
+    if workload != UNPLACED
+        && let Some(counters) = known_counters(workload)
+    {
+        add(&mut counters.freed_pages, pages);
+    }
+}
+
 /// `page_counter_try_charge(counter, nr_pages, fail)`
 #[inline(always)]
 fn charge<R: Reader>(task: u64, counter: u64, pages: u64) {
@@ -53,6 +89,10 @@ fn charge<R: Reader>(task: u64, counter: u64, pages: u64) {
     } else if let Some(counters) = counters(place.workload) {
         add(&mut counters.charged, bytes);
         counters.charged_at = now();
+        if place.is(Mark::OFFLINE) && counters.charged - counters.charged_when_listed >= LISTING_GAP
+        {
+            list_as_allocator(place.workload, counters);
+        }
         if place.is(Mark::OOM_FIRST) {
             check_oom_score::<R>(task, place.workload, counters);
         }
@@ -60,6 +100,14 @@ fn charge<R: Reader>(task: u64, counter: u64, pages: u64) {
         line::note_uncounted();
     }
     line::spend(&place, bytes);
+}
+
+#[inline(always)]
+fn list_as_allocator(workload: u64, counters: &mut Counters) {
+    counters.charged_when_listed = counters.charged;
+    if let Some(allocator) = entry(&ALLOCATORS, &workload) {
+        *allocator = Allocator { charged: counters.charged, at: counters.charged_at };
+    }
 }
 
 /// Tells the agent if the task lacks the offline OOM score, since a probe cannot set the score itself.

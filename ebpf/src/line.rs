@@ -5,7 +5,7 @@ use core::sync::atomic::AtomicU64;
 use aya_ebpf::Global;
 use aya_ebpf::bindings::BPF_F_MMAPABLE;
 use aya_ebpf::macros::map;
-use aya_ebpf::maps::Array;
+use aya_ebpf::maps::{Array, PerCpuArray};
 use levee_common::{Alarm, Fact, Line, MAX_LINES, MAX_NUMA_NODES, Mark, NODE_LINE, WAKE_GAP};
 
 use crate::growth::PAGE_SIZE;
@@ -16,6 +16,18 @@ use crate::place::Place;
 
 #[map]
 pub static LINES: Array<Line> = Array::with_max_entries(MAX_LINES, BPF_F_MMAPABLE);
+
+/// What one CPU has charged on a line since the time `since`, and has yet to add to its totals. If
+/// hundreds of CPUs added every charge, they would queue for one cache line.
+#[repr(C)]
+struct Batch {
+    since: u64,
+    bytes: u64,
+    holdable_bytes: u64,
+}
+
+#[map]
+static BATCHES: PerCpuArray<Batch> = PerCpuArray::with_max_entries(MAX_LINES, 0);
 
 /// The address of the kernel's `vm_node_stat`, or zero where it is hidden.
 #[unsafe(no_mangle)]
@@ -73,11 +85,7 @@ pub fn note_uncounted() {
 #[inline(never)]
 fn spend_on(index: u32, bytes: u64, holdable: bool) -> Standing {
     let Some(line) = LINES.get(index) else { return Standing::HasCredit };
-    add(line.spent.as_ptr(), bytes);
-    if holdable {
-        add(line.spent_holdable.as_ptr(), bytes);
-    }
-    if get(&line.active) == 0 {
+    if !add_to_batch(index, line, bytes, holdable) || get(&line.active) == 0 {
         return Standing::HasCredit;
     }
     let (spent, least) = (get(&line.spent), get(&line.freeze_below) as i64);
@@ -85,6 +93,7 @@ fn spend_on(index: u32, bytes: u64, holdable: bool) -> Standing {
     if left >= least && spent < get(&line.wake_at) {
         return Standing::HasCredit;
     }
+    set(&line.cpu_batch, 0);
     // Pinned memory is followed rather than free memory: page cache then costs nothing, and the
     // per-CPU free lists, which a probe cannot add up, do not matter.
     let pinned = pinned(index, line);
@@ -105,11 +114,33 @@ fn spend_on(index: u32, bytes: u64, holdable: bool) -> Standing {
             raise(&Alarm { kind: Alarm::WAKE, time, ..Alarm::default() });
         }
     }
-    match left {
-        _ if has_credit => Standing::HasCredit,
-        0.. => Standing::WithinLead,
-        _ => Standing::PastTheLine,
+    if has_credit {
+        Standing::HasCredit
+    } else if left >= get(&line.stop_below) as i64 {
+        Standing::WithinLead
+    } else {
+        Standing::PastTheLine
     }
+}
+
+/// Adds a charge to this CPU's batch, and returns whether that has now been added to the line's totals.
+#[inline(always)]
+fn add_to_batch(index: u32, line: &Line, bytes: u64, holdable: bool) -> bool {
+    let Some(batch) = BATCHES.get_ptr_mut(index) else { return false };
+    // SAFETY: the value is this CPU's, and the kernel does not run a program twice at once on one CPU.
+    let batch = unsafe { &mut *batch };
+    let since = get(&line.measured_at);
+    if batch.since != since {
+        *batch = Batch { since, bytes: 0, holdable_bytes: 0 };
+    }
+    batch.bytes += bytes;
+    batch.holdable_bytes += bytes * u64::from(holdable);
+    if batch.bytes < get(&line.cpu_batch) {
+        return false;
+    }
+    add(line.spent.as_ptr(), core::mem::take(&mut batch.bytes));
+    add(line.spent_holdable.as_ptr(), core::mem::take(&mut batch.holdable_bytes));
+    true
 }
 
 /// Whether the reflex has only just measured, and what was charged since has been freed or is page cache.

@@ -1,4 +1,4 @@
-//! Load: time spent waiting on a run queue, and which offline workload ran meanwhile.
+//! Load: time spent running, time spent waiting on a run queue, and which offline workload ran meanwhile.
 //!
 //! All times are the run queue's own clock. The kernel restarts a wait when it moves the task to
 //! another CPU, so only the part spent on the last queue is counted.
@@ -28,6 +28,7 @@ const RECENT_BITS: u32 = 4;
 /// How long a CPU remembers a cgroup. It is far less than the time between two of the agent's readings.
 const REMEMBERED_NS: u64 = 20_000_000;
 const LONGEST_UNSAVED_NS: u64 = 200_000;
+const LONGEST_UNSAVED_RUN_NS: u64 = 1_000_000;
 
 #[repr(C)]
 #[derive(Clone, Copy)]
@@ -46,6 +47,8 @@ struct Recent {
     flags: u64,
     /// Waiting time that has not yet been added to the workload's counters.
     unsaved: u64,
+    /// The same for running time.
+    unsaved_run: u64,
     /// The number of waits of the histogram's first bucket that have not yet been added to it.
     unsaved_short_waits: u64,
 }
@@ -59,9 +62,9 @@ impl Recent {
 
 #[repr(C)]
 struct Cpu {
-    /// The offline workload that is running, or `UNPLACED` if none is.
-    running: u64,
+    /// When the present time slice began. `slot` is its cgroup's place in `recent`.
     since: u64,
+    slot: u64,
     /// Counts the finished offline time slices. `turns` keeps the latest ones as a ring.
     finished: u64,
     turns: [TimeSlice; REMEMBERED_SLICES],
@@ -71,26 +74,27 @@ struct Cpu {
 #[map]
 static CPUS: PerCpuArray<Cpu> = PerCpuArray::with_max_entries(1, 0);
 
+/// The workload that each CPU is running. Its present time slice is in no counter yet.
+#[map]
+static RUNNING: PerCpuArray<u64> = PerCpuArray::with_max_entries(1, 0);
+
 /// `sched_switch(preempt, prev, next)`, which fires before the kernel accounts for the wait.
 #[btf_tracepoint]
 pub fn switch_tracepoint(context: BtfTracePointContext) -> i32 {
-    if let Some(cpu) = CPUS.get_ptr_mut(0) {
-        // SAFETY: only this program uses the value, on one CPU, with interrupts off.
-        let cpu = unsafe { &mut *cpu };
-        counted(Signal::Load, || switch(cpu, context.arg(2)));
+    if let (Some(cpu), Some(running)) = (CPUS.get_ptr_mut(0), RUNNING.get_ptr_mut(0)) {
+        // SAFETY: only this program writes the values, on one CPU, with interrupts off.
+        let (cpu, running) = unsafe { (&mut *cpu, &mut *running) };
+        counted(Signal::Load, || switch(cpu, running, context.arg(2)));
     }
     0
 }
 
 #[inline(always)]
-fn switch(cpu: &mut Cpu, next: u64) {
+fn switch(cpu: &mut Cpu, running: &mut u64, next: u64) {
     let queue = Direct::follow(Direct::follow(next, Fact::TaskCfsQueue), Fact::CfsRunQueue);
     let clock: u64 = Direct::field(queue, Fact::RunQueueClock);
-    if cpu.running != UNPLACED {
-        cpu.turns[cpu.finished as usize % REMEMBERED_SLICES] =
-            TimeSlice { workload: cpu.running, start: cpu.since, end: clock };
-        cpu.finished += 1;
-        cpu.running = UNPLACED;
+    if core::mem::replace(running, UNPLACED) != UNPLACED {
+        end_time_slice(cpu, clock);
     }
 
     // The time of queueing is zero for the idle task.
@@ -105,7 +109,7 @@ fn switch(cpu: &mut Cpu, next: u64) {
     let recent = &mut cpu.recent[slot as usize];
     let is_news = recent.cgroup != id || clock >= recent.until;
     if is_news {
-        if recent.unsaved > 0 {
+        if recent.unsaved | recent.unsaved_run != 0 {
             save(recent);
         }
         save_short_waits(recent);
@@ -114,10 +118,7 @@ fn switch(cpu: &mut Cpu, next: u64) {
         (recent.workload, recent.flags) = (place.workload, place.flags.into());
     }
     let is_offline = recent.is(Mark::OFFLINE);
-    if is_offline {
-        cpu.running = recent.workload;
-        cpu.since = clock;
-    }
+    (*running, cpu.since, cpu.slot) = (recent.workload, clock, slot);
     let last_turn = &cpu.turns[cpu.finished.wrapping_sub(1) as usize % REMEMBERED_SLICES];
     let was_behind = !is_offline && last_turn.end > queued;
     // Kernel threads run on every CPU, and would contend for one entry that nothing reads.
@@ -155,6 +156,20 @@ fn switch(cpu: &mut Cpu, next: u64) {
 }
 
 #[inline(always)]
+fn end_time_slice(cpu: &mut Cpu, clock: u64) {
+    let recent = &mut cpu.recent[cpu.slot as usize % (1 << RECENT_BITS)];
+    if recent.is(Mark::OFFLINE) {
+        cpu.turns[cpu.finished as usize % REMEMBERED_SLICES] =
+            TimeSlice { workload: recent.workload, start: cpu.since, end: clock };
+        cpu.finished += 1;
+    }
+    recent.unsaved_run += clock.saturating_sub(cpu.since);
+    if recent.unsaved_run >= LONGEST_UNSAVED_RUN_NS {
+        save(recent);
+    }
+}
+
+#[inline(always)]
 fn save_short_waits(recent: &mut Recent) {
     let short = core::mem::take(&mut recent.unsaved_short_waits);
     if short > 0
@@ -167,8 +182,10 @@ fn save_short_waits(recent: &mut Recent) {
 #[inline(always)]
 fn save(recent: &mut Recent) -> Option<&'static mut Counters> {
     let waited = core::mem::take(&mut recent.unsaved);
+    let ran_for = core::mem::take(&mut recent.unsaved_run);
     let own = counters(recent.workload)?;
     add(&mut own.waited, waited);
+    add(&mut own.ran_for, ran_for);
     Some(own)
 }
 

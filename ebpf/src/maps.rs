@@ -41,7 +41,23 @@ pub fn entry<K, V: Default>(map: &'static HashMap<K, V>, key: &K) -> Option<&'st
 
 #[inline(always)]
 pub fn counters(workload: u64) -> Option<&'static mut Counters> {
-    entry(&COUNTERS, &workload)
+    known_counters(workload).or_else(|| {
+        create_counters(workload);
+        known_counters(workload)
+    })
+}
+
+/// This is a function of its own because the new value takes a quarter of a program's stack.
+#[inline(never)]
+fn create_counters(workload: u64) {
+    entry(&COUNTERS, &workload);
+}
+
+/// A workload's counters, if it has any yet.
+#[inline(always)]
+pub fn known_counters(workload: u64) -> Option<&'static mut Counters> {
+    // SAFETY: a map value stays valid while the program runs.
+    COUNTERS.get_ptr_mut(workload).map(|value| unsafe { &mut *value })
 }
 
 /// Sends an alarm to the agent. Returns whether there was room for it in the ring buffer.

@@ -33,8 +33,9 @@ pub fn count(histogram: &mut [u64; WAIT_BUCKETS], wait: u64) {
     // This has no branch for each bucket, which would multiply the paths that the verifier follows.
     let exceeds = |bucket: usize| (FIRST_WAIT_BOUND_NS << bucket).wrapping_sub(wait) >> 63;
     let mut bucket: u64 = (0..WAIT_BUCKETS - 1).map(exceeds).sum();
-    // SAFETY: the instruction is empty. It keeps the compiler from dropping the bounds check.
-    unsafe { core::arch::asm!("/* {0} */", inout(reg) bucket) };
+    // SAFETY: the instruction changes nothing. It keeps the compiler from dropping the bounds check.
+    // An empty one could get a line number of its own, which the kernel refuses.
+    unsafe { core::arch::asm!("{0} += 0", inout(reg) bucket) };
     if let Some(count) = histogram.get_mut(bucket as usize) {
         add(count, 1);
     }

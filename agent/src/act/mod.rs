@@ -10,6 +10,7 @@ pub(crate) mod gate;
 pub(crate) mod holds;
 pub mod journal;
 mod oom_priority;
+pub(crate) mod reaper;
 pub(crate) mod reclaimer;
 pub(crate) mod shaper;
 mod stop_command;

@@ -28,6 +28,8 @@ pub struct Victim {
     pub member: Member,
     /// The victim's memory usage when the rule chose it.
     pub usage: Usage,
+    /// Whether `usage` is as it will be at the kill, because nothing is waited for.
+    is_freshly_measured: bool,
     /// The victim's shared memory when it was killed. `host_shared` is the host's at that time.
     shared: Bytes,
     host_shared: Bytes,
@@ -41,6 +43,9 @@ impl Victim {
         Self {
             member: member.clone(),
             usage: eviction.victim.usage.unwrap_or_default(),
+            is_freshly_measured: eviction.is_urgent()
+                && member.terms.is_none()
+                && !eviction.is_for_own_growth(),
             shared: Bytes::ZERO,
             host_shared: Bytes::ZERO,
             emptied_at: None,
@@ -53,7 +58,9 @@ impl Victim {
     pub fn kill(&mut self, gate: &Gate, host_shared: Bytes) -> io::Result<bool> {
         let outcome = gate.ensure_open().and_then(|()| self.member.kill());
         // Measure after the kill, so as not to delay it. Memory that is freed in between is not left over.
-        self.shared = self.member.cgroup.charged_usage().unwrap_or(self.usage).shared_bytes;
+        if self.usage.shared_bytes > Bytes::ZERO || !self.is_freshly_measured {
+            self.shared = self.member.cgroup.charged_usage().unwrap_or(self.usage).shared_bytes;
+        }
         self.host_shared = host_shared;
         outcome
     }

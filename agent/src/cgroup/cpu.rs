@@ -29,6 +29,10 @@ impl Cgroup {
         })
     }
 
+    pub(crate) fn used_seconds(&self) -> Option<f64> {
+        Some(self.counter("cpu.stat", "usage_usec")? as f64 / 1e6)
+    }
+
     pub fn kernel_seconds(&self) -> Option<f64> {
         Some(self.counter("cpu.stat", "system_usec")? as f64 / 1e6)
     }

@@ -13,6 +13,7 @@ use levee_policies::engine::{OfflineCgroup, OfflineTier};
 use levee_policies::snapshot::{Limit, OfflinePolicy, Workload};
 use levee_policies::units::{CgroupId, Millicores, Name};
 use nix::sys::signal::Signal;
+use rustc_hash::FxHashMap;
 
 use crate::cgroup::Cgroup;
 use crate::model::scope::Scope;
@@ -35,6 +36,11 @@ impl Member {
     pub fn new(cgroup: Arc<Cgroup>, offline: Option<Arc<OfflinePolicy>>) -> Self {
         let workload = Workload { id: cgroup.id(), name: cgroup.name(), offline };
         Self { workload, cgroup, platform: 0, terms: None, dedicated: None }
+    }
+
+    /// Whether the workload's cgroup is at or below `path`.
+    pub(crate) fn is_within(&self, path: &Path) -> bool {
+        path.as_os_str().is_empty() || self.cgroup.path().starts_with(path)
     }
 
     /// Whether the workload has processes that an eviction would kill.
@@ -118,6 +124,8 @@ impl SharedLimit {
 #[derive(Default)]
 pub struct Roster {
     pub members: Vec<Member>,
+    /// Each member's place in `members`.
+    index: FxHashMap<CgroupId, usize>,
     pub roots: Vec<OfflineRoot>,
     /// The cgroups above the workloads, other than the roots.
     branches: Vec<Arc<Cgroup>>,
@@ -149,6 +157,7 @@ impl Roster {
         let (named_services, longest_parks) =
             (survey.named_services.take(), survey.longest_parks.clone());
         let mut roster = Self {
+            index: members.iter().enumerate().map(|(place, it)| (it.workload.id, place)).collect(),
             members,
             roots,
             branches,
@@ -336,7 +345,12 @@ impl Roster {
     /// The reflex must not blame an older workload for a new one's growth, however late the control loop is.
     /// Each newer one holds a file descriptor, and there may be more of them than the agent can open.
     pub(crate) fn offline_and_new(&self, is_wanted: impl Fn(&Cgroup) -> bool) -> Vec<Member> {
-        self.offline().cloned().chain(self.newborns(false, is_wanted)).collect()
+        self.offline().cloned().chain(self.new_offline(is_wanted)).collect()
+    }
+
+    /// Returns only the newer workloads of [`Self::offline_and_new`]. It lists every offline root.
+    pub(crate) fn new_offline(&self, is_wanted: impl Fn(&Cgroup) -> bool) -> Vec<Member> {
+        self.newborns(false, is_wanted)
     }
 
     /// Finds an offline workload by the id that the probe uses for it. For work in a slice that was
@@ -348,19 +362,24 @@ impl Roster {
         }
     }
 
+    /// Finds those of the probe's ids that are too new for the roster, like [`Self::find_offline`].
+    pub(crate) fn newborns_among(&self, ids: &BTreeSet<CgroupId>) -> Vec<Member> {
+        self.newborns(true, |cgroup| ids.contains(&cgroup.id()))
+    }
+
     /// Whether the cgroup lies below an offline root, and was created since the roster was made.
     pub fn is_newborn(&self, cgroup: &Cgroup) -> bool {
         self.member(cgroup.id()).is_none() && self.top_of(cgroup) != cgroup.id()
     }
 
     fn newborns(&self, with_slices: bool, is_wanted: impl Fn(&Cgroup) -> bool) -> Vec<Member> {
-        let workloads = self.members.iter().map(|member| member.workload.id);
-        let known: HashSet<_> =
-            workloads.chain(self.roots.iter().map(|it| it.cgroup.id())).collect();
+        let is_known = |id: CgroupId| {
+            self.member(id).is_some() || self.roots.iter().any(|root| root.cgroup.id() == id)
+        };
         let mut newborns = Vec::new();
         for root in &self.roots {
             let children = root.cgroup.children().unwrap_or_default();
-            let unknown = children.into_iter().filter(|(id, _)| !known.contains(id));
+            let unknown = children.into_iter().filter(|(id, _)| !is_known(*id));
             let mut note = |cgroup: Cgroup, slices: &mut Vec<Cgroup>| {
                 if !with_slices && (root.is_nested_root)(cgroup.path()) {
                     slices.push(cgroup);
@@ -381,6 +400,15 @@ impl Roster {
     }
 
     pub fn member(&self, id: CgroupId) -> Option<&Member> {
-        self.members.iter().find(|member| member.workload.id == id)
+        self.members.get(self.place_of(id)?)
+    }
+
+    /// Returns a workload's index in `members`, and in a snapshot that was taken with this roster.
+    pub(crate) fn place_of(&self, id: CgroupId) -> Option<usize> {
+        // `members` is public, so it may have been changed since it was indexed.
+        if self.index.len() != self.members.len() {
+            return self.members.iter().position(|member| member.workload.id == id);
+        }
+        self.index.get(&id).copied()
     }
 }

@@ -1,10 +1,8 @@
 //! The host's memory as the reflex measures it at each pass.
 //!
-//! Only `/proc/zoneinfo` shows the per-CPU free lists. But the kernel writes it with the page
-//! allocator's locks held, for a time that grows with the number of CPUs. So it is read for a small
-//! share of the time, and in between its figures follow the changes in `/proc/meminfo`.
+//! `/proc/zoneinfo` is [costly](super::zones), so it is read for a small share of the time. In between,
+//! its figures follow the changes in `/proc/meminfo`.
 
-use std::collections::btree_map::{BTreeMap, Entry};
 use std::time::Duration;
 
 use anyhow::Result;
@@ -12,14 +10,24 @@ use levee_policies::memory::margins::Machine;
 use levee_policies::units::{Bytes, Moment};
 
 use super::meminfo::Meminfo;
-use super::node::{KeptFile, NodeMemory, NodeSensor};
-use super::zfs;
+use super::node::NodeMemory;
+use super::zones::{BackgroundReader, MeminfoFiles, ZoneReader, ZoneReading};
 use crate::cgroup::numa::NumaNodes;
 use crate::sys;
 
 /// Reading `/proc/zoneinfo` takes at most 1/`DUTY` of the time.
 const DUTY: u32 = 50;
+/// The same for a background reader, while an eviction may be near.
+const URGENT_DUTY: u32 = 5;
 const LONGEST_ESTIMATE: Duration = Duration::from_secs(1);
+/// Far from every line, an estimate lasts this long while free memory moves as it expects.
+const CALM_ESTIMATE: Duration = Duration::from_secs(2);
+const LARGEST_SURPRISE: Bytes = Bytes::mib(32);
+/// A background reader that has given no reading for this long is not waited for.
+const LONGEST_WAIT: Duration = Duration::from_secs(5);
+/// A slow reading is off by up to what was allocated meanwhile. With more than this, an earlier
+/// reading is preferred for as long as it is younger than `LONGEST_ESTIMATE`.
+const LARGEST_DRIFT: Bytes = Bytes::mib(2);
 
 #[derive(Clone, Copy, Debug)]
 pub struct HostMemory {
@@ -38,77 +46,91 @@ impl HostMemory {
     }
 }
 
-/// Readings of `/proc/zoneinfo` and `meminfo` that were taken together.
-#[derive(Clone, Copy)]
-struct Exact {
-    zones: NodeMemory,
-    info: Meminfo,
-}
-
-impl Exact {
-    fn estimate(&self, now: &Meminfo) -> NodeMemory {
-        let Self { zones, info: then } = self;
-        let occupied = |it: &Meminfo| it.taken() + it.cache + it.reclaimable_slab;
-        let in_use = |it: &Meminfo| it.pinned_pages + it.cache - it.inactive_cache;
-        NodeMemory {
-            total: zones.total - now.hugetlb,
-            available: zones.available + then.taken() - now.taken(),
-            free: zones.free + occupied(then) - occupied(now),
-            unused: zones.unused + now.free - then.free,
-            pinned: now.pinned(),
-            working_set: zones.working_set + in_use(now) - in_use(then),
-            excess: Bytes::ZERO,
+impl ZoneReading {
+    fn host_memory(&self, info: Meminfo, is_exact: bool) -> HostMemory {
+        let node = self.host.estimate(&info);
+        HostMemory {
+            node: NodeMemory { available: node.available + self.zfs, ..node },
+            info,
+            is_exact,
         }
     }
 }
 
-/// A NUMA node's `meminfo`, and its last exact reading.
-struct NumaSensor {
-    meminfo: KeptFile,
-    exact: Option<(Exact, Moment)>,
-}
-
 pub struct HostSensor {
-    zones: NodeSensor,
-    meminfo: KeptFile,
-    numa: BTreeMap<u32, NumaSensor>,
-    /// The last exact reading, and the time at which it was taken.
-    exact: Option<(Exact, Moment)>,
-    interval: Duration,
-    /// What ZFS could give back at the last reading. `None` while it is not loaded.
-    zfs: Option<Bytes>,
+    zones: ZoneReader,
+    background: Option<BackgroundReader>,
+    meminfo: MeminfoFiles,
+    exact: Option<ZoneReading>,
+    /// When the background reader was last asked for a reading.
+    asked_at: Moment,
+    /// Whether any NUMA node's memory has been asked for.
+    wants_numa: bool,
 }
 
 impl HostSensor {
     pub fn open() -> Result<Self> {
         Ok(Self {
-            zones: NodeSensor::open()?,
-            meminfo: KeptFile::open("/proc/meminfo")?,
-            numa: BTreeMap::new(),
+            zones: ZoneReader::open()?,
+            background: None,
+            meminfo: MeminfoFiles::open()?,
             exact: None,
-            interval: Duration::ZERO,
-            zfs: None,
+            asked_at: Moment::default(),
+            wants_numa: false,
         })
     }
 
+    /// On a large host, leaves exact readings to another thread. Asking for one then only hurries it.
+    pub(crate) fn in_background_if_slow(mut self) -> Result<Self> {
+        self.exact = self.zones.read(false);
+        self.background = self.zones.is_slow().then(BackgroundReader::start).transpose()?;
+        Ok(self)
+    }
+
     pub fn read(&mut self, must_be_exact: bool) -> Option<HostMemory> {
-        let began = sys::now();
-        let estimate =
-            self.exact.filter(|(_, at)| !must_be_exact && began.since(*at) < self.interval);
-        let zones = match estimate {
-            Some(_) => None,
-            None => Some(self.zones.read(None)?),
-        };
-        let (took, info) = (sys::now().since(began), Meminfo::parse(self.meminfo.read()?)?);
-        if let Some(zones) = zones {
-            self.exact = Some((Exact { zones, info }, began));
-            self.interval = (took * DUTY).min(LONGEST_ESTIMATE);
-            // ZFS's cache shows in no counter that an estimate follows, so it is read only now.
-            self.zfs = zfs::cache().map(|cache| cache.reclaimable());
+        let is_exact = self.must_read_zones(must_be_exact, sys::now());
+        if is_exact {
+            self.exact = Some(self.zones.read(self.wants_numa)?);
         }
-        let mut node = self.exact?.0.estimate(&info);
-        node.available = node.available + self.zfs.unwrap_or_default();
-        Some(HostMemory { node, info, is_exact: zones.is_some() })
+        let exact = self.exact.as_ref()?;
+        let info = if is_exact { exact.info() } else { self.meminfo.of_host()? };
+        Some(exact.host_memory(info, is_exact))
+    }
+
+    /// Returns an estimate for a host that is far from every line, or else a reading like [`Self::read`].
+    pub(crate) fn read_calmly(&mut self) -> Option<HostMemory> {
+        if let Some(exact) =
+            self.exact.as_ref().filter(|it| sys::now().since(it.at) < CALM_ESTIMATE)
+        {
+            let (then, info) = (exact.info(), self.meminfo.of_host()?);
+            // Memory that a driver takes shows only as a fall in free memory.
+            let listed = |it: &Meminfo| it.free + it.taken() + it.cache + it.reclaimable_slab;
+            if listed(&then) - listed(&info) < LARGEST_SURPRISE {
+                return Some(exact.host_memory(info, false));
+            }
+        }
+        self.read(false)
+    }
+
+    /// Exchanges news with the background reader, and returns whether this thread must take a reading.
+    fn must_read_zones(&mut self, is_urgent: bool, now: Moment) -> bool {
+        let Some(exact) = &mut self.exact else { return true };
+        let interval = |took: Duration, duty| (took * duty).min(LONGEST_ESTIMATE);
+        let Some(background) = &self.background else {
+            return is_urgent || now.since(exact.at) >= interval(exact.took, DUTY);
+        };
+        if let Some((reading, drift)) = background.take()
+            && reading.at > exact.at
+            && (drift <= LARGEST_DRIFT || now.since(exact.at) >= LONGEST_ESTIMATE)
+        {
+            *exact = reading;
+        }
+        let duty = if is_urgent { URGENT_DUTY } else { DUTY };
+        if now.since(self.asked_at) >= interval(exact.took, duty) {
+            self.asked_at = now;
+            background.request(self.wants_numa);
+        }
+        now.since(exact.at) >= LONGEST_WAIT
     }
 
     /// Returns the memory and the page cache of these NUMA nodes. `host` must be a fresh reading.
@@ -128,22 +150,16 @@ impl HostSensor {
             ))
         })?;
         let share = sum.total.0 as f64 / host.node.total.0.max(1) as f64;
-        sum.available = sum.available + self.zfs.unwrap_or_default().times(share);
+        sum.available = sum.available + self.exact.as_ref()?.zfs.times(share);
         Some((sum, cache))
     }
 
     fn read_numa_node(&mut self, node: u32, host: &HostMemory) -> Option<(NodeMemory, Bytes)> {
-        if let Entry::Vacant(unopened) = self.numa.entry(node) {
-            let meminfo = KeptFile::open(&format!("/sys/devices/system/node/node{node}/meminfo"));
-            unopened.insert(NumaSensor { meminfo: meminfo.ok()?, exact: None });
+        if !std::mem::replace(&mut self.wants_numa, true) {
+            self.exact = Some(self.zones.read(true)?);
         }
-        let (sensor, zones_at) = (self.numa.get_mut(&node)?, self.exact?.1);
-        let mut info = Meminfo::parse(sensor.meminfo.read()?)?;
-        info.hugetlb = Bytes(info.huge_pages * host.info.huge_page_size.0);
-        if sensor.exact.is_none_or(|(_, at)| at != zones_at) {
-            sensor.exact = Some((Exact { zones: self.zones.of_numa_node(node)?, info }, zones_at));
-        }
-        Some((sensor.exact?.0.estimate(&info), info.cache))
+        let info = self.meminfo.of_numa_node(node, &host.info)?;
+        Some((self.exact.as_ref()?.numa.get(&node)?.estimate(&info), info.cache))
     }
 }
 

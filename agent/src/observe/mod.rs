@@ -1,5 +1,6 @@
 //! Measuring the node and its workloads, through the probes and the kernel's files.
 
+mod activity;
 pub(crate) mod cpu_layout;
 pub mod holdings;
 pub mod host;
@@ -19,3 +20,4 @@ pub(crate) mod speed;
 pub mod stacks;
 pub(crate) mod swap;
 pub mod zfs;
+mod zones;

@@ -73,6 +73,11 @@ impl NodeSensor {
         scope.map_or(Some(host), |scope| scope.memory(host))
     }
 
+    /// The length of the file at the last reading.
+    pub(crate) fn length(&self) -> usize {
+        self.0.text.len()
+    }
+
     /// One NUMA node's part of the last reading.
     pub fn of_numa_node(&self, node: u32) -> Option<NodeMemory> {
         let sections = self.0.text.split("Node ");

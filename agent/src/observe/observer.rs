@@ -109,6 +109,8 @@ impl Observer {
             ..self.sampler.take(roster, &self.probes, totals, &vmstat, &self.snapshot)
         });
         let previous = std::mem::replace(&mut self.snapshot, snapshot);
+        // The reflex goes by the previous snapshot until it is given the new one.
+        self.probes.loaded.iter_mut().for_each(|it| it.counters.forget_allocators(previous.at));
         if let Some(pinned) = snapshot::pinned(roster, &vmstat) {
             self.growth.note(&self.snapshot, pinned);
         }

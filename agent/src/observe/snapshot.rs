@@ -1,8 +1,8 @@
 //! Taking a snapshot: each signal from its probe if that runs, and otherwise from cgroup files.
 //!
-//! Reading cgroup files is most of what the agent costs, so the probes say which need reading. A
-//! workload that has had no time slice is unchanged. So is the memory of one that has charged
-//! nothing, if its `memory.current` is the same.
+//! Reading cgroup files is most of what the agent costs, so the probes say which need reading. Of
+//! a workload that has run little, and has neither allocated nor freed memory, only the CPU time has
+//! changed, and the probes count that too.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,6 +13,7 @@ use levee_policies::units::{Bytes, CgroupId, Moment};
 use nix::sys::resource::{Resource, getrlimit};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
+use super::activity::Activity;
 use super::machine;
 use super::stacks::Stacks;
 use crate::cgroup::{KeptFiles, keyed};
@@ -21,8 +22,10 @@ use crate::model::scope::Scope;
 use crate::model::status::Probe;
 use crate::observe::probes::{Probes, Totals};
 
-/// Each cgroup is read in full once in this many ticks, since reclaim and other programs change it too.
+/// Each cgroup's totals are read once in this many ticks, since reclaim and other programs change it too.
 const REFRESH_EVERY: u64 = 60;
+/// All of its files are read once in this many, even if those totals are unchanged.
+const READ_IN_FULL_EVERY: u64 = 5 * REFRESH_EVERY;
 /// All cgroups are read in full once more pages than this have been locked, unlocked or swapped out.
 const UNSEEN_PAGES: u64 = 1024;
 /// A workload that an IO limit holds back still finishes some IO within this time.
@@ -45,19 +48,33 @@ pub struct Sampler {
 struct Trace {
     /// The workload's index in the last snapshot.
     index: usize,
-    ran_at: u64,
+    counters: Counters,
     throttled_above: u64,
     /// How often the workload's ancestors have reached their memory limits, counting only those
     /// that hold no offline work.
     limit_hits_above: u64,
-    /// Whether the workload did not run between its last two readings. It cannot then use any CPU
-    /// without starting a new time slice.
-    resting: bool,
+    /// What the workload did between the last two snapshots.
+    activity: Activity,
     charged_total: Option<Bytes>,
     populated_at: Moment,
     /// When the workload last finished any IO, or may have.
     io_at: Moment,
     files: KeptFiles,
+}
+
+impl Trace {
+    /// Returns how long the workload has run since its last sample, if nothing else in that can have
+    /// changed. It is read once more after it was busy, since an exit takes a moment to show.
+    fn run_since(&self, (old, then): (&Self, &Sample)) -> Option<Duration> {
+        if old.activity == Activity::Busy || old.throttled_above != self.throttled_above {
+            return None;
+        }
+        match self.activity {
+            Activity::Still => Some(Duration::ZERO),
+            Activity::Quiet(ran_for) => then.populated.then_some(ran_for),
+            Activity::Busy => None,
+        }
+    }
 }
 
 impl Sampler {
@@ -99,41 +116,62 @@ impl Sampler {
             &mut self.traces,
             FxHashMap::with_capacity_and_hasher(roster.members.len(), FxBuildHasher),
         );
+        let running = probes.loaded.as_ref().map(|it| it.counters.running()).unwrap_or_default();
+        let running_probes = Probe::ALL.map(|probe| probes.runs(probe));
+        let runs = |probe: Probe| running_probes[probe as usize];
         let sample = |(index, member): (usize, &Member)| {
             let id = member.workload.id;
             let ancestors =
                 quotas.iter().filter(|(path, _)| member.cgroup.path().starts_with(path));
-            let counters = totals.counters.get(&id).copied();
+            let counters = totals.counters.get(&id).copied().unwrap_or_default();
             let files = earlier.get_mut(&id).map(|it| std::mem::take(&mut it.files));
             let last =
                 earlier.get(&id).and_then(|it| Some((it, previous.workloads.get(it.index)?)));
             // Cgroup ids are evenly spaced, so the index in the roster spreads the readings better.
-            let is_due = (self.ticks + index as u64).is_multiple_of(REFRESH_EVERY) || is_in_doubt;
+            let is_turn = |every: u64| (self.ticks + index as u64).is_multiple_of(every);
+            let is_due = is_turn(READ_IN_FULL_EVERY) || is_in_doubt;
+            let activity = last.filter(|_| runs(Probe::Load)).map_or(Activity::Busy, |(old, _)| {
+                // Without the memory controller, a workload's memory may be charged to nobody.
+                let counts_memory = probes.counts_frees && old.charged_total.is_some();
+                Activity::between(&old.counters, &counters, running.contains(&id), counts_memory)
+            });
             let mut trace = Trace {
                 index,
-                ran_at: counters.map_or(0, |it| it.ran_at),
+                counters,
                 throttled_above: ancestors.map(|(_, periods)| periods).sum(),
                 limit_hits_above: limits
                     .iter()
                     .filter(|(path, _)| member.cgroup.path().starts_with(path))
                     .map(|(_, hits)| hits)
                     .sum(),
-                resting: false,
+                activity,
                 charged_total: None,
                 populated_at: last.map_or(at, |(trace, _)| trace.populated_at),
                 io_at: at,
                 files: files.unwrap_or_default(),
             };
-            let mut signals = signals(member, probes, counters.unwrap_or_default(), &mut totals);
-            if probes.runs(Probe::Disk) {
+            let mut signals = signals(member, &runs, counters, &mut totals);
+            if runs(Probe::Disk) {
                 signals.disks =
                     signals.disks.map(|it| self.stacks.merge_disks(it, || member.cgroup.disks()));
             }
-            let sample = measure(member, signals, &mut trace, last.filter(|_| !is_due));
-            let was_idle = last.is_some_and(|(old, then)| {
-                old.ran_at == trace.ran_at && then.cpu.is_some() && then.cpu == sample.cpu
-            });
-            trace.resting = was_idle && probes.runs(Probe::Load);
+            let trusted = last.filter(|_| !is_due);
+            let unchanged = trusted.filter(|_| !is_turn(REFRESH_EVERY));
+            let mut sample = match unchanged.and_then(|last| trace.run_since(last).zip(Some(last)))
+            {
+                Some((ran_for, (old, then))) => {
+                    trace.charged_total = old.charged_total;
+                    let used = |cpu: Cpu| cpu.used_seconds + ran_for.as_secs_f64();
+                    let cpu = then.cpu.map(|cpu| Cpu { used_seconds: used(cpu), ..cpu });
+                    Sample { workload: member.workload.clone(), signals, cpu, ..*then }
+                }
+                None => measure(member, signals, &mut trace, trusted),
+            };
+            if let (Some(cpu), Some(then)) = (&mut sample.cpu, last.and_then(|(_, it)| it.cpu)) {
+                // The probe's count of CPU time may have been a little ahead of the kernel's.
+                cpu.used_seconds = cpu.used_seconds.max(then.used_seconds);
+                trace.activity = activity.given_cpu_time(cpu.used_seconds - then.used_seconds);
+            }
             if let Some((old, then)) = last
                 && sample.signals.disks.is_some()
                 && sample.signals.disks == then.signals.disks
@@ -143,7 +181,7 @@ impl Sampler {
             if sample.populated {
                 trace.populated_at = at;
             }
-            if trace.resting || !keeps_files {
+            if trace.activity != Activity::Busy || !keeps_files {
                 trace.files = KeptFiles::default();
             }
             self.traces.insert(id, trace);
@@ -201,15 +239,6 @@ fn measure(
 ) -> Sample {
     let Member { workload, cgroup, .. } = member;
     let workload = workload.clone();
-    if let Some((old, sample)) = last
-        && old.resting
-        && signals.charged_bytes == sample.signals.charged_bytes
-        && (old.ran_at, old.throttled_above) == (trace.ran_at, trace.throttled_above)
-    {
-        trace.charged_total = old.charged_total;
-        return Sample { workload, signals, ..sample.clone() };
-    }
-
     trace.charged_total = trace.files.charged(cgroup);
     let is_steady = |(old, sample): &(&Trace, &Sample)| {
         let now = signals.charged_bytes.zip(trace.charged_total);
@@ -218,16 +247,18 @@ fn measure(
     let steady = last.filter(is_steady).map(|(_, sample)| sample);
     let dedicated = || {
         steady
+            .filter(|_| trace.activity == Activity::Busy)
             .and_then(|it| it.cpu)
             .map_or_else(|| cgroup.dedicated(), |it| it.dedicated_millicores)
     };
     let cpu = (trace.files.cpu(cgroup, trace.throttled_above))
         .map(|cpu| Cpu { dedicated_millicores: member.dedicated.unwrap_or_else(dedicated), ..cpu });
     if let Some(sample) = steady {
-        // If the workload exited during that time slice, the next tick finds out.
-        let has_run = last.is_some_and(|(old, _)| old.ran_at != trace.ran_at);
-        let populated = (sample.populated && has_run) || member.is_populated();
-        return Sample { workload, populated, cpu, signals, ..sample.clone() };
+        // If a busy workload has exited, the next tick finds out.
+        let has_run = last.is_some_and(|(old, _)| old.counters.ran_at != trace.counters.ran_at);
+        let is_busy = has_run && trace.activity == Activity::Busy;
+        let populated = (sample.populated && is_busy) || member.is_populated();
+        return Sample { workload, populated, cpu, signals, ..*sample };
     }
     let (populated, (memory, cache)) = (member.is_populated(), cgroup.memory(trace.charged_total));
     let swap_bytes = cgroup.swap();
@@ -235,29 +266,32 @@ fn measure(
     Sample { workload, populated, memory, cache, cpu, swap_bytes, limit_hits, signals }
 }
 
-fn signals(member: &Member, probes: &Probes, counters: Counters, totals: &mut Totals) -> Signals {
+fn signals(
+    member: &Member,
+    runs: &impl Fn(Probe) -> bool,
+    counters: Counters,
+    totals: &mut Totals,
+) -> Signals {
     let Member { workload, cgroup, .. } = member;
     let offline = workload.offline.is_some();
-    let seconds = |probe, nanoseconds: u64| probes.runs(probe).then_some(nanoseconds as f64 / 1e9);
+    let seconds = |probe, nanoseconds: u64| runs(probe).then_some(nanoseconds as f64 / 1e9);
     Signals {
-        charged_bytes: probes.runs(Probe::Memory).then_some(Bytes(counters.charged)),
+        charged_bytes: runs(Probe::Memory).then_some(Bytes(counters.charged)),
         stalled_seconds: seconds(Probe::Stall, counters.stalled)
             .or_else(|| cgroup.pressure("memory.pressure")),
-        stalled_threads: probes.runs(Probe::Stall).then_some(counters.stalled_threads),
+        stalled_threads: runs(Probe::Stall).then_some(counters.stalled_threads),
         waited_seconds: seconds(Probe::Load, counters.waited)
             .or_else(|| cgroup.pressure("cpu.pressure")),
         waited_behind_offline_seconds: seconds(Probe::Load, counters.waited_behind_offline)
             .filter(|_| !offline),
         wait_caused_seconds: seconds(Probe::Load, counters.wait_caused).filter(|_| offline),
         blocker: (counters.blocker != UNPLACED).then_some(CgroupId(counters.blocker)),
-        oom_kills: (probes.runs(Probe::Oom).then_some(counters.oom_kills))
+        oom_kills: (runs(Probe::Oom).then_some(counters.oom_kills))
             .or_else(|| cgroup.counter("memory.events", "oom_kill")),
-        disks: (probes
-            .runs(Probe::Disk)
-            .then(|| totals.disks.remove(&workload.id).unwrap_or_default()))
-        .or_else(|| cgroup.disks()),
+        disks: (runs(Probe::Disk).then(|| totals.disks.remove(&workload.id).unwrap_or_default()))
+            .or_else(|| cgroup.disks()),
         waits: totals.waits.remove(&workload.id).filter(|_| !offline),
-        network_bytes: (probes.runs(Probe::Network))
+        network_bytes: (runs(Probe::Network))
             .then(|| totals.network_bytes.remove(&workload.id).unwrap_or_default()),
     }
 }

@@ -4,6 +4,7 @@
 pub mod gssapi;
 pub(crate) mod https;
 pub(crate) mod privileges;
+mod sections;
 pub mod state_dir;
 pub(crate) mod worker;
 
@@ -37,6 +38,8 @@ use nix::unistd::{ForkResult, Pid, fork, gettid, setsid, write};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
+use self::sections::ReadOnlySection;
+
 /// Returns the time on `CLOCK_MONOTONIC`, which is the clock that the probes use.
 pub fn now() -> Moment {
     let time = ClockId::CLOCK_MONOTONIC.now().map(Duration::from).unwrap_or_default();
@@ -62,6 +65,14 @@ impl PidFd {
         Errno::result(sent).map(drop)
     }
 
+    /// Frees the private memory of a process that has been killed. The kernel refuses for any other
+    /// process, and for all before Linux 5.15.
+    pub(crate) fn release_memory(&self) -> Result<(), Errno> {
+        // SAFETY: the call takes no pointers.
+        Errno::result(unsafe { libc::syscall(libc::SYS_process_mrelease, self.0.as_raw_fd(), 0) })
+            .map(drop)
+    }
+
     /// Returns whether the process has exited, after waiting up to `timeout` for it to do so.
     pub(crate) fn has_exited(&self, timeout: PollTimeout) -> bool {
         loop {
@@ -75,9 +86,14 @@ impl PidFd {
 
 /// Gives the calling thread the lowest real-time priority or, failing that, the best ordinary one.
 pub fn raise_thread_priority() -> Result<(), Errno> {
+    let nice = raise_nice_value();
+    set_real_time(gettid(), true).or(nice)
+}
+
+/// Gives the calling thread the best ordinary priority.
+pub(crate) fn raise_nice_value() -> Result<(), Errno> {
     // SAFETY: the call takes no pointers.
-    let nice = Errno::result(unsafe { libc::setpriority(libc::PRIO_PROCESS, 0, -20) });
-    set_real_time(gettid(), true).or(nice.map(drop))
+    Errno::result(unsafe { libc::setpriority(libc::PRIO_PROCESS, 0, -20) }).map(drop)
 }
 
 /// Moves a thread to the lowest real-time priority, or back to its ordinary one.
@@ -161,15 +177,33 @@ pub fn lock_memory(addresses: Range<u64>) -> Result<(), Errno> {
     Errno::result(unsafe { libc::mlock(start, length) }).map(drop)
 }
 
+/// Drops pages of a file from this process's memory. They are read again when they are next used.
+pub(crate) fn unmap_file_pages(section: &ReadOnlySection) -> Result<(), Errno> {
+    let (Range { start, end }, page) = (section.addresses(), procfs::page_size());
+    let (start, end) = (start.next_multiple_of(page), end / page * page);
+    let length = end.saturating_sub(start) as usize;
+    // SAFETY: whole pages of a read-only section hold nothing that its file does not.
+    Errno::result(unsafe { libc::madvise(start as *mut _, length, libc::MADV_DONTNEED) }).map(drop)
+}
+
 /// Where the program's tables for unwinding the stack begin.
 pub fn unwind_tables() -> Option<u64> {
+    Some(load_address()? + program_header_address(libc::PT_GNU_EH_FRAME)?)
+}
+
+/// What has been added to the addresses in the program's file.
+fn load_address() -> Option<u64> {
+    // SAFETY: the call takes no pointers.
+    Some(unsafe { libc::getauxval(libc::AT_PHDR) } - program_header_address(libc::PT_PHDR)?)
+}
+
+fn program_header_address(kind: u32) -> Option<u64> {
     // SAFETY: the calls take no pointers.
     let [at, count] = [libc::AT_PHDR, libc::AT_PHNUM].map(|key| unsafe { libc::getauxval(key) });
     // SAFETY: the kernel has mapped that many program headers there, for the life of the process.
     let headers =
         unsafe { std::slice::from_raw_parts(at as *const libc::Elf64_Phdr, count as usize) };
-    let place = |kind| headers.iter().find(|it| it.p_type == kind).map(|it| it.p_vaddr);
-    Some(at - place(libc::PT_PHDR)? + place(libc::PT_GNU_EH_FRAME)?)
+    headers.iter().find(|it| it.p_type == kind).map(|it| it.p_vaddr)
 }
 
 pub fn trim_heap() {

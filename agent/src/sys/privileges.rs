@@ -13,6 +13,7 @@ use procfs::process::{MMPermissions, MMapPath, Process};
 use rustix::thread::{CapabilitySet, CapabilitySets, capabilities, set_capabilities};
 
 use crate::sys;
+use crate::sys::sections::ReadOnlySection;
 
 const CAP_KILL: u32 = 5;
 pub const CAP_IPC_LOCK: u32 = 14;
@@ -76,32 +77,36 @@ pub fn harden() -> Vec<String> {
     .collect()
 }
 
-/// Reads in and locks the code of the agent and the C library, so that the reflex never waits for a
-/// disk. It skips the other libraries, and the megabyte of unwinding tables that ends a segment,
-/// which the reflex does not need.
+/// Reads in and locks all of the agent and the C library that the reflex may use, so that it never
+/// waits for a disk. The rest is locked page by page, as it is first used.
 fn load_code() -> Result<()> {
+    for section in ReadOnlySection::all()?.iter().filter(|section| !section.is_on_demand) {
+        sys::lock_memory(section.addresses())?;
+    }
     let (me, is_libc) =
         (Process::myself()?, |name: &OsStr| name.as_encoded_bytes().starts_with(b"libc."));
     let program = me.exe()?;
     for map in me.maps()? {
         if let MMapPath::Path(file) = &map.pathname
-            && (*file == program || file.file_name().is_some_and(is_libc))
             && map.perms.contains(MMPermissions::READ)
+            && (file.file_name().is_some_and(is_libc)
+                || (*file == program && map.perms.contains(MMPermissions::WRITE)))
         {
-            let (start, end) = map.address;
-            let tables = sys::unwind_tables().filter(|at| (start..end).contains(at));
-            sys::lock_memory(start..tables.unwrap_or(end))?;
+            sys::lock_memory(map.address.0..map.address.1)?;
         }
     }
     Ok(())
 }
 
-/// Hands freed heap back to the kernel, since reading BTF leaves many megabytes of it. Memory is
-/// unlocked meanwhile, as the kernel takes back no locked pages. Call it before the reflex starts.
+/// Hands back what only the start needed: many megabytes of heap from reading BTF, and the code that
+/// loaded the probes. Memory is unlocked meanwhile, as the kernel takes back no locked pages. Call it
+/// before the reflex starts.
 pub fn shed_heap() -> Result<()> {
     let status = Process::myself().and_then(|me| me.status());
     let was_locked = status.is_ok_and(|it| it.vmlck > Some(0)) && munlockall().is_ok();
+    let sections = if was_locked { ReadOnlySection::all()? } else { Vec::new() };
     sys::trim_heap();
+    sections.iter().filter(|section| section.is_on_demand).try_for_each(sys::unmap_file_pages)?;
     if was_locked {
         // Resident pages are locked at once, and the code is still resident.
         mlockall(ALL_ON_FAULT)?;

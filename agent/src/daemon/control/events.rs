@@ -1,5 +1,6 @@
 //! Answering the reflex's events: telling platforms of evictions, and auditing what has happened.
 
+use std::collections::BTreeSet;
 use std::io;
 
 use levee_policies::decision::{Eviction, Rule};
@@ -26,7 +27,10 @@ impl Control {
                 self.set_limits();
             }
         }
-        while let Some(event) = self.reflex.link.next_event() {
+        // Events that arrive meanwhile wait for the next call, so that a flood cannot keep the loop here.
+        let events = Vec::from_iter(std::iter::from_fn(|| self.reflex.link.next_event()));
+        self.identify_new_jobs(&events);
+        for event in events {
             self.pace.mark_active();
             let event = self.answer(event);
             let background = self.account_for(&event);
@@ -44,6 +48,22 @@ impl Control {
         }
     }
 
+    /// A low OOM score is the first sign of a new job, which may be evicted before the next tick.
+    fn identify_new_jobs(&self, events: &[Event]) {
+        let new_job = |event: &Event| match event {
+            Event::OomScore(id) if self.jobs.runs.seen_for(*id, sys::now()).is_none() => Some(*id),
+            _ => None,
+        };
+        let (ids, roster) =
+            (BTreeSet::from_iter(events.iter().filter_map(new_job)), &self.discovery.roster);
+        let mut jobs = Vec::from_iter(ids.iter().filter_map(|id| roster.member(*id)).cloned());
+        // Listing the offline roots is slow among thousands of jobs, so it is done once for all.
+        if jobs.len() < ids.len() {
+            jobs.extend(roster.newborns_among(&ids));
+        }
+        self.jobs.identities.request(jobs);
+    }
+
     /// Does what the event calls for, and returns the event with any failure added to it.
     fn answer(&mut self, mut event: Event) -> Event {
         if let Event::Asking(eviction) | Event::Evicted { eviction, .. } = &event {
@@ -59,15 +79,7 @@ impl Control {
             Event::Refused { eviction, .. } if eviction.rule == Rule::Scratch => {
                 self.tell_engine(EngineEvent::ScratchVictimRefused(eviction.victim.workload.id));
             }
-            Event::OomScore(workload) => {
-                self.actuators.oom_priority.check(vec![*workload]);
-                // This is the first sign of a new job, which may be evicted before the next tick.
-                if self.jobs.runs.seen_for(*workload, sys::now()).is_none() {
-                    self.jobs
-                        .identities
-                        .request(Vec::from_iter(self.discovery.roster.find_offline(*workload)));
-                }
-            }
+            Event::OomScore(workload) => self.actuators.oom_priority.check(vec![*workload]),
             Event::KernelOom(_) => self.records.usage.period.kernel_oom_kills += 1,
             Event::DropOff(_) => self.observer.inspect(self.discovery.roster.clone(), &self.report),
             Event::Surge => {

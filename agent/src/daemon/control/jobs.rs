@@ -9,10 +9,13 @@ use levee_policies::memory::parking::Change;
 use levee_policies::settings::Mode;
 use levee_policies::snapshot::Workload;
 use levee_policies::units::{Bytes, CgroupId, Moment};
+use rustc_hash::FxHashMap;
 
 use super::Control;
 use crate::daemon::reflex::Event;
 use crate::model::audit::Record;
+use crate::model::roster::Member;
+use crate::model::status::Probe;
 use crate::observe::host::this_machine;
 use crate::observe::identities::Identities;
 use crate::sys;
@@ -119,15 +122,29 @@ impl Control {
         }
     }
 
-    /// Measures every workload afresh, since a burst may have begun after the last snapshot.
+    /// Measures afresh each workload that may have grown, since a burst may have begun after the last
+    /// snapshot.
     fn top_grower(&mut self) -> Option<Grower> {
         if sys::now().since(self.jobs.grower.0) >= GROWER_LASTS {
+            let probes = &self.observer.probes;
+            let loaded = probes.loaded.as_ref().filter(|_| probes.runs(Probe::Memory));
+            let charged = loaded.map(|loaded| loaded.counters.charged());
+            let unchanged: FxHashMap<_, _> = (self.observer.snapshot.workloads.iter())
+                .filter(|sample| {
+                    let now = |all: &FxHashMap<_, _>| all.get(&sample.workload.id).copied();
+                    charged.as_ref().is_some_and(|all| {
+                        sample.signals.charged_bytes == Some(now(all).unwrap_or_default())
+                    })
+                })
+                .map(|sample| (sample.workload.id, (sample.memory, sample.swap_bytes)))
+                .collect();
             let others = self.discovery.roster.members.iter();
             let footprints: Vec<(Workload, Bytes)> = others
                 .filter(|member| !self.report.victims.contains(&member.workload.id))
-                .filter_map(|member| {
-                    let swapped = member.cgroup.swap().unwrap_or_default();
-                    Some((member.workload.clone(), member.cgroup.usage()?.total() + swapped))
+                .filter_map(|Member { workload, cgroup, .. }| {
+                    let known = unchanged.get(&workload.id).copied();
+                    let (usage, swapped) = known.unwrap_or_else(|| (cgroup.usage(), cgroup.swap()));
+                    Some((workload.clone(), usage?.total() + swapped.unwrap_or_default()))
                 })
                 .collect();
             let (least, now) = (this_machine().least_growth(), sys::now());

@@ -147,7 +147,14 @@ impl Control {
     /// Gives the reflex what the last snapshot says of the workloads.
     fn share_measurements(&self) {
         let (snapshot, growth) = (&self.observer.snapshot, self.observer.growth.clone());
-        let usage_cache = UsageCache::new(snapshot, growth).with_jobs(&self.jobs.runs, snapshot.at);
+        let rules = &self.configuration.rules;
+        let usage_cache =
+            UsageCache::new(snapshot, growth).with_jobs(&self.jobs.runs, snapshot.at).ranked(
+                snapshot,
+                &self.discovery.roster,
+                &self.report,
+                (rules.memory.victim_order, &rules.protect),
+            );
         self.reflex.link.send_usage_cache(usage_cache);
     }
 

@@ -76,15 +76,14 @@ impl UsageMeter {
     /// Returns the CPU time that offline work has used since the last tick. An offline root's own
     /// total is used where there is one, since that keeps the time of jobs that have gone.
     fn batch_cpu_seconds(&mut self, interval: &Interval<'_>, roster: &Roster) -> Option<f64> {
-        let sampled: FxHashMap<_, _> = interval
-            .after
-            .workloads
-            .iter()
-            .map(|sample| (sample.workload.id, sample.cpu))
-            .collect();
         let totals = roster.wholly_offline().into_iter().filter_map(|group| {
-            let cpu = sampled.get(&group.id()).copied().unwrap_or_else(|| group.cpu(0))?;
-            Some((group.id(), cpu.used_seconds))
+            let sample =
+                roster.place_of(group.id()).and_then(|it| interval.after.workloads.get(it));
+            let used_seconds = match sample.filter(|sample| sample.workload.id == group.id()) {
+                Some(sample) => sample.cpu?.used_seconds,
+                None => group.used_seconds()?,
+            };
+            Some((group.id(), used_seconds))
         });
         let totals: FxHashMap<_, _> = totals.collect();
         let earlier = self.batch_cpu.replace(totals.clone())?;

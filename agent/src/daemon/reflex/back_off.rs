@@ -37,6 +37,8 @@ struct Run {
 pub struct BackOffWatch {
     pub rule: Backoff,
     runs: BTreeMap<CgroupId, Run>,
+    /// The roster's workloads whose jobs may be watched, or `None` if they must be looked for again.
+    members: Option<Vec<Member>>,
     /// The time of the next check, or `None` while there is nothing to watch.
     next_look: Option<Moment>,
     /// Set when a run has been frozen to stop it adding to its job's leftover shared memory. The
@@ -56,7 +58,12 @@ impl BackOffWatch {
                 .entry(earlier_run.workload.id)
                 .or_insert(Run { is_excused: true, ..Run::default() });
         }
-        self.next_look = Some(now);
+        (self.members, self.next_look) = (None, Some(now));
+    }
+
+    /// Call it when the roster has changed.
+    pub fn forget_members(&mut self) {
+        self.members = None;
     }
 
     pub fn next_look(&self) -> Option<Moment> {
@@ -85,8 +92,11 @@ impl BackOffWatch {
         let is_watched = |it: &&Member| {
             it.terms.is_none() && self.rule.watches(it.workload.job(), now) && roster.may_hold(it)
         };
-        let members: Vec<_> =
-            roster.offline().chain(newborns).filter(is_watched).cloned().collect();
+        let has_record = |it: &&Member| self.rule.evictions(it.workload.job()) > 0;
+        let known = self
+            .members
+            .get_or_insert_with(|| roster.offline().filter(has_record).cloned().collect());
+        let members: Vec<_> = known.iter().chain(newborns).filter(is_watched).cloned().collect();
         let (mut earlier, mut has_changed) = (std::mem::take(&mut self.runs), false);
         for member in members.iter().filter(|it| is_open(it) && it.is_populated()) {
             let id = member.workload.id;

@@ -9,7 +9,7 @@ use levee_policies::units::{Bytes, CgroupId, Moment};
 
 use super::pass::{MemoryGuard, Round};
 use super::pool::{Measurement, PoolState};
-use crate::cgroup::Cgroup;
+use super::shortlist::{Breadth, Unlisted};
 use crate::model::roster::Member;
 use crate::observe::swap;
 use crate::record::flight::PoolKind;
@@ -22,6 +22,8 @@ const SHRINKAGE: Bytes = Bytes::mib(1);
 /// The offline workloads that draw on a pool, and the host's swap when they were measured.
 pub struct OfflineWork {
     pub measured: Vec<Measured>,
+    /// Set if only a shortlist has been measured.
+    pub unlisted: Option<Unlisted>,
     pub swap: Swap,
 }
 
@@ -31,7 +33,7 @@ pub struct Measured {
     /// The workload's memory usage, as its cgroup counts it.
     pub usage: Option<Usage>,
     pub swapped: Bytes,
-    /// Whether the figures come from the usage cache, and so date from the last tick.
+    /// Whether the figures come from the usage cache, and so date from an earlier pass or the last tick.
     is_from_cache: bool,
     pub is_held: bool,
     is_active: bool,
@@ -65,22 +67,28 @@ pub struct Shortage<'a> {
 
 impl MemoryGuard {
     /// Measures the offline workloads that draw on the pool and are not victims already.
-    pub(super) fn measure_offline(&mut self, pool_state: &PoolState, now: Moment) -> OfflineWork {
+    pub(super) fn measure_offline(
+        &mut self,
+        pool_state: &PoolState,
+        breadth: Breadth<'_>,
+        now: Moment,
+    ) -> OfflineWork {
         let (mut measured, swap) = (Vec::new(), swap::read());
-        for member in self.roster.offline_and_new(Cgroup::is_populated) {
+        let (members, unlisted) = self.list_offline(pool_state, breadth, now);
+        for member in members {
             // With thousands of workloads, this loop takes far longer than a growing one may be
             // left running.
             self.freeze_what_is_asked();
-            if member.cgroup.path().starts_with(pool_state.path())
+            if member.is_within(pool_state.path())
                 && !self.evictor.ledger.excludes(member.workload.id, self.settings.mode)
             {
                 measured.extend(self.measure_one(member, swap, now));
             }
         }
-        OfflineWork { measured, swap }
+        OfflineWork { measured, unlisted, swap }
     }
 
-    fn measure_one(&self, member: Member, swap: Swap, now: Moment) -> Option<Measured> {
+    fn measure_one(&mut self, member: Member, swap: Swap, now: Moment) -> Option<Measured> {
         let id = member.workload.id;
         let probe = self.kernel.as_ref().filter(|_| !self.uncounted_charges.lasts(now));
         let counters = probe.map(|it| it.counters.get(&id.0, 0).unwrap_or_default());
@@ -90,9 +98,18 @@ impl MemoryGuard {
         let (usage, swapped) = match recalled {
             Some(size) => size.map(|(usage, swapped)| (Some(usage), swapped))?,
             None => {
-                let usage = member.is_populated().then(|| member.cgroup.usage())?;
-                let swapped = (swap.used > Bytes::ZERO).then(|| member.cgroup.swap()).flatten();
-                (usage, swapped.unwrap_or_default())
+                let swapped = || (swap.used > Bytes::ZERO).then(|| member.cgroup.swap()).flatten();
+                let size = member
+                    .is_populated()
+                    .then(|| (member.cgroup.usage(), swapped().unwrap_or_default()));
+                let readable = match size {
+                    Some((usage, swapped)) => usage.map(|usage| Some((usage, swapped))),
+                    None => Some(None),
+                };
+                if let Some((counters, size)) = counters.zip(readable) {
+                    self.usage_cache.note(id, Bytes(counters.charged), size);
+                }
+                size?
             }
         };
         let is_held = self.held().any(|(held, _)| held == id);
@@ -145,7 +162,10 @@ impl MemoryGuard {
             .reading
             .filter(|_| pool_state.kind() != PoolKind::Commit)
             .map(|it| it.node.pinned);
-        let culprits = pinned.map(|it| history.culprits(&readings, it, least)).unwrap_or_default();
+        let unlisted = offline.unlisted.unwrap_or_default().sum.growth;
+        let culprits = pinned.map(|it| history.culprits_among(&readings, unlisted, it, least));
+        let culprits = culprits.unwrap_or_default();
+        let often_evicted = self.evictor.ledger.history.often_evicted(round.now);
 
         let (mut candidates, mut evidence) = (Vec::new(), Evidence::default());
         for (one, reading) in measured.iter().zip(&readings) {
@@ -165,7 +185,7 @@ impl MemoryGuard {
                 // Under a cgroup's limit, the probe cannot tell a long write from an allocation.
                 overrunning: overrunning.contains(&id)
                     && (is_growing || pool_state.kind() == PoolKind::Node),
-                evicted_often: self.evictor.ledger.history.evicted_often(job, round.now),
+                evicted_often: often_evicted.contains(job),
                 refused: self.evictor.ledger.is_refused(id),
                 culprit: culprits.contains(&id),
             });

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use levee_common::{Line, MAX_NUMA_NODES, WAKE_GAP};
 use levee_policies::memory::Alerts;
+use levee_policies::memory::margins::Machine;
 use levee_policies::units::{Bytes, Headroom, Moment, Percent};
 
 /// The shortest time over which the share of charges that cannot be held is averaged.
@@ -12,6 +13,9 @@ const SHARE_WINDOW: Duration = Duration::from_millis(100);
 
 /// Work that allocates and frees without growing wakes the reflex no sooner than this after a grant.
 const QUIET: Duration = Duration::from_millis(125);
+
+/// With less credit than this, every charge is added to a line at once.
+const BATCHING_ENDS_AT: u64 = 8 * WAKE_GAP;
 
 /// The bytes that have been charged on a line so far. They are read before the pool is measured, so
 /// that charges made during the measurement count against the grant.
@@ -23,7 +27,9 @@ pub struct Spent {
 }
 
 impl Spent {
-    pub fn of(line: &Line, now: Moment) -> Self {
+    /// Reads a line's totals, and tells the probe that a measurement begins.
+    pub fn before_measuring(line: &Line, now: Moment) -> Self {
+        line.measured_at.store(now.0, Relaxed);
         Self { holdable: line.spent_holdable.load(Relaxed), all: line.spent.load(Relaxed), at: now }
     }
 }
@@ -52,17 +58,22 @@ pub struct Grant {
     pub alerts: Alerts,
     /// How far past the line the pool may go before the probe kills a process as a last resort.
     pub overrun: Bytes,
+    pub machine: Machine,
 }
 
-pub fn grant(line: &Line, spent: Spent, Grant { credit, pinned, alerts, overrun }: Grant) {
+pub fn grant(line: &Line, spent: Spent, Grant { credit, pinned, alerts, overrun, machine }: Grant) {
     let (amount, lead, freeze_below) =
         (credit.surplus().0, alerts.lead, alerts.freeze_below(credit).0);
     line.freeze_below.store(freeze_below, Relaxed);
+    line.stop_below.store(machine.stat_error().0.min(freeze_below / 2), Relaxed);
     line.lead.store(lead.0, Relaxed);
     line.overrun.store(overrun.0, Relaxed);
     line.late_at.store(line.spent_unfrozen.load(Relaxed) + lead.0, Relaxed);
     line.pinned_ceiling.store(pinned.0.saturating_add_signed(credit.0), Relaxed);
-    line.hold_at.store(spent.all + amount, Relaxed);
+    // What the CPUs may keep back counts as spent already, so that it cannot add to an overshoot.
+    let batch = machine.cpu_batch(Bytes(amount - freeze_below) - Bytes(BATCHING_ENDS_AT)).0;
+    line.cpu_batch.store(batch, Relaxed);
+    line.hold_at.store(spent.all + amount - batch * machine.cpus, Relaxed);
     let half = ((amount - freeze_below) / 2).max(WAKE_GAP);
     line.wake_at.store(spent.all + half, Relaxed);
     line.quiet_until.store(spent.at.0 + QUIET.as_nanos() as u64, Relaxed);

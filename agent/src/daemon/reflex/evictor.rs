@@ -13,6 +13,7 @@ use levee_policies::units::{Bytes, CgroupId, Moment};
 
 use super::link::{Event, Link};
 use crate::act::gate::Gate;
+use crate::act::reaper::Reaper;
 use crate::act::victim::{NodeState, Victim};
 use crate::model::roster::{Member, Roster};
 use crate::sys;
@@ -33,6 +34,7 @@ pub struct Evictor {
     /// The smallest amount of memory that can be told apart from measurement noise.
     noise: Bytes,
     gate: Gate,
+    reaper: Reaper,
     link: Arc<Link>,
     /// The victims that were killed for their own growth since [`Self::take_offenders`] was last called.
     offenders: Vec<Member>,
@@ -41,11 +43,12 @@ pub struct Evictor {
 }
 
 impl Evictor {
-    pub fn new(gate: Gate, link: Arc<Link>, machine: Machine) -> Self {
+    pub fn new(gate: Gate, link: Arc<Link>, machine: Machine) -> io::Result<Self> {
         let mut ledger = EvictionLedger::default();
         ledger.stat_error = machine.stat_error();
         let (trust, node, offenders, vanished) = Default::default();
-        Self { ledger, trust, node, noise: machine.least_growth(), gate, link, offenders, vanished }
+        let (noise, reaper) = (machine.least_growth(), Reaper::start()?);
+        Ok(Self { ledger, trust, node, noise, gate, reaper, link, offenders, vanished })
     }
 
     /// Passes a rule's eviction of `member` to the ledger. `alarm` is when the probe woke the reflex.
@@ -185,7 +188,11 @@ impl Evictor {
 
     /// Kills the victim, and returns the error if that fails.
     fn kill(&mut self, id: CgroupId) -> Option<io::Error> {
-        let outcome = self.ledger.victim_mut(id)?.kill(&self.gate, self.node.shared);
+        let victim = self.ledger.victim_mut(id)?;
+        let outcome = victim.kill(&self.gate, self.node.shared);
+        if outcome.is_ok() {
+            self.reaper.offer(&victim.member, victim.usage.private_bytes);
+        }
         // A pause closes the gate a moment before the ledger is given its new permits.
         if outcome.is_err() && !self.gate.is_open() {
             self.ledger.note_kill_prevented(id);

@@ -10,7 +10,7 @@ use crate::observe::node;
 
 const LONGEST: Duration = Duration::from_secs(2);
 /// No pass is skipped with less credit than this, since the growth rate near the line needs every reading.
-const FAR: Bytes = Bytes::mib(512);
+pub const FAR: Bytes = Bytes::mib(512);
 
 /// The node's state at the last pass, for deciding whether the next passes can be skipped.
 pub struct IdlePassSkip {

@@ -5,6 +5,7 @@
 
 mod back_off;
 mod candidates;
+mod choice;
 mod credit;
 mod evictor;
 mod idle_skip;
@@ -14,6 +15,7 @@ mod pass;
 mod pool;
 mod reclaim;
 mod release;
+mod shortlist;
 mod supervision;
 mod usage_cache;
 
@@ -80,7 +82,7 @@ impl Reflex {
     ) -> Result<Self> {
         let link = Arc::new(Link::new()?);
         let machine = this_machine();
-        let mut evictor = Evictor::new(gate.clone(), link.clone(), machine);
+        let mut evictor = Evictor::new(gate.clone(), link.clone(), machine)?;
         evictor.ledger.set_permits(config.rules().permits(false));
         let bell = link.clone();
         let reclaimer = Reclaimer::start(gate.clone(), move || link::ring(&bell.to_reflex))?;
@@ -90,7 +92,7 @@ impl Reflex {
             protect: config.protect.clone(),
             link: link.clone(),
             machine,
-            sensor: HostSensor::open()?,
+            sensor: HostSensor::open()?.in_background_if_slow()?,
             protected: Default::default(),
             kernel: None,
             holds: Holds::default(),
@@ -106,8 +108,10 @@ impl Reflex {
             pools: vec![PoolState::new(None)],
             idle_skip: None,
         };
-        let alarms = probes.reflex_maps.take().map(|maps| {
-            let kernel = Kernel { lines: maps.lines, counters: maps.counters, can_hold };
+        let maps = probes.reflex_maps.take().zip(probes.allocators.take());
+        let alarms = maps.map(|(maps, allocators)| {
+            let kernel =
+                Kernel { lines: maps.lines, counters: maps.counters, allocators, can_hold };
             guard.kernel = probes.runs(Probe::Memory).then_some(kernel);
             guard.holds = Holds::new(maps.holds, maps.stop_signals);
             guard.freezer = Freezer::new(gate, Some(maps.freeze_requests));

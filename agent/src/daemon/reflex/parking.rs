@@ -15,6 +15,7 @@ use super::candidates::{Measured, OfflineWork};
 use super::link::{Event, Grants};
 use super::pass::MemoryGuard;
 use super::pool::PoolState;
+use super::shortlist::{Breadth, Unlisted};
 use super::supervision::Processes;
 use crate::act::reclaimer::{Done, Reclaimer, Task};
 use crate::model::status::ParkedJob;
@@ -105,7 +106,9 @@ impl MemoryGuard {
             |line| self.parking.is_idle() || [NODE_LINE, self.parking.line].contains(&line);
         let pools = pools.filter(|pool| has_the_parked(pool.line()));
         let readable = pools.filter_map(|pool| Some((pool.headroom?, pool.line())));
-        readable.min().map(|(_, line)| line).filter(|_| self.roster.can_freeze())
+        // Until the first snapshot no job is known to be growing, and measuring them all is slow.
+        let can_park = self.roster.can_freeze() && self.usage_cache.history.has_begun();
+        readable.min().map(|(_, line)| line).filter(|_| can_park)
     }
 
     /// Runs the parking rule and does what it says. Returns how far below the reserve the line may
@@ -133,21 +136,23 @@ impl MemoryGuard {
             paged_out: self.parking.paged_out.take(),
         };
         let (mut rule, mut offline) = (std::mem::take(&mut self.parking.rule), None);
+        let parked = Vec::from_iter(rule.parked().iter().map(|parked| parked.workload.id));
+        let need = (pool.headroom() - input.lead).deficit();
         let measure = || {
-            let OfflineWork { measured, swap } =
-                offline.insert(self.measure_offline(pool_state, now));
+            let breadth = Breadth::Shortlist { need, wanted: &parked };
+            let OfflineWork { measured, unlisted, swap } =
+                offline.insert(self.measure_offline(pool_state, breadth, now));
             // Pages in zram still take the host's RAM, although no cgroup is charged for that.
             let counts_zram = self.is_hosts_ram(pool_state.kind());
             let zram_of = |job: &Measured| {
                 if counts_zram { swap.ram_behind(job.swapped) } else { Bytes::ZERO }
             };
-            (
-                measured
-                    .iter()
-                    .filter_map(|job| self.job_for_parking(job, zram_of(job), now))
-                    .collect(),
-                swap.free,
-            )
+            let rest = unlisted.iter().flat_map(|Unlisted { sum, .. }| {
+                [Job::for_the_rest(sum.unprotected, false), Job::for_the_rest(sum.protected, true)]
+            });
+            let jobs =
+                measured.iter().filter_map(|job| self.job_for_parking(job, zram_of(job), now));
+            (jobs.chain(rest).collect(), swap.free)
         };
         let outcome = rule.step(input, measure, now);
         self.parking.rule = rule;

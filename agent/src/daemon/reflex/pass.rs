@@ -5,20 +5,20 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use aya::maps::{HashMap, MapData};
-use levee_common::{Counters, Line, MAX_LINES, NODE_LINE, WAKE_GAP};
+use levee_common::{Allocator, Counters, Line, MAX_LINES, NODE_LINE, WAKE_GAP};
 use levee_policies::decision::{Case, Eviction, Figures, Rule};
 use levee_policies::eviction::victims;
 use levee_policies::memory::margins::Machine;
-use levee_policies::memory::{self, Alerts, Brake, drop_off, surge};
+use levee_policies::memory::{Alerts, Brake, drop_off, surge};
 use levee_policies::settings::{self, Mode, Protect};
 use levee_policies::snapshot::{Candidate, Pool, Workload};
 use levee_policies::units::{Bytes, CgroupId, Headroom, Moment, Percent};
 
 use super::back_off::BackOffWatch;
-use super::candidates::{Measured, OfflineWork, Shortage};
+use super::candidates::Shortage;
 use super::credit::{self, Grant, Spent};
 use super::evictor::{Departure, Evictor};
-use super::idle_skip::IdlePassSkip;
+use super::idle_skip::{FAR, IdlePassSkip};
 use super::link::{Event, Link};
 use super::parking::ParkingState;
 use super::pool::{Measurement, PoolState, Reading};
@@ -40,6 +40,7 @@ use crate::sys::{self, MappedLines};
 pub struct Kernel {
     pub lines: MappedLines,
     pub counters: HashMap<MapData, u64, Counters>,
+    pub allocators: HashMap<MapData, u64, Allocator>,
     /// Whether the probe may hold work. It is false if the agent could not resume a stopped process.
     pub can_hold: bool,
 }
@@ -100,6 +101,7 @@ impl MemoryGuard {
             }
         }
         self.evictor.withdraw_the_unjustified(&roster);
+        self.back_off.forget_members();
         self.roster = roster;
     }
 
@@ -118,9 +120,15 @@ impl MemoryGuard {
         // Victims are read before the node. Memory that they free in between then counts twice,
         // which delays an eviction by one pass. The other order would cause a needless eviction.
         let departures = self.evictor.follow(self.settings.return_deadline.0, now);
+        for Departure { member, .. } in &departures {
+            // If its job has been started again, its charges have risen, and it is read afresh.
+            let id = member.workload.id;
+            self.usage_cache.note(id, self.usage_cache.charged(id), None);
+        }
         self.keep_jobs_waiting(&departures, now);
-        let spent: [_; MAX_LINES as usize] =
-            std::array::from_fn(|index| self.line(index as u32).map(|line| Spent::of(line, now)));
+        let spent: [_; MAX_LINES as usize] = std::array::from_fn(|index| {
+            self.line(index as u32).map(|line| Spent::before_measuring(line, now))
+        });
         let reading = self.read_node(false);
         let failed_at = self.line(NODE_LINE).map_or(0, |it| it.reclaim_failed_at.load(Relaxed));
         // NUMA nodes that are at their reserve explain a reclaim failure, and their own pool deals with it.
@@ -183,12 +191,16 @@ impl MemoryGuard {
     }
 
     fn read_node(&mut self, must_be_exact: bool) -> Option<Reading> {
-        let host = self.sensor.read(must_be_exact)?;
+        let is_calm = !must_be_exact && self.credit() >= FAR;
+        let host =
+            if is_calm { self.sensor.read_calmly() } else { self.sensor.read(must_be_exact) }?;
         let node = self.roster.scope.as_ref().map_or(Some(host.node), |it| it.memory(host.node))?;
         let (available, reserve) = (node.available, self.settings.node_reserve(node.total));
         self.evictor.node = NodeState { shared: host.info.shared, available, reserve };
-        let protected =
-            self.roster.root.as_ref().map(|root| self.protected.refresh(root, must_be_exact));
+        let protected = self.roster.root.as_ref().map(|root| match is_calm {
+            true => self.protected.refresh_seldom(root),
+            false => self.protected.refresh(root, must_be_exact),
+        });
         Some(Reading { host, node, protected: protected.unwrap_or_default() })
     }
 
@@ -310,7 +322,8 @@ impl MemoryGuard {
         match self.line(line).zip(spent) {
             Some((line, spent)) if self.settings.mode != Mode::Off => {
                 let (credit, pinned) = (outcome.credit, measurement.pinned);
-                credit::grant(line, spent, Grant { credit, pinned, alerts, overrun });
+                let machine = self.machine;
+                credit::grant(line, spent, Grant { credit, pinned, alerts, overrun, machine });
             }
             line => line.into_iter().for_each(|(line, _)| credit::withdraw(line)),
         }
@@ -370,50 +383,13 @@ impl MemoryGuard {
         drop_off::Outlook { drop_off, ..outlook }
     }
 
-    /// Runs the memory rule. Returns its new state, its outcome, and the workloads that were
-    /// measured for it. `at_hand` are the workloads, if this pass has measured them already.
-    fn run_memory_rule(
-        &mut self,
-        shortage: &Shortage<'_>,
-        pass: Pass,
-        mut at_hand: Option<OfflineWork>,
-    ) -> (memory::State, memory::Outcome, Vec<Measured>) {
-        let (settings, protect) = (self.settings.clone(), self.protect.clone());
-        loop {
-            let (mut state, mut measured, mut seen) = (pass.state.clone(), Vec::new(), None);
-            let investigate = || {
-                let offline = at_hand
-                    .take()
-                    .unwrap_or_else(|| self.measure_offline(shortage.pool_state, pass.at));
-                let described = seen.insert(self.describe(&offline, shortage)).clone();
-                measured = offline.measured;
-                described
-            };
-            let input = pass.input(&settings, &protect);
-            let outcome = memory::step_with(&mut state, &input, pass.alerts, investigate, pass.at);
-            let is_victim = |it: &&Measured| {
-                outcome
-                    .evictions
-                    .iter()
-                    .any(|eviction| eviction.victim.workload.id == it.member.workload.id)
-            };
-            if !measured.iter().filter(is_victim).any(Measured::has_shrunk) {
-                let (candidates, evidence) = seen.unzip();
-                self.link.record(
-                    Pass { candidates, evidence: evidence.unwrap_or_default(), ..pass },
-                    &outcome,
-                );
-                return (state, outcome, measured);
-            }
-            self.usage_cache.forget_latest();
-        }
-    }
-
     /// Evicts the rest of a workload in which the probe has killed one process, since a workload is
     /// killed as a unit.
     pub fn finish_last_resort(&mut self, id: CgroupId, deficit: Bytes) {
-        let members = self.roster.offline_and_new(|cgroup| cgroup.id() == id);
-        let member = members.into_iter().find(|member| member.workload.id == id);
+        let member = match self.roster.member(id) {
+            Some(_) => self.roster.find_offline(id),
+            None => self.roster.new_offline(|cgroup| cgroup.id() == id).pop(),
+        };
         let victim = match &member {
             Some(Member { workload, cgroup, .. }) => Candidate {
                 usage: cgroup.usage(),

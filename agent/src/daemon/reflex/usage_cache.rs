@@ -4,13 +4,19 @@
 //! allocated nothing since it was measured can only have shrunk, so the old figure is good enough
 //! to rank it. A victim is always read again.
 
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use levee_policies::jobs::{Jobs, Turnover, Work};
 use levee_policies::memory::growth::History;
+use levee_policies::memory::ranking::{self, Entrant, Ranking};
+use levee_policies::settings::{Protect, VictimOrder};
 use levee_policies::snapshot::{Sample, Snapshot, Usage};
 use levee_policies::units::{Bytes, CgroupId, Moment};
 use rustc_hash::FxHashMap;
+
+use crate::model::roster::Roster;
+use crate::model::status::Report;
 
 /// How long the cache is bypassed after an uncounted charge. By then the control loop has replaced it.
 const BYPASS_CACHE_FOR: Duration = Duration::from_secs(5);
@@ -39,6 +45,8 @@ impl UncountedCharges {
 pub struct UsageCache {
     latest: FxHashMap<CgroupId, (Bytes, Option<Size>)>,
     pub history: History,
+    /// The ranking of the workloads below each path that a pool has, if there are many.
+    rankings: Vec<(PathBuf, Ranking)>,
     pub(super) work: FxHashMap<CgroupId, Work>,
     pub(super) turnover: Turnover,
 }
@@ -67,6 +75,65 @@ impl UsageCache {
     /// Adds what the running jobs have done, and how fast others have been finishing.
     pub(crate) fn with_jobs(self, jobs: &Jobs, now: Moment) -> Self {
         Self { work: jobs.all_work(now), turnover: jobs.turnover.clone(), ..self }
+    }
+
+    /// Ranks the workloads of each pool that has many. Call it after [`Self::with_jobs`].
+    pub(crate) fn ranked<'a>(
+        mut self,
+        snapshot: &'a Snapshot,
+        roster: &Roster,
+        report: &Report,
+        (order, protect): (VictimOrder, &Protect),
+    ) -> Self {
+        let often_evicted = report.history.often_evicted(snapshot.at);
+        let entrant = |sample: &'a Sample| {
+            let workload = &sample.workload;
+            let work = self.work.get(&workload.id).filter(|_| order == VictimOrder::LeastWork);
+            Entrant {
+                sample,
+                work_seconds: work.map_or(0.0, |work| work.seconds()),
+                evicted_often: often_evicted.contains(workload.job()),
+                refused: report.refused.contains(&workload.id),
+            }
+        };
+        let mut paths = Vec::from_iter(roster.limits.iter().map(|limit| limit.cgroup.path()));
+        paths.push(Path::new(""));
+        paths.sort_unstable();
+        paths.dedup();
+        let rank = |path: &Path| {
+            let is_in_pool = |sample: &&Sample| {
+                roster.member(sample.workload.id).is_some_and(|it| it.is_within(path))
+            };
+            let entrants = snapshot.running_offline().filter(is_in_pool).map(entrant);
+            (path.to_owned(), Ranking::of(entrants, &self.history, protect))
+        };
+        if self.latest.len() > ranking::FEW {
+            self.rankings = paths.into_iter().map(rank).collect();
+        }
+        self
+    }
+
+    pub(super) fn ranking(&self, pool: &Path) -> Option<&Ranking> {
+        self.rankings.iter().find(|(path, _)| path == pool).map(|(_, ranking)| ranking)
+    }
+
+    /// The workload's running total of charges when it was last measured.
+    pub(super) fn charged(&self, id: CgroupId) -> Bytes {
+        self.latest.get(&id).map_or(Bytes::ZERO, |(charged, _)| *charged)
+    }
+
+    /// Whether the workload had no processes when it was last looked at.
+    pub(super) fn was_empty(&self, id: CgroupId) -> bool {
+        self.latest.get(&id).is_some_and(|(_, size)| size.is_none())
+    }
+
+    /// Stores a fresh reading. `charged` must have been read before `size`.
+    pub(super) fn note(&mut self, id: CgroupId, charged: Bytes, size: Option<Size>) {
+        self.latest.insert(id, (charged, size));
+    }
+
+    pub(super) fn forget(&mut self, id: CgroupId) {
+        self.latest.remove(&id);
     }
 
     /// Clears the cached sizes, so that every workload is read again.

@@ -155,6 +155,12 @@ impl Attacher<'_> {
         HELPERS.into_iter().filter_map(&mut attach).collect()
     }
 
+    /// Has the memory probe count freed pages too, which only saves the agent reading files.
+    /// Returns whether it does.
+    pub fn attach_uncharge(&mut self, mechanism: Mechanism) -> bool {
+        self.attach_program(&format!("uncharge_{mechanism}"), "page_counter_uncharge").is_ok()
+    }
+
     fn attach_by(&mut self, probe: Probe, mechanism: Mechanism) -> Result<Mechanism> {
         let programs: Vec<_> = (probe.hooks().iter())
             .map(|hook| match *hook {

@@ -6,12 +6,12 @@ use anyhow::Result;
 use aya::maps::{Array, HashMap, Map, MapData, PerCpuArray};
 use aya::{Ebpf, Pod};
 use levee_common::{
-    Cost, Counters, DiskCounters, DiskKey, EGRESS, INGRESS, LinkQueues, Loss, Signal, TIME_EVERY,
-    Traffic, UNPLACED,
+    Allocator, Cost, Counters, DiskCounters, DiskKey, EGRESS, INGRESS, LinkQueues, Loss, Signal,
+    TIME_EVERY, Traffic, UNPLACED,
 };
 use levee_policies::engine::idle::ActivityTotals;
 use levee_policies::snapshot::{BothWays, Disk, Histogram, LinkTotals, Transfers, Waits};
-use levee_policies::units::{Bytes, CgroupId};
+use levee_policies::units::{Bytes, CgroupId, Moment};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::take;
@@ -21,6 +21,8 @@ use crate::sys;
 
 pub struct CounterMaps {
     counters: HashMap<MapData, u64, Counters>,
+    allocators: HashMap<MapData, u64, Allocator>,
+    running: PerCpuArray<MapData, u64>,
     disks: HashMap<MapData, DiskKey, DiskCounters>,
     waits: HashMap<MapData, u64, levee_common::Waits>,
     traffic: HashMap<MapData, u64, Traffic>,
@@ -71,9 +73,11 @@ impl Totals {
 }
 
 impl CounterMaps {
-    pub(super) fn new(counters: Map, ebpf: &mut Ebpf) -> Result<Self> {
+    pub(super) fn new(counters: Map, allocators: Map, ebpf: &mut Ebpf) -> Result<Self> {
         Ok(Self {
             counters: counters.try_into()?,
+            allocators: allocators.try_into()?,
+            running: take(ebpf, "RUNNING")?.try_into()?,
             disks: take(ebpf, "DISKS")?.try_into()?,
             waits: take(ebpf, "WAITS")?.try_into()?,
             traffic: take(ebpf, "TRAFFIC")?.try_into()?,
@@ -89,13 +93,11 @@ impl CounterMaps {
     pub fn read(&mut self, roster: &Roster) -> Totals {
         let refused = [Loss::Counter, Loss::Depth].map(|loss| self.lost(loss));
         let is_incomplete = std::mem::replace(&mut self.refused, refused) != refused;
-        let listed: FxHashSet<_> =
-            roster.members.iter().map(|member| member.workload.id.0).collect();
         let link =
             BothWays { egress: self.link_totals(EGRESS), ingress: self.link_totals(INGRESS) };
         let old_strangers = std::mem::take(&mut self.unlisted);
         let mut is_stale = |id: u64| {
-            let stranger = id != UNPLACED && !listed.contains(&id);
+            let stranger = id != UNPLACED && roster.member(CgroupId(id)).is_none();
             if stranger {
                 self.unlisted.insert(id);
             }
@@ -121,6 +123,25 @@ impl CounterMaps {
             });
         }
         totals
+    }
+
+    /// The workloads that are on a CPU at this moment.
+    pub(crate) fn running(&self) -> FxHashSet<CgroupId> {
+        let cpus = self.running.get(&0, 0);
+        cpus.iter().flat_map(|cpus| cpus.iter().copied().map(CgroupId)).collect()
+    }
+
+    /// Each workload's running total of charges.
+    pub(crate) fn charged(&self) -> FxHashMap<CgroupId, Bytes> {
+        let entries = sys::entries(&self.counters).into_iter();
+        entries.map(|(id, counters)| (CgroupId(id), Bytes(counters.charged))).collect()
+    }
+
+    /// Takes the workloads off the list of allocators that were last listed before `time`.
+    pub(crate) fn forget_allocators(&mut self, time: Moment) {
+        for (id, _) in sys::entries(&self.allocators).iter().filter(|(_, it)| it.at < time.0) {
+            let _ = self.allocators.remove(id);
+        }
     }
 
     fn link_totals(&self, direction: u32) -> LinkTotals {

@@ -11,10 +11,11 @@ use std::thread;
 
 use anyhow::{Context, Result, anyhow};
 use aya::maps::{Array, HashMap, Map, MapData, MapError, RingBuf};
-use aya::{Btf, Ebpf, EbpfLoader, include_bytes_aligned};
+use aya::{Btf, Ebpf, EbpfLoader};
 use aya_log::EbpfLogger;
 use levee_common::{
-    Allowance, Counters, Fact, FreezeRequest, Hold, MAX_WORKLOADS, NODE_LINE, StopSignals,
+    Allocator, Allowance, Counters, Fact, FreezeRequest, Hold, MAX_WORKLOADS, NODE_LINE,
+    StopSignals,
 };
 
 use self::attach::Attacher;
@@ -30,7 +31,14 @@ pub use marks::{Marks, Permits};
 pub(crate) use networks::NetworkMap;
 pub(crate) use tail_watch::TailWatcher;
 
-static OBJECT: &[u8] = include_bytes_aligned!(concat!(env!("OUT_DIR"), "/probes.o"));
+/// The compiled probes. They are read only at the start, so they are not locked in memory.
+#[expect(unsafe_code, reason = "the linker's section is only data")]
+#[unsafe(link_section = ".rodata_on_demand")]
+static OBJECT: Aligned<[u8; OBJECT_BYTES.len()]> = Aligned(*OBJECT_BYTES.first_chunk().unwrap());
+const OBJECT_BYTES: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/probes.o"));
+
+#[repr(C, align(32))]
+struct Aligned<T>(T);
 
 const LOG_BYTES: u32 = 16 << 10;
 
@@ -67,6 +75,10 @@ pub struct Probes {
     pub loaded: Option<Loaded>,
     pub reflex_maps: Option<ReflexMaps>,
     pub log: Option<KernelLog>,
+    /// Whether the memory probe counts the pages that each workload frees.
+    pub(crate) counts_frees: bool,
+    /// The reflex's handle on the list of workloads that have lately allocated.
+    pub(crate) allocators: Option<HashMap<MapData, u64, Allocator>>,
     pub(crate) tail_watcher: Option<TailWatcher>,
     pub(crate) networks: Option<NetworkMap>,
     pub(crate) allowances: Option<Array<MapData, Allowance>>,
@@ -118,7 +130,7 @@ impl Probes {
             .map_max_entries("IO_TWINS", if root.is_legacy() { MAX_WORKLOADS } else { 1 })
             // Diagnostics are rare, and the ring buffer counts twice as resident memory.
             .map_max_entries("AYA_LOGS", LOG_BYTES)
-            .load(OBJECT)?;
+            .load(&OBJECT.0)?;
 
         let mut probes = Self::default();
         let mut attacher = Attacher { ebpf: &mut ebpf, btf: &btf, facts: &facts, root };
@@ -137,6 +149,8 @@ impl Probes {
             });
         }
         if probes.runs(Probe::Memory) {
+            probes.counts_frees = (probes.states.iter())
+                .any(|it| it.probe == Probe::Memory && attacher.attach_uncharge(it.mechanism));
             probes.missing_helpers = attacher.attach_helpers();
             let warn = |it: &MissingHelper| format!("{}: {}", it.loss, it.reason);
             probes.warnings.extend(probes.missing_helpers.iter().map(warn));
@@ -149,6 +163,8 @@ impl Probes {
 
         probes.log = Some(EbpfLogger::init(&mut ebpf)?);
         let counters = take(&mut ebpf, "COUNTERS")?;
+        let allocators = take(&mut ebpf, "ALLOCATORS")?;
+        probes.allocators = Some(Map::HashMap(duplicate(data(&allocators)?)?).try_into()?);
         probes.reflex_maps = Some(ReflexMaps {
             alarms: take(&mut ebpf, "ALARMS")?.try_into()?,
             lines: MappedLines::new(data(&take(&mut ebpf, "LINES")?)?.fd())?,
@@ -169,7 +185,7 @@ impl Probes {
                 take(&mut ebpf, "MARKS")?.try_into()?,
                 take(&mut ebpf, "IO_TWINS")?.try_into()?,
             ),
-            counters: CounterMaps::new(counters, &mut ebpf)?,
+            counters: CounterMaps::new(counters, allocators, &mut ebpf)?,
             _programs: ebpf,
         });
         Ok(probes)
