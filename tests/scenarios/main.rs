@@ -9,6 +9,7 @@ mod capacity;
 mod containers;
 mod control;
 mod cpu;
+mod crowd;
 mod disk;
 mod faults;
 mod field;

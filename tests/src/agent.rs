@@ -106,7 +106,8 @@ impl Agent {
     pub fn when_ready(self) -> Result<Self> {
         crate::set_up_until("the agent to be ready", || {
             if let Some(status) = self.process.borrow_mut().try_wait()? {
-                bail!("it ended with {status}");
+                let log = std::fs::read_to_string(LOG).unwrap_or_default();
+                bail!("it ended with {status}: {}", log.lines().last().unwrap_or_default());
             }
             let unguarded = std::env::var_os(UNGUARDED).is_some();
             Ok(self.get("/readyz").is_ok_and(|(code, _)| code == 200 || unguarded))

@@ -104,6 +104,13 @@ pub fn cpu_seconds(pid: i32) -> Result<f64> {
     Ok(std::time::Duration::from(clock.now()?).as_secs_f64())
 }
 
+/// The directory in `/proc` of one of a process's threads.
+pub fn thread_named(pid: i32, name: &str) -> Result<PathBuf> {
+    let mut threads = fs::read_dir(format!("/proc/{pid}/task"))?.flatten().map(|it| it.path());
+    let is_named = |thread: &PathBuf| read(thread.join("comm")).is_ok_and(|it| it == name);
+    threads.find(is_named).with_context(|| format!("no thread is named {name}"))
+}
+
 pub fn resident(pid: i32) -> Result<i64> {
     Ok(figure(format!("/proc/{pid}/status"), "VmRSS:")? << 10)
 }

@@ -5,6 +5,7 @@
 
 mod agent;
 pub mod cluster;
+mod crowd;
 mod disk;
 pub mod hadoop;
 pub mod kernel;
@@ -24,6 +25,7 @@ use anyhow::{Context, Result, ensure};
 pub use agent::{
     Agent, Outcome, PROBES_OFF, TAINTED, http_get, levee, levee_json, try_levee, unless_unguarded,
 };
+pub use crowd::Crowd;
 pub use disk::{SLOW_DISK, SLOW_IOPS};
 pub use link::{FAR, FAR_EXEMPT, FAR_V6, Link, NOWHERE, PORT, megabits};
 pub use load::{Holding, Load, NETWORK_BLOCK, Pages, Task};

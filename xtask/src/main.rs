@@ -61,14 +61,7 @@ enum Task {
     /// Run the tests
     Test(tiers::Arguments),
     /// Measure Levee against its targets
-    Bench {
-        /// [default: all of them]
-        #[arg(value_enum)]
-        benchmarks: Vec<bench::Benchmark>,
-        /// For `day`: a CSV file of a host's use, which the simulated service follows
-        #[arg(long, value_name = "FILE")]
-        trace: Option<std::path::PathBuf>,
-    },
+    Bench(bench::Arguments),
     #[command(hide = true)]
     WithKubernetes(kubernetes::Plan),
     #[command(hide = true)]
@@ -117,6 +110,6 @@ fn perform(task: Task) -> Result<()> {
             guest.show(Boot::BARE, &Job::program("demo"), |line| println!("{line}"))
         }
         Task::Test(arguments) => tiers::run(&arguments),
-        Task::Bench { benchmarks, trace } => bench::run(&benchmarks, trace.as_deref()),
+        Task::Bench(arguments) => bench::run(&arguments),
     }
 }

@@ -56,7 +56,7 @@ fn tier_of(program: &'static str, scenario: &str) -> &'static str {
         // The default tier is small: on a slow machine, a cold build takes most of its 20 minutes.
         Some("line" | "refusals") => "guest",
         Some("cache" | "capacity" | "cpu" | "disk" | "scope" | "scratch") => "policy",
-        Some("network" | "pool") => "policy",
+        Some("crowd" | "network" | "pool") => "policy",
         Some("admission" | "control" | "incidents" | "parking" | "report" | "resting") => "policy",
         module => TIERS.into_iter().find(|tier| Some(*tier) == module).unwrap_or("host"),
     }

@@ -24,6 +24,11 @@ pub enum Cpus {
     Smt,
     /// The most that QEMU's machine has.
     Many,
+    /// This many CPUs, shared evenly among this many NUMA nodes.
+    Spread {
+        cpus: u32,
+        nodes: u32,
+    },
 }
 
 impl<'a> Boot<'a> {

@@ -92,25 +92,27 @@ impl Machine<'_> {
              init=/opt/levee/guest-init levee.guest {} mitigations=off tsc=reliable",
             self.boot.arguments
         );
-        let (cpus, on_each_node) = match self.boot.cpus {
-            Cpus::Two => ("2", None),
-            Cpus::TwoNodes => ("2,sockets=2", Some(1)),
-            Cpus::Numa => ("8,sockets=2", Some(4)),
-            Cpus::Smt => ("8,sockets=2,cores=2,threads=2", Some(4)),
-            Cpus::Many => ("255", None),
+        let (cpus, nodes, layout) = match self.boot.cpus {
+            Cpus::Two => (2, 1, String::new()),
+            Cpus::TwoNodes => (2, 2, ",sockets=2".into()),
+            Cpus::Numa => (8, 2, ",sockets=2".into()),
+            Cpus::Smt => (8, 2, ",sockets=2,cores=2,threads=2".into()),
+            Cpus::Many => (255, 1, String::new()),
+            Cpus::Spread { cpus, nodes } => (cpus, nodes, format!(",sockets={nodes}")),
         };
         let mut qemu = self.emulator.command();
         qemu.args(["-nodefaults", "-no-user-config", "-no-reboot", "-display", "none"])
             .args(["-accel", accelerator[0], "-cpu", accelerator[1]])
-            .args(["-smp", cpus])
+            .args(["-smp", &format!("{cpus}{layout}")])
             // Memory that the host has yet to provide is several times slower to touch.
             .args(["-m", &format!("{}G", self.memory_gib), "-mem-prealloc"])
             .args(["-chardev", &format!("file,id=console,path={}", option(self.console_log))])
             .args(["-serial", "chardev:console", "-serial", "stdio"])
             .args(["-append", &arguments, "-kernel"])
             .arg(&self.kernel);
-        for (node, count) in (0..2).filter_map(|node| Some((node, on_each_node?))) {
-            let (size, first) = (self.memory_gib * 512, node * count);
+        for node in (0..nodes).filter(|_| nodes > 1) {
+            let (size, count) = (self.memory_gib * 1024 / nodes, cpus / nodes);
+            let first = node * count;
             let cpus = format!("{first}-{}", first + count - 1);
             qemu.args(["-object", &format!("memory-backend-ram,id=ram{node},size={size}M")]);
             qemu.args(["-numa", &format!("node,memdev=ram{node},cpus={cpus}")]);
