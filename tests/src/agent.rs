@@ -283,3 +283,9 @@ impl Drop for Agent {
         }
     }
 }
+
+/// The time that the probes have taken by their own count, from the agent's status.
+pub fn probe_seconds(status: &Value) -> f64 {
+    let costs = status["probe_costs"].as_array().into_iter().flatten();
+    costs.filter_map(|cost| cost["seconds"].as_f64()).sum()
+}

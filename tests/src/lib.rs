@@ -12,6 +12,7 @@ pub mod kernel;
 mod link;
 mod load;
 mod node;
+pub mod oomd;
 mod report;
 mod witness;
 mod workload;
@@ -23,7 +24,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 
 pub use agent::{
-    Agent, Outcome, PROBES_OFF, TAINTED, http_get, levee, levee_json, try_levee, unless_unguarded,
+    Agent, Outcome, PROBES_OFF, TAINTED, http_get, levee, levee_json, probe_seconds, try_levee,
+    unless_unguarded,
 };
 pub use crowd::Crowd;
 pub use disk::{SLOW_DISK, SLOW_IOPS};

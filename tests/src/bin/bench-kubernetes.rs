@@ -1,13 +1,18 @@
-//! The agent's memory, and its writes to the API server, on an idle node with 110 pods.
+//! The agent's memory, CPU time and writes to the API server, on a node with 110 pods.
+
+use std::thread::sleep;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use levee_tests::cluster::{Cluster, items, offline};
-use levee_tests::{Scorecard, as_mib};
+use levee_tests::cluster::{Cluster, Levee, items, offline};
+use levee_tests::{Load, Scorecard, Task, as_mib, mib, oomd, probe_seconds};
 use serde_json::json;
 
 const PODS: usize = 110;
 const AT_ONCE: usize = 10;
 const IDLE_TICKS: u64 = 120;
+const SCRAPES: usize = 4;
+const SCRAPE_EVERY: Duration = Duration::from_secs(15);
 
 fn main() -> Result<()> {
     let cluster = Cluster::new("bench")?;
@@ -53,7 +58,42 @@ fn main() -> Result<()> {
     card.at_most("Resident, having seen the pods arrive", grown, 32.0, "MiB");
     card.at_most("Resident, having started beside them", restarted, 32.0, "MiB");
     card.at_most(&format!("API writes in {IDLE_TICKS} idle seconds"), writes.len() as f64, 0.0, "");
+    compare_with_oomd(&cluster, &levee, &mut card)?;
     // The guest is thrown away, which is quicker than deleting the pods.
     std::mem::forget(cluster);
     card.finish("kubernetes")
+}
+
+/// Times both guards for the same minute, while one pod takes and frees memory.
+fn compare_with_oomd(cluster: &Cluster, levee: &Levee<'_>, card: &mut Scorecard) -> Result<()> {
+    // The line is above all of the node's memory, so that oomd only watches.
+    let rules = oomd::rules("kubepods.slice", "kubepods.slice/*/*", mib(65_536));
+    cluster.shell(&format!("echo '{rules}' >{}", oomd::RULES_FILE))?;
+    cluster.shell(&format!("systemd-run --unit=peer --service-type=exec {}", oomd::COMMAND))?;
+    let pids = [levee.pid()?, cluster.shell("systemctl show --value -p MainPID peer")?];
+    let cpu_seconds = |pid: &str| -> Result<f64> {
+        Ok(cluster
+            .shell(&format!("awk '{{print ($14 + $15) / 100}}' /proc/{pid}/stat"))?
+            .parse()?)
+    };
+    cluster.pod("pod-1")?.run(Load::Repeat(Task::Fault(mib(4)), 1, 250))?;
+    let address = levee
+        .kubectl("get pods --selector=app.kubernetes.io/name=levee --output=jsonpath={..podIP}")?;
+    levee.watch_for(5)?;
+
+    let (probes_before, began) = (probe_seconds(&levee.status()?), Instant::now());
+    let before = [cpu_seconds(&pids[0])?, cpu_seconds(&pids[1])?];
+    for _ in 0..SCRAPES {
+        cluster.shell(&format!("wget -qO/dev/null {address}:9631/metrics"))?;
+        sleep(SCRAPE_EVERY);
+    }
+    let used = [cpu_seconds(&pids[0])? - before[0], cpu_seconds(&pids[1])? - before[1]];
+    let probes = probe_seconds(&levee.status()?) - probes_before;
+    let minutes = began.elapsed().as_secs_f64() / 60.0;
+    let [agent, peer, probes] = [used[0], used[1], probes].map(|seconds| seconds / minutes);
+    card.note("The agent's CPU time", agent, "s a minute");
+    card.note("  its probes'", probes, "s a minute");
+    card.note("  oomd's", peer, "s a minute");
+    card.at_most("The agent and its probes, against oomd", (agent + probes) / peer, 0.25, "times");
+    Ok(())
 }

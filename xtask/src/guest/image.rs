@@ -63,7 +63,7 @@ impl System {
     };
     pub const KUBERNETES: Self = Self {
         name: "node",
-        packages: "containerd,containernetworking-plugins,libstdc++6,mount,runc",
+        packages: "containerd,containernetworking-plugins,libstdc++6,mount,oomd,runc",
         disk_size: 4 << 30,
         ..Self::HOST
     };

@@ -103,12 +103,9 @@ impl Trial<'_> {
     }
 }
 
-/// The time that a guard's probes have taken, by their own count.
 fn probe_seconds(guard: &Running) -> Result<f64> {
     let Some(agent) = &guard.agent else { return Ok(0.0) };
-    let status = agent.status()?;
-    let costs = status["probe_costs"].as_array().into_iter().flatten();
-    Ok(costs.filter_map(|cost| cost["seconds"].as_f64()).sum())
+    Ok(levee_tests::probe_seconds(&agent.status()?))
 }
 
 pub fn watching(card: &mut Scorecard) -> Result<()> {

@@ -7,9 +7,8 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use levee_tests::{Agent, kernel, run, wait_until};
+use levee_tests::{Agent, kernel, oomd, run, wait_until};
 use serde::Serialize;
-use serde_json::json;
 
 /// The parent of all batch work.
 pub const BATCH: &str = "batch.slice";
@@ -93,19 +92,9 @@ impl Guard {
             Self::Oomd => {
                 let line =
                     kernel::figure(kernel::cgroup(BATCH).join("memory.current"), "")? + headroom;
-                let above = json!({"name": "memory_above", "args": {
-                    "cgroup": BATCH, "threshold": format!("{}K", line >> 10), "duration": "0",
-                }});
-                let kill = json!({"name": "kill_by_memory_size_or_growth", "args": {
-                    "cgroup": format!("{BATCH}/*"), "post_action_delay": "0",
-                }});
-                let rules = json!({"rulesets": [{
-                    "name": "line", "silence-logs": "engine,plugins",
-                    "detectors": [["at the line", above]], "actions": [kill],
-                }]});
-                fs::write("/run/oomd.json", rules.to_string())?;
-                // One second is its shortest interval.
-                running.spawn("oomd --interval 1 --config /run/oomd.json", "Running oomd")?;
+                let rules = oomd::rules(BATCH, &format!("{BATCH}/*"), line);
+                fs::write(oomd::RULES_FILE, rules.to_string())?;
+                running.spawn(oomd::COMMAND, "Running oomd")?;
                 running.configuration += &format!(", which holds {rules}");
             }
             Self::SystemdOomd => {
