@@ -79,7 +79,7 @@ fn print(
     out: &mut impl Write,
 ) -> Result<()> {
     let (id, time) = (Name::new(&recording.header.id), Name::new(&recording.header.time));
-    let differing = comparisons.iter().filter(|it| it.differs()).count();
+    let differing = Comparison::count_differing(comparisons);
     if json {
         let (of_node, of_workloads): (Vec<_>, Vec<_>) =
             comparisons.iter().partition(|it| it.decision.is_about_the_node());

@@ -90,11 +90,10 @@ impl Arguments {
     fn config(&self) -> Result<(Config, Origin)> {
         let origin = Origin {
             text: Text::find(self.config.as_deref())?,
-            offline: self.offline.iter().map(ToString::to_string).collect(),
+            offline: self.offline.iter().map(PathPattern::as_written).collect(),
             memory_reserve: self.memory_reserve,
         };
         let mut config = origin.config()?;
-        config.host.flags = self.offline.clone();
         config.log_format = self.log_format.unwrap_or(config.log_format);
         config.scope = self.scope.clone().or(config.scope);
         config.listen = self.listen.unwrap_or(config.listen);

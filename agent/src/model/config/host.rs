@@ -46,6 +46,11 @@ impl PathPattern {
         Self { in_full: written.clone(), written }
     }
 
+    /// Returns text that parses as this pattern. Unlike `Display`, it escapes nothing.
+    pub(crate) fn as_written(&self) -> String {
+        joined(&self.written)
+    }
+
     /// Returns the cgroups below `root` that match the pattern now.
     pub fn find(&self, root: &Cgroup) -> Vec<Cgroup> {
         let mut found = Vec::new();
@@ -115,7 +120,7 @@ impl FromStr for PathPattern {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let pattern = Self::parse(text)?;
-        match joined(&pattern.written).as_str() {
+        match pattern.as_written().as_str() {
             "" => Err("the cgroup root holds everything, and cannot be offline".into()),
             SYSTEM_SLICE => {
                 Err(format!("{SYSTEM_SLICE} holds the system's services, and cannot be offline"))
@@ -127,7 +132,7 @@ impl FromStr for PathPattern {
 
 impl Display for PathPattern {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        Name::new(&joined(&self.written)).fmt(f)
+        Name::new(&self.as_written()).fmt(f)
     }
 }
 

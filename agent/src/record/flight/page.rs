@@ -68,7 +68,7 @@ fn event(seconds: f64, record: &Record) -> Markup {
 }
 
 fn decisions(comparisons: &[Comparison]) -> Markup {
-    let differing = comparisons.iter().filter(|it| it.differs()).count();
+    let differing = Comparison::count_differing(comparisons);
     html! {
         p { (differing) " of " (comparisons.len()) " decision(s) would differ." }
         table {

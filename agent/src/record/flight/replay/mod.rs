@@ -44,6 +44,10 @@ impl Comparison {
         self.change != Change::Same
     }
 
+    pub(crate) fn count_differing(all: &[Self]) -> usize {
+        all.iter().filter(|it| it.differs()).count()
+    }
+
     pub fn seconds(&self) -> f64 {
         self.replayed_seconds.or(self.recorded_seconds).unwrap_or_default()
     }
