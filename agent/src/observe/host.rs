@@ -64,6 +64,8 @@ pub struct HostSensor {
     exact: Option<ZoneReading>,
     /// When the background reader was last asked for a reading.
     asked_at: Moment,
+    /// When a victim last went. An earlier reading may not show all that it gave back.
+    victim_went_at: Moment,
     /// Whether any NUMA node's memory has been asked for.
     wants_numa: bool,
 }
@@ -76,6 +78,7 @@ impl HostSensor {
             meminfo: MeminfoFiles::open()?,
             exact: None,
             asked_at: Moment::default(),
+            victim_went_at: Moment::default(),
             wants_numa: false,
         })
     }
@@ -85,6 +88,11 @@ impl HostSensor {
         self.exact = self.zones.read(false);
         self.background = self.zones.is_slow().then(BackgroundReader::start).transpose()?;
         Ok(self)
+    }
+
+    /// Makes the next exact reading a new one, even on a large host.
+    pub(crate) fn note_departure(&mut self, now: Moment) {
+        self.victim_went_at = now;
     }
 
     pub fn read(&mut self, must_be_exact: bool) -> Option<HostMemory> {
@@ -130,7 +138,7 @@ impl HostSensor {
             self.asked_at = now;
             background.request(self.wants_numa);
         }
-        now.since(exact.at) >= LONGEST_WAIT
+        now.since(exact.at) >= LONGEST_WAIT || (is_urgent && exact.at < self.victim_went_at)
     }
 
     /// Returns the memory and the page cache of these NUMA nodes. `host` must be a fresh reading.

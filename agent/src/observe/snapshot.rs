@@ -161,8 +161,7 @@ impl Sampler {
             {
                 Some((ran_for, (old, then))) => {
                     trace.charged_total = old.charged_total;
-                    let used = |cpu: Cpu| cpu.used_seconds + ran_for.as_secs_f64();
-                    let cpu = then.cpu.map(|cpu| Cpu { used_seconds: used(cpu), ..cpu });
+                    let cpu = then.cpu.map(|cpu| after_running(cpu, ran_for));
                     Sample { workload: member.workload.clone(), signals, cpu, ..*then }
                 }
                 None => measure(member, signals, &mut trace, trusted),
@@ -229,6 +228,17 @@ pub fn pinned(roster: &Roster, vmstat: &str) -> Option<Bytes> {
     let kinds = ["nr_active_anon", "nr_inactive_anon", "nr_unevictable", "nr_slab_unreclaimable"];
     let pages: u64 = kinds.into_iter().map(|kind| keyed(vmstat, kind)).sum::<Option<_>>()?;
     Some(Bytes(pages * procfs::page_size()))
+}
+
+/// Adds time that the probe has counted. The probe cannot tell how much of it was spent in the kernel,
+/// so the workload's share so far is assumed.
+fn after_running(cpu: Cpu, time: Duration) -> Cpu {
+    let share = if cpu.used_seconds > 0.0 { cpu.kernel_seconds / cpu.used_seconds } else { 0.0 };
+    Cpu {
+        used_seconds: cpu.used_seconds + time.as_secs_f64(),
+        kernel_seconds: cpu.kernel_seconds + time.as_secs_f64() * share,
+        ..cpu
+    }
 }
 
 fn measure(

@@ -9,6 +9,7 @@ use std::cmp::Reverse;
 use rustc_hash::FxHashMap;
 
 use super::growth::{self, Growth};
+use crate::decision::Rule;
 use crate::eviction::victims;
 use crate::settings::Protect;
 use crate::snapshot::{Candidate, Sample};
@@ -63,8 +64,50 @@ pub struct Ranking {
 
 pub struct Shortlist {
     pub workloads: Vec<CgroupId>,
-    /// Whether a workload that could be evicted has been left out.
-    pub omits_victims: bool,
+    pub reach: Reach,
+}
+
+/// How far a shortlist goes down the order of eviction.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Reach {
+    /// It has every unprotected workload.
+    #[default]
+    ToTheEnd,
+    /// It has the first few, which would free this much.
+    Covers(Bytes),
+}
+
+/// What the memory rule has made of a shortlist.
+#[derive(Clone, Copy, Debug)]
+pub struct Choice {
+    /// The rule under which it would evict, if it would.
+    pub rule: Option<Rule>,
+    /// What it had to free or, if it chose nobody, what it would have thought worth freeing.
+    pub needed: Bytes,
+    /// Whether it would lower the line, since no eviction helps.
+    pub gives_up: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Verdict {
+    Stands,
+    /// The rule must choose again from a list that covers this much.
+    ListMore(Bytes),
+    /// It must choose again among all workloads.
+    ListAll,
+}
+
+impl Choice {
+    /// Says whether the rule could have chosen otherwise, had it seen the unlisted workloads.
+    pub fn verdict(self, reach: Reach) -> Verdict {
+        // The ranking orders neither the protected workloads nor what is going on in the kernel now.
+        let is_unranked = self.rule.is_some_and(|rule| rule.is_extreme() || rule == Rule::Suspect);
+        match reach {
+            _ if self.gives_up || is_unranked => Verdict::ListAll,
+            Reach::Covers(covered) if covered < self.needed => Verdict::ListMore(self.needed),
+            _ => Verdict::Stands,
+        }
+    }
 }
 
 impl Ranking {
@@ -121,7 +164,7 @@ impl Ranking {
         let (mut workloads, mut covered, mut count) = (self.notable.clone(), Bytes::ZERO, 0);
         for (id, relief) in &self.next_victims {
             if count >= LEAST_VICTIMS && covered >= need + need {
-                return Shortlist { workloads, omits_victims: true };
+                return Shortlist { workloads, reach: Reach::Covers(covered) };
             }
             // One that has gone is listed too, so that it does not count among the rest.
             workloads.push(*id);
@@ -129,7 +172,8 @@ impl Ranking {
                 (covered, count) = (covered + *relief, count + 1);
             }
         }
-        Shortlist { workloads, omits_victims: self.is_truncated }
+        let reach = if self.is_truncated { Reach::Covers(covered) } else { Reach::ToTheEnd };
+        Shortlist { workloads, reach }
     }
 
     /// Adds up the workloads other than `listed`, which must name none twice.

@@ -1,6 +1,7 @@
+use levee_policies::decision::Rule;
 use levee_policies::eviction::victims::{self, Need};
 use levee_policies::memory::growth::{History, Reading, Size};
-use levee_policies::memory::ranking::{Entrant, Ranking};
+use levee_policies::memory::ranking::{Choice, Entrant, Ranking, Reach, Verdict};
 use levee_policies::settings::Protect;
 use levee_policies::snapshot::{Candidate, OfflinePolicy, Sample, Snapshot};
 use levee_policies::units::{Bytes, CgroupId};
@@ -76,10 +77,28 @@ fn a_shortlist_is_as_short_among_thousands_and_reaches_past_jobs_that_have_gone(
 
     let second = ranking.shortlist(Bytes::mib(5), |id| !first.contains(&id));
     assert_eq!(second.workloads.iter().filter(|id| !first.contains(id)).count(), 16);
-    assert!(second.omits_victims);
+    assert_eq!(second.reach, Reach::Covers(Bytes::mib(160)));
     let only_protected = Vec::from_iter((0..100).map(|number| job(number, 10, protected())));
     let ranking = rank(&only_protected, &History::default());
-    assert!(!ranking.shortlist(Bytes::mib(5), |_| true).omits_victims);
+    assert_eq!(ranking.shortlist(Bytes::mib(5), |_| true).reach, Reach::ToTheEnd);
+}
+
+#[test]
+fn a_choice_is_made_again_if_an_unlisted_job_could_have_changed_it() {
+    let verdict = |rule, needed, reach| {
+        Choice { rule: Some(rule), needed: Bytes::mib(needed), gives_up: false }.verdict(reach)
+    };
+    let few = Reach::Covers(Bytes::mib(64));
+
+    assert_eq!(verdict(Rule::Reserve, 64, few), Verdict::Stands);
+    assert_eq!(verdict(Rule::Slope, 200, few), Verdict::ListMore(Bytes::mib(200)));
+    assert_eq!(verdict(Rule::Slope, 200, Reach::ToTheEnd), Verdict::Stands);
+    for reach in [few, Reach::ToTheEnd] {
+        assert_eq!(verdict(Rule::ExtremeKill, 1, reach), Verdict::ListAll);
+        assert_eq!(verdict(Rule::Suspect, 1, reach), Verdict::ListAll);
+        let nobody = Choice { rule: None, needed: Bytes::mib(1), gives_up: true };
+        assert_eq!(nobody.verdict(reach), Verdict::ListAll);
+    }
 }
 
 #[test]

@@ -119,6 +119,15 @@ fn a_job_is_paged_out_for_a_service_that_grows_slowly_and_finishes_later() {
 }
 
 #[test]
+fn among_many_jobs_paging_follows_the_service_as_the_snapshots_show_it() {
+    let mut node = nearly_full(20.0);
+    (node.swap_speed, node.is_crowded) = (Some(200.0), true);
+    node.run(40.0, |time| 700.0 + (time * 15.0).min(400.0));
+    node.run(60.0, |_| 700.0);
+    assert!(node.results.finished == 1 && node.results.deepest_dip <= 0.0, "{:?}", node.results);
+}
+
+#[test]
 fn a_service_that_only_creeps_up_has_swap_used_for_it_while_a_job_is_parked_too() {
     let mut node = nearly_full(3600.0);
     (node.swap_speed, node.settings.parking.max_wait.0) = (Some(50.0), Duration::from_secs(600));

@@ -99,11 +99,14 @@ pub struct Node {
     pub service: f64,
     /// How fast pages can be swapped out, if there is swap.
     pub swap_speed: Option<f64>,
+    /// Whether the parking rule learns of the service's growth only at ticks, as it does among many jobs.
+    pub is_crowded: bool,
     pub settings: settings::Memory,
     pub running: Vec<Job>,
     /// The jobs that wait for admission, each with its peak as its declared size.
     pub waiting: VecDeque<Job>,
     pub results: Results,
+    service_at_tick: f64,
     steps: u32,
     last_id: u32,
     credit: f64,
@@ -247,6 +250,7 @@ impl Node {
             overrun: Bytes::mib(32),
             is_holding: self.is_holding(),
             may_dip: true,
+            online_memory: self.is_crowded.then(|| bytes(self.service_at_tick)),
             turnover: &self.runs.turnover,
             paged_out,
         };
@@ -262,6 +266,7 @@ impl Node {
             } else {
                 job.longest_wait.unwrap_or(Duration::MAX)
             },
+            is_active: job.reading().is_active,
             is_called_for: false,
         };
         let free_swap = self.swap_speed.map_or(Bytes::ZERO, |_| Bytes::mib(8192));
@@ -315,6 +320,7 @@ impl Node {
     }
 
     fn tick(&mut self) {
+        self.service_at_tick = self.service;
         let service = Workload { id: CgroupId(0), name: Name::new("service"), offline: None };
         let jobs = self
             .running

@@ -1,5 +1,6 @@
 //! Running the memory rule until its choice rests on figures that can be trusted.
 
+use levee_policies::memory::ranking::{Choice, Verdict};
 use levee_policies::memory::{self, Outcome};
 
 use super::candidates::{Measured, OfflineWork, Shortage};
@@ -19,6 +20,8 @@ impl MemoryGuard {
         let (settings, protect) = (self.settings.clone(), self.protect.clone());
         let expected = pass.pool.headroom() + pass.pending.returning - pass.alerts.lead;
         let mut breadth = Breadth::Shortlist { need: expected.deficit(), wanted: &[] };
+        let worthwhile = settings.min_relief.of(pass.pool.reserve_bytes);
+        let mut has_listed_more = false;
         loop {
             let (mut state, mut offline, mut seen) = (pass.state.clone(), None, None);
             let investigate = || {
@@ -34,10 +37,18 @@ impl MemoryGuard {
                 let id = it.member.workload.id;
                 outcome.evictions.iter().any(|eviction| eviction.victim.workload.id == id)
             };
-            // The rule must not give up, or turn to protected work, for want of a longer list.
-            let gives_up = state.has_lowered_line_below(&pass.state)
-                || outcome.evictions.iter().any(|eviction| eviction.rule.is_extreme());
-            if gives_up && unlisted.is_some_and(|unlisted| unlisted.has_victims) {
+            let first = outcome.evictions.first();
+            let choice = Choice {
+                rule: first.map(|eviction| eviction.rule),
+                needed: first.and_then(|it| it.case.figures.needed_bytes).unwrap_or(worthwhile),
+                gives_up: state.has_lowered_line_below(&pass.state),
+            };
+            let verdict = unlisted.map_or(Verdict::Stands, |it| choice.verdict(it.reach));
+            if let Verdict::ListMore(need) = verdict
+                && !has_listed_more
+            {
+                (breadth, has_listed_more) = (Breadth::Shortlist { need, wanted: &[] }, true);
+            } else if verdict != Verdict::Stands {
                 breadth = Breadth::All;
             } else if measured.iter().filter(is_victim).any(Measured::has_shrunk) {
                 measured.iter().for_each(|it| self.usage_cache.forget(it.member.workload.id));

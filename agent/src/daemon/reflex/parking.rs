@@ -133,6 +133,7 @@ impl MemoryGuard {
             is_holding,
             may_dip: pool_state.kind() != PoolKind::Threshold,
             turnover: &turnover,
+            online_memory: self.usage_cache.online_memory(pool_state.path()),
             paged_out: self.parking.paged_out.take(),
         };
         let (mut rule, mut offline) = (std::mem::take(&mut self.parking.rule), None);
@@ -201,6 +202,7 @@ impl MemoryGuard {
             swapped: job.swapped - zram,
             recent_growth: self.usage_cache.history.recent_growth(&job.reading()),
             is_held: job.is_held,
+            is_active: job.reading().is_active,
             is_within_grant: self.parking.grants.get(member.cgroup.path()) >= Some(&size),
             longest_wait: if may_freeze {
                 self.roster.longest_park(member)

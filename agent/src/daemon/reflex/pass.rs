@@ -124,6 +124,7 @@ impl MemoryGuard {
             // If its job has been started again, its charges have risen, and it is read afresh.
             let id = member.workload.id;
             self.usage_cache.note(id, self.usage_cache.charged(id), None);
+            self.sensor.note_departure(now);
         }
         self.keep_jobs_waiting(&departures, now);
         let spent: [_; MAX_LINES as usize] = std::array::from_fn(|index| {

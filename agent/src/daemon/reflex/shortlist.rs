@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use levee_policies::memory::ranking::Sum;
+use levee_policies::memory::ranking::{Reach, Sum};
 use levee_policies::units::{Bytes, CgroupId, Moment};
 
 use super::pass::MemoryGuard;
@@ -31,8 +31,7 @@ pub enum Breadth<'a> {
 #[derive(Clone, Copy, Default)]
 pub struct Unlisted {
     pub sum: Sum,
-    /// Whether any of them could be evicted.
-    pub has_victims: bool,
+    pub reach: Reach,
 }
 
 impl MemoryGuard {
@@ -89,9 +88,6 @@ impl MemoryGuard {
         if has_newborns {
             members.extend(self.roster.new_offline(Cgroup::is_populated));
         }
-        Some((
-            members,
-            Unlisted { sum: ranking.rest(&listed), has_victims: shortlist.omits_victims },
-        ))
+        Some((members, Unlisted { sum: ranking.rest(&listed), reach: shortlist.reach }))
     }
 }

@@ -45,10 +45,17 @@ impl UncountedCharges {
 pub struct UsageCache {
     latest: FxHashMap<CgroupId, (Bytes, Option<Size>)>,
     pub history: History,
-    /// The ranking of the workloads below each path that a pool has, if there are many.
-    rankings: Vec<(PathBuf, Ranking)>,
+    /// One for each path that a pool has, if there are many workloads.
+    crowds: Vec<Crowd>,
     pub(super) work: FxHashMap<CgroupId, Work>,
     pub(super) turnover: Turnover,
+}
+
+/// The workloads below one path.
+struct Crowd {
+    path: PathBuf,
+    ranking: Ranking,
+    online_memory: Bytes,
 }
 
 /// A workload's memory, and what it has in swap.
@@ -105,16 +112,31 @@ impl UsageCache {
                 roster.member(sample.workload.id).is_some_and(|it| it.is_within(path))
             };
             let entrants = snapshot.running_offline().filter(is_in_pool).map(entrant);
-            (path.to_owned(), Ranking::of(entrants, &self.history, protect))
+            let online = snapshot.workloads.iter().filter(|it| it.workload.offline.is_none());
+            let sizes = online.filter(is_in_pool).filter_map(|it| Some(it.memory?.total()));
+            Crowd {
+                path: path.to_owned(),
+                ranking: Ranking::of(entrants, &self.history, protect),
+                online_memory: sizes.sum(),
+            }
         };
         if self.latest.len() > ranking::FEW {
-            self.rankings = paths.into_iter().map(rank).collect();
+            self.crowds = paths.into_iter().map(rank).collect();
         }
         self
     }
 
     pub(super) fn ranking(&self, pool: &Path) -> Option<&Ranking> {
-        self.rankings.iter().find(|(path, _)| path == pool).map(|(_, ranking)| ranking)
+        self.crowd(pool).map(|crowd| &crowd.ranking)
+    }
+
+    /// What the pool's online workloads held, if its offline ones have been ranked.
+    pub(super) fn online_memory(&self, pool: &Path) -> Option<Bytes> {
+        self.crowd(pool).map(|crowd| crowd.online_memory)
+    }
+
+    fn crowd(&self, pool: &Path) -> Option<&Crowd> {
+        self.crowds.iter().find(|crowd| crowd.path == pool)
     }
 
     /// The workload's running total of charges when it was last measured.

@@ -49,6 +49,8 @@ pub struct Job {
     pub recent_growth: Bytes,
     /// Whether the job is held at a memory line.
     pub is_held: bool,
+    /// Whether the job has just charged memory.
+    pub is_active: bool,
     /// Whether the job has taken no more than admission has set aside for it.
     pub is_within_grant: bool,
     /// The longest that the job may be frozen without its platform taking it for dead. It is zero
@@ -72,6 +74,7 @@ impl Job {
             swapped: Bytes::ZERO,
             recent_growth: Bytes::ZERO,
             is_held: false,
+            is_active: false,
             is_within_grant: false,
             longest_wait: Duration::ZERO,
             is_called_for: false,
@@ -102,6 +105,9 @@ pub struct Input<'a> {
     /// False for a platform's own threshold, past which the platform would evict.
     pub may_dip: bool,
     pub turnover: &'a Turnover,
+    /// What online work held at the last snapshot. It is given where some jobs' sizes are that old too,
+    /// so that online growth cannot be worked out from the headroom.
+    pub online_memory: Option<Bytes>,
     /// What the last page-out has moved, if it has ended since the last step.
     pub paged_out: Option<PagedOut>,
 }

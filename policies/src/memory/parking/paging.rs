@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::trend::RecentPeak;
 use super::{Ending, Job, Look, Parked, Parking, Reason};
 use crate::settings::Mode;
-use crate::units::{Bytes, CgroupId, Moment};
+use crate::units::{Bytes, CgroupId, Headroom, Moment};
 
 /// Paging is not tried, or waited for, while headroom falls by more than this many leads a second.
 /// That is 64 MiB on a small node.
@@ -44,6 +44,8 @@ pub struct PagedOut {
 pub struct Paging {
     /// The headroom that there would be without offline work.
     without_offline: RecentPeak,
+    /// Online work's memory in the snapshots, negated so that its growth is a fall.
+    negated_online: RecentPeak,
     is_online_growing: bool,
     /// Whether there is no room because a job took the last of it before it was parked.
     is_filled_by_job: bool,
@@ -72,8 +74,10 @@ impl Parking {
     pub(super) fn follow_paging(&mut self, look: &Look<'_>) {
         let Look { input, now, .. } = *look;
         let offline: Bytes = look.jobs.iter().map(|job| job.size).sum();
-        let online_growth =
-            self.paging.without_offline.fall_to(input.pool.headroom() + offline, now);
+        let online_growth = match input.online_memory {
+            Some(online) => self.paging.negated_online.fall_to(Headroom::ZERO - online, now),
+            None => self.paging.without_offline.fall_to(input.pool.headroom() + offline, now),
+        };
         self.paging.is_online_growing = online_growth >= input.lead;
         if let Some(step) = input.paged_out {
             self.check_effect(step, input.lead, now);

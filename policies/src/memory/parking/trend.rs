@@ -49,8 +49,10 @@ impl Growers {
     pub fn note(&mut self, jobs: &[Job], least: Bytes, now: Moment) {
         let can_compare = self.looked_at.replace(now).is_some_and(|at| now.since(at) < SIZES_LAST);
         let compare = |job: &Job| {
-            let (size, grew_at) = self.jobs.get(&job.id()).copied().unwrap_or_default();
             let footprint = job.size + job.swapped;
+            // A job that the last look did not have may be new, or may only have been left off its list.
+            let unknown = (if job.is_active { Bytes::ZERO } else { footprint }, None);
+            let (size, grew_at) = self.jobs.get(&job.id()).copied().unwrap_or(unknown);
             let has_risen = footprint >= size + LEAST_RISE;
             let grows = job.recent_growth >= least && (job.is_held || (can_compare && has_risen));
             let size = if has_risen { footprint } else { size.min(footprint) };
