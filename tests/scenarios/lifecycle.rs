@@ -181,6 +181,20 @@ fn reports_a_victim_that_cannot_die_and_guards_on() -> Result<()> {
 }
 
 #[test]
+fn takes_back_the_private_memory_of_a_victim_that_cannot_die() -> Result<()> {
+    let node = tight_node()?.guard("")?;
+    node.change("fsfreeze --freeze /scratch", "fsfreeze --unfreeze /scratch")?;
+    let victim = node.after("batch/victim", Load::WriteInBackground("/scratch/file".into()))?;
+
+    victim.start(Load::growing())?;
+
+    node.agent()?.wait_for_record("evict")?;
+    wait_until("its memory to return", || Ok(victim.figure("memory.current", "")? < mib(20)))?;
+    assert_eq!(victim.figure("cgroup.events", "populated")?, 1);
+    Ok(())
+}
+
+#[test]
 fn reset_resumes_what_a_killed_agent_held() -> Result<()> {
     let node = tight_node()?.guard("")?;
     let paused_service = node.idle("service")?;
@@ -213,7 +227,7 @@ fn hold_behind_a_dying_victim(node: &Node) -> Result<Workload> {
     let waiter = node.idle("batch/waiter")?;
     node.change("fsfreeze --freeze /scratch", "fsfreeze --unfreeze /scratch")?;
     let victim = node.after("batch/victim", Load::WriteInBackground("/scratch/file".into()))?;
-    victim.start(Load::growing())?;
+    victim.start(Load::growing_shared())?;
     node.agent()?.wait_for_record("evict")?;
     waiter.start(Load::resident(mib(30)))?;
     waiter.wait_until_held().map(|()| waiter)

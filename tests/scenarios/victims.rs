@@ -33,8 +33,7 @@ fn spares_bystanders_while_the_victims_memory_returns() -> Result<()> {
     node.change("fsfreeze --freeze /scratch", "fsfreeze --unfreeze /scratch")?;
     let offender = node.after("batch/offender", Load::WriteInBackground("/scratch/file".into()))?;
 
-    offender.run(Load::bulk(mib(1200)))?;
-    offender.start(Load::growing())?;
+    offender.start(Load::growing_shared())?;
     node.agent()?.wait_for_record("evict")?;
     service.run(Load::resident(mib(20)))?;
     node.agent()?.settle()?;

@@ -11,6 +11,8 @@ pub enum Pages {
     Huge,
     /// Small pages, all faulted in by one `MAP_POPULATE` call that no stop interrupts.
     Populated,
+    /// Small pages of a shared mapping, which nobody can free while the process has a thread left.
+    Shared,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -166,5 +168,10 @@ impl Load {
     /// More than the guest has.
     pub fn growing() -> Self {
         Self::resident(crate::mib(4096))
+    }
+
+    /// The same in memory that the agent cannot take back from a victim that is slow to die.
+    pub fn growing_shared() -> Self {
+        Self::Grow(crate::mib(4096), Pages::Shared)
     }
 }

@@ -121,7 +121,7 @@ fn a_job_that_allocates_while_a_service_is_past_the_line_is_not_stopped() -> Res
     // Its memory does not return before the thaw, so the node stays past the line.
     node.change("fsfreeze --freeze /scratch", "fsfreeze --unfreeze /scratch")?;
     let cheap = node.after("batch/cheap", Load::WriteInBackground("/scratch/file".into()))?;
-    cheap.run(Load::resident(mib(120)))?;
+    cheap.run(Load::Grow(mib(120), Pages::Shared))?;
     let _service = node.after("service", Load::Grow(node.headroom()? + mib(40), Pages::Small))?;
     node.agent()?.wait_for_record("evict")?;
 

@@ -14,7 +14,7 @@ const PATIENT: &str = "[memory]\nreturn_deadline = '1h'\nmax_hold = '1h'\n";
 fn stuck_victim(node: &Node) -> Result<Workload> {
     node.change("fsfreeze --freeze /scratch", "fsfreeze --unfreeze /scratch")?;
     let victim = node.after("batch/victim", Load::WriteInBackground("/scratch/file".into()))?;
-    victim.start(Load::growing())?;
+    victim.start(Load::growing_shared())?;
     node.agent()?.wait_for_record("evict").map(|_| victim)
 }
 

@@ -108,10 +108,10 @@ pub fn hold(how: &Holding, bytes: usize) -> Result<()> {
 }
 
 /// The kernel makes a shared mapping of `/dev/zero` anonymous.
-fn map_shared_anonymous(bytes: usize) -> Result<memmap2::MmapMut> {
+pub fn map_shared_anonymous(bytes: usize) -> Result<memmap2::MmapMut> {
     let zero = File::options().read(true).write(true).open("/dev/zero")?;
     // SAFETY: nothing else has the mapping.
-    Ok(unsafe { MmapOptions::new().len(bytes).map_mut(&zero) }?)
+    Ok(unsafe { MmapOptions::new().len(bytes).no_reserve_swap().map_mut(&zero) }?)
 }
 
 fn pipe(bytes: usize) -> Result<io::PipeWriter> {

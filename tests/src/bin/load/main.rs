@@ -188,7 +188,10 @@ fn allocate(mapped: i64, touched: i64, pages: Pages) -> Result<MmapMut> {
         nix::sys::prctl::set_thp_disable(true)?;
         return Ok(options.populate().map_anon()?);
     }
-    let mut region = options.map_anon()?;
+    let mut region = match pages {
+        Pages::Shared => holding::map_shared_anonymous(mapped as usize)?,
+        _ => options.map_anon()?,
+    };
     region.advise(if let Pages::Huge = pages { Advice::HugePage } else { Advice::NoHugePage })?;
     touch(&mut region[..touched as usize]);
     Ok(region)
