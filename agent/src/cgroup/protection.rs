@@ -15,8 +15,6 @@ const MAX_VISITED: usize = 1024;
 const DUTY: u32 = 20;
 /// How often to look for a `memory.min` where none was found.
 const IDLE_INTERVAL: Duration = Duration::from_secs(1);
-/// The same while memory is plentiful.
-const CALM_INTERVAL: Duration = Duration::from_secs(5);
 
 /// The latest reading of the protected page cache below one cgroup.
 #[derive(Default)]
@@ -40,12 +38,6 @@ impl ProtectedCache {
             self.interval = (sys::now().since(began) * DUTY).max(least);
         }
         self.amount
-    }
-
-    /// Returns the protected cache of a pool that is far from its line.
-    pub(crate) fn refresh_seldom(&mut self, pool: &Cgroup) -> Bytes {
-        let is_due = self.has_protection || sys::now().since(self.read_at) >= CALM_INTERVAL;
-        if is_due { self.refresh(pool, false) } else { self.amount }
     }
 }
 

@@ -198,10 +198,8 @@ impl MemoryGuard {
         let node = self.roster.scope.as_ref().map_or(Some(host.node), |it| it.memory(host.node))?;
         let (available, reserve) = (node.available, self.settings.node_reserve(node.total));
         self.evictor.node = NodeState { shared: host.info.shared, available, reserve };
-        let protected = self.roster.root.as_ref().map(|root| match is_calm {
-            true => self.protected.refresh_seldom(root),
-            false => self.protected.refresh(root, must_be_exact),
-        });
+        let root = self.roster.root.as_ref();
+        let protected = root.map(|root| self.protected.refresh(root, must_be_exact));
         Some(Reading { host, node, protected: protected.unwrap_or_default() })
     }
 
