@@ -55,7 +55,11 @@ fn work_leaves_a_tainted_node_for_the_other_and_no_job_is_charged_a_failure() ->
     })?;
 
     let status = &cluster.get("job job")?["status"];
-    assert!(status["failed"].is_null() && levee.records("evict")?.len() == 1, "{status}");
+    assert!(status["failed"].is_null(), "{status}");
+    // The node's audit log has earlier scenarios' records too.
+    let mut evictions = levee.records("evict")?;
+    evictions.retain(|it| it["workload"].as_str().is_some_and(|it| it.starts_with("two-nodes/")));
+    assert_eq!(evictions.len(), 1, "{evictions:?}");
     assert_eq!(cluster.list("pods --field-selector=spec.nodeName=second")?.len(), 3);
     cluster.kubectl("delete job job --cascade=foreground")?;
     cluster.shell("systemctl stop second-kubelet second-containerd")?;
