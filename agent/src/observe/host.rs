@@ -112,7 +112,7 @@ impl HostSensor {
         {
             let (then, info) = (exact.info(), self.meminfo.of_host()?);
             // Memory that a driver takes shows only as a fall in free memory.
-            let listed = |it: &Meminfo| it.free + it.taken() + it.cache + it.reclaimable_slab;
+            let listed = |it: &Meminfo| it.free + it.occupied();
             if listed(&then) - listed(&info) < LARGEST_SURPRISE {
                 return Some(exact.host_memory(info, false));
             }

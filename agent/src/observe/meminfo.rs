@@ -27,6 +27,11 @@ pub struct Meminfo {
 }
 
 impl Meminfo {
+    /// The memory that is not free, as far as this file accounts for it.
+    pub(crate) fn occupied(&self) -> Bytes {
+        self.taken() + self.cache + self.reclaimable_slab
+    }
+
     /// Parses a `meminfo` file. Returns `None` unless it has a figure for free memory.
     pub fn parse(text: &str) -> Option<Self> {
         let (mut info, mut free) = (Self::default(), None);

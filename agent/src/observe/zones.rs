@@ -34,12 +34,11 @@ impl Exact {
     /// Brings the figures up to date with the changes that a later `meminfo` shows.
     pub fn estimate(&self, now: &Meminfo) -> NodeMemory {
         let Self { zones, info: then } = self;
-        let occupied = |it: &Meminfo| it.taken() + it.cache + it.reclaimable_slab;
         let in_use = |it: &Meminfo| it.pinned_pages + it.cache - it.inactive_cache;
         NodeMemory {
             total: zones.total - now.hugetlb,
             available: zones.available + then.taken() - now.taken(),
-            free: zones.free + occupied(then) - occupied(now),
+            free: zones.free + then.occupied() - now.occupied(),
             unused: zones.unused + now.free - then.free,
             pinned: now.pinned(),
             working_set: zones.working_set + in_use(now) - in_use(then),

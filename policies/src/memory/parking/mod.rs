@@ -105,8 +105,8 @@ pub struct Input<'a> {
     /// False for a platform's own threshold, past which the platform would evict.
     pub may_dip: bool,
     pub turnover: &'a Turnover,
-    /// What online work held at the last snapshot. It is given where some jobs' sizes are that old too,
-    /// so that online growth cannot be worked out from the headroom.
+    /// The memory that online work held at the last snapshot. It is given when only a shortlist of
+    /// jobs is measured afresh, since the headroom then cannot show how much online work has grown.
     pub online_memory: Option<Bytes>,
     /// What the last page-out has moved, if it has ended since the last step.
     pub paged_out: Option<PagedOut>,
