@@ -93,8 +93,10 @@ fn a_runaway_is_evicted_and_nothing_else() -> Result<()> {
     offender.start(Load::growing())?;
     offender.wait_until_evicted()?;
 
-    // Linux 5.10 has no `memory.peak`.
-    let overshoot = (getrusage(UsageWho::RUSAGE_CHILDREN)?.max_rss() << 10) - headroom;
+    // Linux 5.10 has no `memory.peak`. On later kernels the agent frees a victim's memory for it,
+    // and the process's own peak then leaves that memory out.
+    let process_peak = getrusage(UsageWho::RUSAGE_CHILDREN)?.max_rss() << 10;
+    let overshoot = offender.peak().unwrap_or(process_peak) - headroom;
     println!("It went {} MiB past the reserve", overshoot >> 20);
     assert_eq!((node.agent()?.victims()?, node.kernel_oom_kills()?), (vec![offender.name], 0));
     assert!(service.is_running() && bystander[0].is_running());

@@ -208,6 +208,6 @@ impl Workload {
 
     /// The most memory that it has had.
     pub fn peak(&self) -> Result<i64> {
-        self.figure("memory.peak", "")
+        self.figure(either("memory.peak", "memory.max_usage_in_bytes"), "")
     }
 }
