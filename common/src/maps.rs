@@ -112,8 +112,7 @@ pub struct Line {
     /// When an allocation last found that reclaim made no progress.
     pub reclaim_failed_at: AtomicU64,
 
-    /// The probe may stop processes once less credit than this is left. Each CPU can finish one more
-    /// charge after that.
+    /// The probe may stop processes once less credit than this is left.
     pub stop_below: AtomicU64,
 
     // Every charge reads these two, on every line, so they do not share a cache line with `spent`.

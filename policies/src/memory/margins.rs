@@ -33,11 +33,17 @@ impl Machine {
         self.stat_error().max(Bytes::mib(8))
     }
 
+    /// How far ahead of a line the probe stops a process. The counters that it goes by may lag, and
+    /// each CPU may finish one more charge.
+    pub fn stopping_distance(self) -> Bytes {
+        self.counter_error() + self.stat_error()
+    }
+
     /// Returns how far ahead of a line growing work is frozen. It is what such work may allocate
     /// while the reflex wakes up: 8 MiB take 25 ms on an emulated CPU, and 2 ms on a real one.
     pub fn lead(self, pool_size: Bytes) -> Bytes {
-        let wanted = Bytes(pool_size.0 / 256).min(Bytes::mib(256)).max(self.counter_error());
-        wanted.max(Bytes::mib(8)).min(Bytes(pool_size.0 / 16))
+        let wanted = Bytes(pool_size.0 / 256).clamp(Bytes::mib(8), Bytes::mib(256));
+        wanted.max(self.stopping_distance().times(2.0)).min(Bytes(pool_size.0 / 16))
     }
 
     /// Returns what each CPU may charge before it spends any of this `credit`. All CPUs together then

@@ -17,7 +17,8 @@ fn margins_exceed_the_error_in_a_large_machines_counters() {
     let size = Bytes::mib(512 * 1024);
     for (machine, stat_error, counter_error) in [(MANY_CPUS, 96, 187), (LARGE_PAGES, 512, 1000)] {
         assert_eq!(machine.least_growth(), Bytes::mib(stat_error));
-        assert!(machine.lead(size) >= Bytes::mib(counter_error));
+        assert!(machine.stopping_distance() >= Bytes::mib(counter_error + stat_error));
+        assert!(machine.lead(size) >= machine.stopping_distance().times(2.0));
         assert!(machine.overrun(size, size.times(0.05)) >= Bytes::mib(2 * counter_error));
     }
 }

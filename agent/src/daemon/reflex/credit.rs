@@ -65,7 +65,7 @@ pub fn grant(line: &Line, spent: Spent, Grant { credit, pinned, alerts, overrun,
     let (amount, lead, freeze_below) =
         (credit.surplus().0, alerts.lead, alerts.freeze_below(credit).0);
     line.freeze_below.store(freeze_below, Relaxed);
-    line.stop_below.store(machine.stat_error().0.min(freeze_below / 2), Relaxed);
+    line.stop_below.store(machine.stopping_distance().0.min(freeze_below / 2), Relaxed);
     line.lead.store(lead.0, Relaxed);
     line.overrun.store(overrun.0, Relaxed);
     line.late_at.store(line.spent_unfrozen.load(Relaxed) + lead.0, Relaxed);
