@@ -24,11 +24,8 @@ fn an_idle_node_makes_no_writes_and_an_annotation_pauses_it() -> Result<()> {
     cluster.kubectl("annotate node node levee.sh/paused=True")?;
     is("Paused", "0")?;
     assert!(levee.command("resume")?.contains("still holds"));
-    let address = levee
-        .kubectl("get pods --selector=app.kubernetes.io/name=levee --output=jsonpath={..podIP}")?;
-    assert!(
-        cluster.shell(&format!("wget -qO- {address}:9631/metrics"))?.contains("\nlevee_paused 1\n")
-    );
+    let metrics_url = levee.metrics_url()?;
+    assert!(cluster.shell(&format!("wget -qO- {metrics_url}"))?.contains("\nlevee_paused 1\n"));
     cluster.kubectl("annotate node node levee.sh/paused-")?;
     is("Armed", "1")
 }

@@ -3,8 +3,11 @@
 use serde_json::{Value, json};
 
 pub const RULES_FILE: &str = "/run/oomd.json";
-/// One second is its shortest interval.
-pub const COMMAND: &str = "oomd --interval 1 --config /run/oomd.json";
+
+/// The command that starts oomd at its shortest interval, which is one second.
+pub fn command() -> String {
+    format!("oomd --interval 1 --config {RULES_FILE}")
+}
 
 /// Rules that kill one of the cgroups `jobs` once `parent` holds more than `line` bytes.
 pub fn rules(parent: &str, jobs: &str, line: i64) -> Value {

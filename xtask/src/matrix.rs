@@ -30,7 +30,7 @@ pub const CELLS: [Boot<'_>; 19] = [
     Boot::with("swap", "levee.swap=1"),
     Boot::with("lockdown=integrity", "lockdown=integrity"),
     Boot::with("lockdown=confidentiality", "lockdown=confidentiality"),
-    Boot { cpus: Cpus::Numa, ..Boot::with("2 NUMA nodes, 8 CPUs", "") },
+    Boot { cpus: Cpus::Spread { cpus: 8, nodes: 2 }, ..Boot::with("2 NUMA nodes, 8 CPUs", "") },
     Boot::with("memory probe refused", "levee.without=page_counter_try_charge"),
     Boot::with("stall probe refused", "levee.without=psi_memstall_enter"),
     Boot::with("load probe refused", "levee.without=btf_trace_sched_switch"),

@@ -29,14 +29,18 @@ impl History {
     /// Every job that is [`evicted_often`](Self::evicted_often).
     pub fn often_evicted(&self, now: Moment) -> BTreeSet<&Name> {
         let mut counts = BTreeMap::<_, usize>::new();
-        for (job, _) in self.0.iter().filter(|(_, at)| now.since(*at) < LATELY) {
+        for job in self.evicted_lately(now) {
             *counts.entry(job).or_default() += 1;
         }
         counts.into_iter().filter(|(_, count)| *count >= OFTEN).map(|(job, _)| job).collect()
     }
 
     pub fn evicted_often(&self, job: &Name, now: Moment) -> bool {
-        let is_recent = |at: &Moment| now.since(*at) < LATELY;
-        self.0.iter().filter(|(evicted, at)| evicted == job && is_recent(at)).count() >= OFTEN
+        self.evicted_lately(now).filter(|evicted| *evicted == job).count() >= OFTEN
+    }
+
+    /// The job of each eviction within [`LATELY`].
+    fn evicted_lately(&self, now: Moment) -> impl Iterator<Item = &Name> {
+        self.0.iter().filter(move |(_, at)| now.since(*at) < LATELY).map(|(job, _)| job)
     }
 }

@@ -69,7 +69,7 @@ fn compare_with_oomd(cluster: &Cluster, levee: &Levee<'_>, card: &mut Scorecard)
     // The line is above all of the node's memory, so that oomd only watches.
     let rules = oomd::rules("kubepods.slice", "kubepods.slice/*/*", mib(65_536));
     cluster.shell(&format!("echo '{rules}' >{}", oomd::RULES_FILE))?;
-    cluster.shell(&format!("systemd-run --unit=peer --service-type=exec {}", oomd::COMMAND))?;
+    cluster.shell(&format!("systemd-run --unit=peer --service-type=exec {}", oomd::command()))?;
     let pids = [levee.pid()?, cluster.shell("systemctl show --value -p MainPID peer")?];
     let cpu_seconds = |pid: &str| -> Result<f64> {
         Ok(cluster
@@ -77,14 +77,13 @@ fn compare_with_oomd(cluster: &Cluster, levee: &Levee<'_>, card: &mut Scorecard)
             .parse()?)
     };
     cluster.pod("pod-1")?.run(Load::Repeat(Task::Fault(mib(4)), 1, 250))?;
-    let address = levee
-        .kubectl("get pods --selector=app.kubernetes.io/name=levee --output=jsonpath={..podIP}")?;
+    let metrics_url = levee.metrics_url()?;
     levee.watch_for(5)?;
 
     let (probes_before, began) = (probe_seconds(&levee.status()?), Instant::now());
     let before = [cpu_seconds(&pids[0])?, cpu_seconds(&pids[1])?];
     for _ in 0..SCRAPES {
-        cluster.shell(&format!("wget -qO/dev/null {address}:9631/metrics"))?;
+        cluster.shell(&format!("wget -qO/dev/null {metrics_url}"))?;
         sleep(SCRAPE_EVERY);
     }
     let used = [cpu_seconds(&pids[0])? - before[0], cpu_seconds(&pids[1])? - before[1]];

@@ -36,6 +36,12 @@ impl Cluster {
 }
 
 impl Levee<'_> {
+    /// Where the node can reach the agent's metrics.
+    pub fn metrics_url(&self) -> Result<String> {
+        let query = "get pods --selector=app.kubernetes.io/name=levee --output=jsonpath={..podIP}";
+        Ok(format!("http://{}:9631/metrics", self.kubectl(query)?))
+    }
+
     pub fn upgrade(&mut self, changes: Value) -> Result<()> {
         self.values = merged(self.values.take(), &changes);
         let words = "upgrade --install levee deploy/helm/levee --namespace=kube-system --values=-";

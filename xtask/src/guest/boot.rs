@@ -16,10 +16,6 @@ pub struct Boot<'a> {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Cpus {
     Two,
-    /// Two NUMA nodes of one each.
-    TwoNodes,
-    /// Two NUMA nodes of four each.
-    Numa,
     /// Two NUMA nodes of two cores, each with two threads.
     Smt,
     /// The most that QEMU's machine has.
@@ -44,7 +40,8 @@ impl<'a> Boot<'a> {
     pub const PSI_OFF: Self = Self::with("psi=0", "psi=0");
     pub const SYSTEMD: Self =
         Self::with("systemd", "init=/usr/lib/systemd/systemd systemd.unit=jobs.service apparmor=0");
-    pub const NUMA: Self = Self { cpus: Cpus::TwoNodes, ..Self::with("2 NUMA nodes", "") };
+    pub const NUMA: Self =
+        Self { cpus: Cpus::Spread { cpus: 2, nodes: 2 }, ..Self::with("2 NUMA nodes", "") };
     pub const SMT: Self = Self { cpus: Cpus::Smt, ..Self::with("2 NUMA nodes with SMT", "") };
     /// An idle CPU spins, so that the host's load is the same whatever the guest does.
     pub const POLLING: Self = Self::with("idle=poll", "idle=poll");

@@ -94,8 +94,6 @@ impl Machine<'_> {
         );
         let (cpus, nodes, layout) = match self.boot.cpus {
             Cpus::Two => (2, 1, String::new()),
-            Cpus::TwoNodes => (2, 2, ",sockets=2".into()),
-            Cpus::Numa => (8, 2, ",sockets=2".into()),
             Cpus::Smt => (8, 2, ",sockets=2,cores=2,threads=2".into()),
             Cpus::Many => (255, 1, String::new()),
             Cpus::Spread { cpus, nodes } => (cpus, nodes, format!(",sockets={nodes}")),

@@ -85,17 +85,18 @@ impl Evictor {
     /// Stops waiting for platform replies that are overdue, and for replies about urgent evictions
     /// below `short_pool`.
     pub fn end_waits(&mut self, short_pool: Option<&Path>) {
-        let cannot_wait = |victim: &Victim| short_pool.is_some_and(|pool| is_within(victim, pool));
+        let cannot_wait =
+            |victim: &Victim| short_pool.is_some_and(|pool| victim.member.is_within(pool));
         let steps = self.ledger.end_waits(cannot_wait, sys::now());
         self.carry_out(steps);
     }
 
     pub fn is_awaiting_platform_within(&self, pool: &Path) -> bool {
-        self.ledger.is_awaiting_platform(|victim| is_within(victim, pool))
+        self.ledger.is_awaiting_platform(|victim| victim.member.is_within(pool))
     }
 
     pub fn pending_within(&self, pool: &Path, line: u32) -> Pending {
-        self.ledger.pending_in_pool(line, |victim| is_within(victim, pool))
+        self.ledger.pending_in_pool(line, |victim| victim.member.is_within(pool))
     }
 
     /// Withdraws the evictions that are no longer justified. Call it whenever the roster or the
@@ -205,8 +206,4 @@ impl Evictor {
     fn member(&mut self, id: CgroupId) -> Option<Member> {
         self.ledger.victim_mut(id).map(|victim| victim.member.clone())
     }
-}
-
-fn is_within(victim: &Victim, pool: &Path) -> bool {
-    victim.member.cgroup.path().starts_with(pool)
 }

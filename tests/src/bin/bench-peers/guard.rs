@@ -94,7 +94,7 @@ impl Guard {
                     kernel::figure(kernel::cgroup(BATCH).join("memory.current"), "")? + headroom;
                 let rules = oomd::rules(BATCH, &format!("{BATCH}/*"), line);
                 fs::write(oomd::RULES_FILE, rules.to_string())?;
-                running.spawn(oomd::COMMAND, "Running oomd")?;
+                running.spawn(&oomd::command(), "Running oomd")?;
                 running.configuration += &format!(", which holds {rules}");
             }
             Self::SystemdOomd => {
