@@ -27,6 +27,8 @@ mod stored;
 #[cfg(test)]
 mod top;
 #[cfg(test)]
+mod usage_cache;
+#[cfg(test)]
 mod yarn;
 
 use std::path::{Path, PathBuf};

@@ -204,7 +204,7 @@ impl Thread {
             self.guard.shared_memories = found;
         }
         if let Some(usage_cache) = link.usage_cache.pop() {
-            self.guard.usage_cache = usage_cache;
+            self.guard.usage_cache.replace_with(usage_cache);
         }
         if let Some(grants) = link.grants.pop() {
             self.guard.parking.grants = grants;

@@ -121,9 +121,7 @@ impl MemoryGuard {
         // which delays an eviction by one pass. The other order would cause a needless eviction.
         let departures = self.evictor.follow(self.settings.return_deadline.0, now);
         for Departure { member, .. } in &departures {
-            // If its job has been started again, its charges have risen, and it is read afresh.
-            let id = member.workload.id;
-            self.usage_cache.note(id, self.usage_cache.charged(id), None);
+            self.usage_cache.note_departure(member.workload.id);
             self.sensor.note_departure(now);
         }
         self.keep_jobs_waiting(&departures, now);

@@ -44,6 +44,8 @@ impl UncountedCharges {
 #[derive(Default)]
 pub struct UsageCache {
     latest: FxHashMap<CgroupId, (Bytes, Option<Size>)>,
+    /// The victims that have gone, although the snapshot shows them with processes.
+    departed: Vec<CgroupId>,
     pub history: History,
     /// One for each path that a pool has, if there are many workloads.
     crowds: Vec<Crowd>,
@@ -152,6 +154,23 @@ impl UsageCache {
     /// Stores a fresh reading. `charged` must have been read before `size`.
     pub(super) fn note(&mut self, id: CgroupId, charged: Bytes, size: Option<Size>) {
         self.latest.insert(id, (charged, size));
+    }
+
+    /// Notes that a victim has no processes left. If its job has been started again, its charges have
+    /// risen, and it is read afresh.
+    pub fn note_departure(&mut self, id: CgroupId) {
+        self.note(id, self.charged(id), None);
+        self.departed.push(id);
+    }
+
+    /// Takes on a newer cache. Its snapshot may have been taken before some victims went.
+    pub fn replace_with(&mut self, newer: Self) {
+        let older = std::mem::replace(self, newer);
+        for id in older.departed.iter().copied().filter(|id| older.was_empty(*id)) {
+            if matches!(self.cached_size(id, older.charged(id)), Some(Some(_))) {
+                self.note_departure(id);
+            }
+        }
     }
 
     pub(super) fn forget(&mut self, id: CgroupId) {
