@@ -17,8 +17,9 @@ const ON_DEMAND: &str = "
     aya::bpf aya::programs aya_obj aya_log object gimli addr2line rustc_demangle miniz_oxide
     tracing_subscriber prometheus_client
 ";
-/// The parts of those that the reflex does call, to find the cgroups that an eviction kills.
-const EXCEPT: &str = "levee::platform::kubernetes::layout levee::platform::yarn::survey";
+/// What stays locked all the same. The reflex calls the first two to find the cgroups that an eviction
+/// kills. The last holds destructors, which the compiler shares between unrelated types.
+const EXCEPT: &str = "levee::platform::kubernetes::layout levee::platform::yarn::survey core::ptr";
 /// The libraries in C that are read on demand, by the names of their object files.
 const ON_DEMAND_IN_C: [&str; 2] = ["*sqlite3*", "*libring*"];
 
@@ -40,7 +41,7 @@ pub fn linker_script() -> String {
 }
 
 /// Returns patterns for the functions of these crates and modules, and for any other function whose
-/// name mentions one of their types or traits, as `<Type as Trait>::method` and `drop_in_place<Type>` do.
+/// name mentions one of their types or traits, as `<Type as Trait>::method` does.
 fn functions_of(paths: &str) -> String {
     String::from_iter(paths.split_whitespace().map(|path| {
         let mangled = String::from_iter(path.split("::").map(|it| format!("{}{it}", it.len())));
