@@ -33,7 +33,7 @@ static HOLDS: HashMap<u32, Hold> = HashMap::with_max_entries(MAX_HOLDS, 0);
 static AGENT_PID: Global<u32> = Global::new(0);
 
 /// Asks the reflex to freeze a workload. Returns whether the freeze is late: since it was asked for, this
-/// workload has charged the whole lead, or offline work as a whole has done so with no pass of the reflex.
+/// workload has charged all of [`Line::lead`], or offline work as a whole has done so with no pass of the reflex.
 #[inline(never)]
 pub fn ask_for_freeze(workload: u64, index: u32, bytes: u64) -> bool {
     let (Some(line), Some(node)) = (LINES.get(index), LINES.get(NODE_LINE)) else { return true };

@@ -65,10 +65,13 @@ pub fn grant(line: &Line, spent: Spent, Grant { credit, pinned, alerts, overrun,
     let (amount, lead, freeze_below) =
         (credit.surplus().0, alerts.lead, alerts.freeze_below(credit).0);
     line.freeze_below.store(freeze_below, Relaxed);
-    line.stop_below.store(machine.stopping_distance().0.min(freeze_below / 2), Relaxed);
-    line.lead.store(lead.0, Relaxed);
+    let stop_below = machine.stopping_distance().0.min(freeze_below / 2);
+    line.stop_below.store(stop_below, Relaxed);
+    // A freeze is late once work has got to where the probe must stop it.
+    let until_late = lead.0 - stop_below;
+    line.lead.store(until_late, Relaxed);
     line.overrun.store(overrun.0, Relaxed);
-    line.late_at.store(line.spent_unfrozen.load(Relaxed) + lead.0, Relaxed);
+    line.late_at.store(line.spent_unfrozen.load(Relaxed) + until_late, Relaxed);
     line.pinned_ceiling.store(pinned.0.saturating_add_signed(credit.0), Relaxed);
     // What the CPUs may keep back counts as spent already, so that it cannot add to an overshoot.
     let batch = machine.cpu_batch(Bytes(amount - freeze_below) - Bytes(BATCHING_ENDS_AT)).0;
