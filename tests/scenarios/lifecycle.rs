@@ -195,6 +195,24 @@ fn takes_back_the_private_memory_of_a_victim_that_cannot_die() -> Result<()> {
 }
 
 #[test]
+fn idle_priority_is_lifted_for_as_long_as_a_victim_is_dying() -> Result<()> {
+    let node = tight_node()?.guard("memory.return_deadline = '10m'")?;
+    let is_idle =
+        || Ok::<_, anyhow::Error>(kernel::read(kernel::file("batch", "cpu.idle"))? == "1");
+    node.change("fsfreeze --freeze /scratch", "fsfreeze --unfreeze /scratch")?;
+    let victim = node.after("batch/victim", Load::WriteInBackground("/scratch/file".into()))?;
+    wait_until("idle priority", is_idle)?;
+
+    victim.start(Load::growing())?;
+
+    wait_until("ordinary priority", || Ok(!is_idle()?))?;
+    node.agent()?.watch_for(3)?;
+    assert!(!is_idle()?);
+    run("fsfreeze --unfreeze /scratch")?;
+    wait_until("idle priority again", is_idle)
+}
+
+#[test]
 fn reset_resumes_what_a_killed_agent_held() -> Result<()> {
     let node = tight_node()?.guard("")?;
     let paused_service = node.idle("service")?;

@@ -1,7 +1,7 @@
 //! A thread that frees the memory of victims that have been killed.
 //!
 //! A process frees its memory as it exits, for which it needs a CPU. A victim has idle priority, so on
-//! a busy host it would get none until the control loop had lifted that.
+//! a busy host it would get none until the throttler had lifted that.
 
 use std::io;
 use std::sync::mpsc::Receiver;

@@ -298,18 +298,16 @@ impl Roster {
         whole
     }
 
-    /// The offline work, as the engine needs it to work out limits. `dying` are the killed victims.
-    pub(crate) fn offline_tier(&self, dying: &[CgroupId]) -> OfflineTier<'_> {
+    /// The offline work, as the engine needs it to work out limits.
+    pub(crate) fn offline_tier(&self) -> OfflineTier<'_> {
         let workloads = self.offline().map(|member| OfflineCgroup {
             id: member.workload.id,
-            path: member.cgroup.path(),
             idle: member.terms.as_ref().map_or(Limit::Idle, |contract| contract.idle.clone()),
             requested: member.terms.as_ref().map_or(&[], |contract| &contract.limits),
         });
         OfflineTier {
             workloads: workloads.collect(),
-            groups: self.wholly_offline().into_iter().map(|it| (it.id(), it.path())).collect(),
-            dying: dying.iter().filter_map(|id| Some(self.member(*id)?.cgroup.path())).collect(),
+            groups: self.wholly_offline().into_iter().map(|it| it.id()).collect(),
         }
     }
 

@@ -1,13 +1,13 @@
 //! A thread with a bounded backlog, for work that may hang.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 use std::{io, thread};
 
 pub struct Worker<T> {
-    jobs: SyncSender<T>,
+    jobs: Arc<SyncSender<T>>,
     /// Disconnects when the thread has finished.
     finished: Receiver<()>,
     lost: Arc<AtomicU64>,
@@ -27,7 +27,7 @@ impl<T: Send + 'static> Worker<T> {
             let _running = running;
             work(backlog, &failures);
         })?;
-        Ok(Self { jobs, finished, lost })
+        Ok(Self { jobs: Arc::new(jobs), finished, lost })
     }
 
     /// Queues a job without blocking. Returns whether there was room for it.
@@ -41,6 +41,11 @@ impl<T: Send + 'static> Worker<T> {
         let sent = self.offer(job);
         self.lost.fetch_add(u64::from(!sent), Relaxed);
         sent
+    }
+
+    /// Lets another thread queue jobs, without keeping the worker from finishing.
+    pub(crate) fn sender(&self) -> Weak<SyncSender<T>> {
+        Arc::downgrade(&self.jobs)
     }
 
     pub fn lost(&self) -> u64 {

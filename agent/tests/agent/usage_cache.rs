@@ -1,4 +1,6 @@
-use levee::daemon::reflex::UsageCache;
+#![expect(deprecated, reason = "the library offers the cache only under its earlier name")]
+
+use levee::reflex::Weights as UsageCache;
 use levee_policies::snapshot::{Sample, Signals, Snapshot, Usage, Workload};
 use levee_policies::units::{Bytes, CgroupId};
 

@@ -1,6 +1,6 @@
 //! Which limits should be in force: idle priority, the rules' throttles, and what jobs have requested.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -14,14 +14,11 @@ use crate::units::CgroupId;
 pub struct OfflineTier<'a> {
     pub workloads: Vec<OfflineCgroup<'a>>,
     /// The outermost cgroups that hold offline work alone.
-    pub groups: Vec<(CgroupId, &'a Path)>,
-    /// The cgroups of the victims that have been killed and have not yet exited.
-    pub dying: Vec<&'a Path>,
+    pub groups: Vec<CgroupId>,
 }
 
 pub struct OfflineCgroup<'a> {
     pub id: CgroupId,
-    pub path: &'a Path,
     /// The limit nearest to idle priority that the workload's platform tolerates.
     pub idle: Limit,
     /// The limits that the workload has asked for, and that its platform does not set.
@@ -42,7 +39,8 @@ impl Engine {
             .collect()
     }
 
-    /// All the limits that should be in force on cgroups. `judged` is the snapshot of the last tick.
+    /// All the limits that should be in force on cgroups, unless [`is_exempt`] says otherwise. `judged` is
+    /// the snapshot of the last tick.
     pub fn limits(
         &self,
         settings: &RuleSettings,
@@ -54,7 +52,7 @@ impl Engine {
         let mut limits = Vec::new();
         if cpu.mode == Mode::Enforce && cpu.idle {
             let idle = |id| offline.get(id).map_or(Limit::Idle, |workload| workload.idle.clone());
-            limits.extend(tier.groups.iter().map(|(id, _)| (*id, idle(id))));
+            limits.extend(tier.groups.iter().map(|id| (*id, idle(id))));
         }
 
         let seen: FxHashSet<_> = judged.running_offline().map(|it| it.workload.id).collect();
@@ -65,7 +63,7 @@ impl Engine {
             for limit in
                 outcome.shared.iter().filter(|limit| matches!(limit, Limit::CpuPool { .. }))
             {
-                limits.extend(tier.groups.iter().map(|(id, _)| (*id, limit.clone())));
+                limits.extend(tier.groups.iter().map(|id| (*id, limit.clone())));
             }
             for newborn in tier.workloads.iter().filter(|workload| !seen.contains(&workload.id)) {
                 limits.extend(outcome.for_newborns.iter().map(|limit| (newborn.id, limit.clone())));
@@ -74,17 +72,14 @@ impl Engine {
         for workload in &tier.workloads {
             workload.requested.iter().for_each(|limit| add(&mut limits, workload.id, limit));
         }
-
-        // A killed workload needs CPU and IO to give its memory back.
-        let paths =
-            tier.workloads.iter().map(|it| (it.id, it.path)).chain(tier.groups.iter().copied());
-        let holds_a_dying_victim =
-            |path: &Path| tier.dying.iter().any(|dying| dying.starts_with(path));
-        let exempt: FxHashSet<_> =
-            paths.filter(|(_, path)| holds_a_dying_victim(path)).map(|(id, _)| id).collect();
-        limits.retain(|(id, _)| !exempt.contains(id));
         limits
     }
+}
+
+/// Whether the limits on `cgroup` must be left off for now. A killed victim needs CPU and IO to give its
+/// memory back, so nothing is limited at or above the cgroups of those that are `dying`.
+pub fn is_exempt(cgroup: &Path, dying: &[PathBuf]) -> bool {
+    dying.iter().any(|victim| victim.starts_with(cgroup))
 }
 
 /// Adds a limit. Of two CPU quotas for one cgroup, the lower holds.

@@ -32,7 +32,7 @@ use crate::throttle::Notice;
 use crate::units::CgroupId;
 
 pub use input::{EngineEvent, NodeFacts, ReflexSummary, SchedulerSize, StoredTaints, TickInput};
-pub use limits::{OfflineCgroup, OfflineTier};
+pub use limits::{OfflineCgroup, OfflineTier, is_exempt};
 pub use offer::OfferChange;
 pub use results::{AttemptedThrottle, LimitResult, LimitResults};
 pub use settings::RuleSettings;

@@ -6,7 +6,7 @@ use levee_policies::contention::cache;
 use levee_policies::decision::Rule;
 use levee_policies::engine::{
     Engine, EngineEvent, NodeFacts, OfflineCgroup, OfflineTier, Plan, ReflexSummary, RuleSettings,
-    StoredTaints, TickInput,
+    StoredTaints, TickInput, is_exempt,
 };
 use levee_policies::settings::{Enforcement, Mode};
 use levee_policies::snapshot::Limit;
@@ -43,13 +43,8 @@ fn after_contention(settings: &RuleSettings) -> (Engine, World) {
 }
 
 fn tier(requested: &[Limit]) -> OfflineTier<'_> {
-    let job =
-        OfflineCgroup { id: id("job"), path: Path::new("batch/job"), idle: Limit::Idle, requested };
-    OfflineTier {
-        workloads: vec![job],
-        groups: vec![(id("batch"), Path::new("batch"))],
-        dying: vec![],
-    }
+    let job = OfflineCgroup { id: id("job"), idle: Limit::Idle, requested };
+    OfflineTier { workloads: vec![job], groups: vec![id("batch")] }
 }
 
 fn quota(millicores: u64) -> Limit {
@@ -67,16 +62,21 @@ fn of_a_rules_quota_and_a_requested_one_the_lower_holds() {
 }
 
 #[test]
-fn nothing_is_limited_in_a_pause_or_a_dry_run_or_once_it_is_online_or_dying() {
+fn nothing_is_limited_in_a_pause_or_a_dry_run_or_once_it_is_online() {
     let settings = RuleSettings::default();
     let (engine, world) = after_contention(&settings);
     for enforcement in [Enforcement::Paused, Enforcement::DryRun] {
         let restrained = settings.clone().restrained(enforcement);
         assert_eq!(engine.limits(&restrained, &tier(&[]), &world.now), []);
     }
-    let dying = OfflineTier { dying: vec![Path::new("batch/job")], ..tier(&[]) };
-    assert_eq!(engine.limits(&settings, &dying, &world.now), []);
     assert_eq!(engine.limits(&settings, &OfflineTier::default(), &world.now), []);
+}
+
+#[test]
+fn a_dying_victim_and_the_cgroups_above_it_are_exempt_from_limits_and_no_others() {
+    let cgroups = ["batch", "batch/job", "batch/job-2", "other"];
+    let exempt = cgroups.map(|cgroup| is_exempt(Path::new(cgroup), &["batch/job".into()]));
+    assert_eq!(exempt, [true, true, false, false]);
 }
 
 #[test]

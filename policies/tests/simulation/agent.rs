@@ -1,21 +1,22 @@
 //! A stand-in for the agent's control loop: observe, tick the engine, and apply its plan.
 
-use std::path::Path;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use levee_policies::contention::cache;
 use levee_policies::engine::{
     Engine, EngineEvent, LimitResult, LimitResults, NodeFacts, OfflineCgroup, OfflineTier, Plan,
-    ReflexSummary, RuleSettings, StoredTaints, TickInput,
+    ReflexSummary, RuleSettings, StoredTaints, TickInput, is_exempt,
 };
 use levee_policies::interval::Interval;
 use levee_policies::settings::{Enforcement, Mode};
 use levee_policies::snapshot::{Limit, Snapshot};
 use levee_policies::taints::TaintChange;
 use levee_policies::throttle::Notice;
+use levee_policies::units::CgroupId;
 
-use crate::node::{Cgroup, LogEntry, Node, TOTAL};
+use crate::node::{LogEntry, Node, TOTAL};
 use crate::reflex::Reflex;
 
 const TICK: Duration = Duration::from_secs(1);
@@ -144,22 +145,20 @@ impl Agent {
     }
 
     fn set_limits(&mut self, node: &mut Node) {
-        fn path(cgroup: &Cgroup) -> &Path {
-            Path::new(cgroup.workload.name.as_str())
-        }
-        let dying = self.reflex.ledger.dying();
         let tier = OfflineTier {
             workloads: Vec::from_iter(node.offline().map(|job| OfflineCgroup {
                 id: job.workload.id,
-                path: path(job),
                 idle: Limit::Idle,
                 requested: &[],
             })),
-            groups: node.offline().map(|job| (job.workload.id, path(job))).collect(),
-            dying: dying.iter().filter_map(|id| node.cgroups.get(id)).map(path).collect(),
+            groups: node.offline().map(|job| job.workload.id).collect(),
         };
-        let wanted = self.engine.limits(&self.settings, &tier, &self.snapshot);
+        let mut wanted = self.engine.limits(&self.settings, &tier, &self.snapshot);
         self.limit_results.keep_only(&wanted);
+        let path =
+            |id: &CgroupId| Some(PathBuf::from(node.cgroups.get(id)?.workload.name.as_str()));
+        let dying = Vec::from_iter(self.reflex.ledger.dying().iter().filter_map(path));
+        wanted.retain(|(id, _)| !path(id).is_some_and(|cgroup| is_exempt(&cgroup, &dying)));
 
         node.cgroups.values_mut().for_each(|cgroup| cgroup.limits.clear());
         let mut results = Vec::new();

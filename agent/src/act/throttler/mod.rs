@@ -4,6 +4,7 @@
 //! loop sends all the limits that it wants. If the loop falls silent, every limit is lifted.
 
 mod applied;
+mod exemptions;
 mod knob;
 mod squeeze;
 
@@ -13,7 +14,8 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use levee_policies::engine::LimitResult;
+use crossbeam_queue::ArrayQueue;
+use levee_policies::engine::{LimitResult, is_exempt};
 use levee_policies::snapshot::Limit;
 use nix::libc;
 use nix::unistd::Pid;
@@ -26,6 +28,7 @@ use crate::sys;
 use crate::sys::worker::Worker;
 
 pub use applied::{AppliedLimits, CANNOT_RESTORE, Report, undo, undo_set_aside};
+pub(crate) use exemptions::Exemptions;
 
 /// How long limits last once the control loop has fallen silent.
 pub(super) const EXPIRY: Duration = Duration::from_secs(30);
@@ -43,17 +46,21 @@ pub struct DesiredLimits {
     pub reflex: Option<Pid>,
 }
 
-type Job = (DesiredLimits, oneshot::Sender<()>);
+/// New limits, with a channel to close once they are set. `None` only wakes the thread.
+type Job = Option<(DesiredLimits, oneshot::Sender<()>)>;
 
 pub struct Throttler {
     worker: Worker<Job>,
     report: watch::Receiver<Report>,
+    exemptions: Exemptions,
 }
 
 impl Throttler {
     pub(crate) fn start_with_gate(gate: Gate, journal: PathBuf) -> Result<Self> {
         let (reports, report) = watch::channel(Report::default());
         let mut applied = AppliedLimits::new(journal)?;
+        let newest_dying = Arc::new(ArrayQueue::new(1));
+        let (news_of_dying, mut dying) = (newest_dying.clone(), Vec::new());
         let worker = Worker::start("throttler", 8, move |backlog: Receiver<Job>, _| {
             let (mut desired, mut desired_at, mut patience) =
                 (DesiredLimits::default(), Instant::now(), EXPIRY);
@@ -61,11 +68,12 @@ impl Throttler {
                 let first = backlog.recv_timeout(patience);
                 let is_last = matches!(first, Err(RecvTimeoutError::Disconnected));
                 let (mut newer, _done): (Vec<_>, Vec<_>) =
-                    first.into_iter().chain(backlog.try_iter()).unzip();
+                    first.into_iter().chain(backlog.try_iter()).flatten().unzip();
+                dying = news_of_dying.pop().unwrap_or(dying);
                 if let Some(newest) = newer.pop() {
                     (desired, desired_at) = (newest, Instant::now());
                 } else if is_last || desired_at.elapsed() >= EXPIRY {
-                    desired = DesiredLimits::default();
+                    (desired, desired_at) = (DesiredLimits::default(), Instant::now());
                 }
                 if !gate.is_open() {
                     desired = DesiredLimits::default();
@@ -73,23 +81,29 @@ impl Throttler {
                 // A dry run leaves an earlier agent's limits alone too.
                 let report = match gate.is_dry_run() {
                     true => Report::default(),
-                    false => carry_out(&mut applied, &desired),
+                    false => carry_out(&mut applied, &desired, &dying),
                 };
-                patience = if report.is_unfinished { BETWEEN_STEPS } else { EXPIRY };
+                let until_expiry = EXPIRY.saturating_sub(desired_at.elapsed());
+                patience = if report.is_unfinished { BETWEEN_STEPS } else { until_expiry };
                 reports.send_replace(report);
                 if is_last {
                     break;
                 }
             }
         })?;
-        Ok(Self { worker, report })
+        let exemptions = Exemptions { newest_dying, throttler: worker.sender() };
+        Ok(Self { worker, report, exemptions })
+    }
+
+    pub(crate) fn exemptions(&self) -> Exemptions {
+        self.exemptions.clone()
     }
 
     /// Sends the desired limits to the throttler's thread. The returned channel closes once they
     /// have been set, or have been dropped because the queue is full.
     pub fn order(&self, desired: DesiredLimits) -> oneshot::Receiver<()> {
         let (done, is_done) = oneshot::channel();
-        self.worker.offer((desired, done));
+        self.worker.offer(Some((desired, done)));
         is_done
     }
 
@@ -111,22 +125,23 @@ impl Throttler {
     }
 }
 
-fn carry_out(applied: &mut AppliedLimits, desired: &DesiredLimits) -> Report {
+fn carry_out(applied: &mut AppliedLimits, desired: &DesiredLimits, dying: &[PathBuf]) -> Report {
     let enable = |(cgroup, controller): &(Arc<Cgroup>, &str)| {
         let error = enable(cgroup, controller, desired.reflex).err()?;
         Some(format!("cannot enable the {controller} controller in /{}: {error}", cgroup.name()))
     };
     let refused: Vec<_> = desired.controllers.iter().filter_map(enable).collect();
+    let limits = || desired.limits.iter().filter(|(cgroup, _)| !is_exempt(cgroup.path(), dying));
     let parts = |(cgroup, limit): &(Arc<Cgroup>, Limit)| {
         Vec::from_iter(
             on_each_top_device(limit, &desired.stacks).into_iter().map(|it| (cgroup.clone(), it)),
         )
     };
-    let mut report = applied.reconcile(&Vec::from_iter(desired.limits.iter().flat_map(parts)));
+    let mut report = applied.reconcile(&Vec::from_iter(limits().flat_map(parts)));
     report.warnings.extend(refused);
     // The rules know a stack of block devices by one device number, so merge the results of its parts.
     let failed: Vec<_> = report.results.drain(..).filter(|it| it.failure.is_some()).collect();
-    for (cgroup, limit) in &desired.limits {
+    for (cgroup, limit) in limits() {
         let is_part = |it: &&LimitResult| {
             it.cgroup == cgroup.id()
                 && on_each_top_device(limit, &desired.stacks)

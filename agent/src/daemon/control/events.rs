@@ -21,11 +21,7 @@ impl Control {
     pub(super) fn take_reflex_events(&mut self) {
         self.record_passes();
         if let Some(report) = self.reflex.link.new_report() {
-            let has_other_dying = report.dying != self.report.dying;
             (self.report, self.pace.silent_ticks) = (report, 0);
-            if has_other_dying {
-                self.set_limits();
-            }
         }
         // Events that arrive meanwhile wait for the next call, so that a flood cannot keep the loop here.
         let events = Vec::from_iter(std::iter::from_fn(|| self.reflex.link.next_event()));

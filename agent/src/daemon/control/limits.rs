@@ -40,11 +40,7 @@ impl Control {
         network.retain(|_| roster.offline_tops().next().is_some());
         let wanted = WantedLimits {
             network,
-            limits: self.engine.limits(
-                settings,
-                &roster.offline_tier(&self.report.dying),
-                &self.observer.snapshot,
-            ),
+            limits: self.engine.limits(settings, &roster.offline_tier(), &self.observer.snapshot),
             controllers,
             stacks: self.observer.sampler.stacks.clone(),
         };

@@ -211,6 +211,8 @@ fn arm(parts: Parts, dir: &StateDir) -> Result<Control> {
     let inspector =
         Inspector::start(move |found| link.send_shared_memories(found), survey_is_stale)?;
     let allowances = probes.allowances.take();
+    let actuators = Actuators::start(gate, dir.throttle_journal(), reflex.thread_id, allowances)?;
+    reflex.link.exemptions.get_or_init(|| actuators.throttler.exemptions());
     Ok(Control {
         jobs: JobWatch::start()?,
         admission: Default::default(),
@@ -221,7 +223,7 @@ fn arm(parts: Parts, dir: &StateDir) -> Result<Control> {
             checkpoint.capacity,
         )
         .with_usage_history(checkpoint.usage_history.clone()),
-        actuators: Actuators::start(gate, dir.throttle_journal(), reflex.thread_id, allowances)?,
+        actuators,
         records: Records::new(store, Recorder::start(dir.recordings())?, UsageLog::start(dir)?),
         report: reflex.link.new_report().unwrap_or_default(),
         pace: Default::default(),

@@ -40,15 +40,17 @@ pub struct Evictor {
     offenders: Vec<Member>,
     /// The last workload that [`Self::report_vanished`] has reported.
     vanished: Option<CgroupId>,
+    /// The dying victims that the throttler was last told of.
+    exempted: Vec<CgroupId>,
 }
 
 impl Evictor {
     pub fn new(gate: Gate, link: Arc<Link>, machine: Machine) -> io::Result<Self> {
         let mut ledger = EvictionLedger::default();
         ledger.stat_error = machine.stat_error();
-        let (trust, node, offenders, vanished) = Default::default();
+        let (trust, node, offenders, vanished, exempted) = Default::default();
         let (noise, reaper) = (machine.least_growth(), Reaper::start()?);
-        Ok(Self { ledger, trust, node, noise, gate, reaper, link, offenders, vanished })
+        Ok(Self { ledger, trust, node, noise, gate, reaper, link, offenders, vanished, exempted })
     }
 
     /// Passes a rule's eviction of `member` to the ledger. `alarm` is when the probe woke the reflex.
@@ -118,6 +120,17 @@ impl Evictor {
         };
         let steps = self.ledger.follow(look, stuck_after, now);
         self.carry_out(steps)
+    }
+
+    /// Tells the throttler which victims have been killed and have yet to exit, if that has changed.
+    pub fn exempt_the_dying(&mut self) {
+        let dying = self.ledger.dying();
+        if let Some(exemptions) = self.link.exemptions.get().filter(|_| dying != self.exempted) {
+            let path =
+                |id: &CgroupId| Some(self.ledger.victim_mut(*id)?.member.cgroup.path().to_owned());
+            exemptions.set(dying.iter().filter_map(path).collect());
+            self.exempted = dying;
+        }
     }
 
     pub fn take_offenders(&mut self) -> Vec<Member> {

@@ -1,8 +1,8 @@
 //! What passes between the reflex and the control loop: queues, with no lock.
 
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use anyhow::Result;
@@ -18,6 +18,7 @@ use nix::sys::eventfd::{EfdFlags, EventFd};
 use rustc_hash::FxHashMap;
 
 use super::UsageCache;
+use crate::act::throttler::Exemptions;
 use crate::model::config::Config;
 use crate::model::roster::Roster;
 use crate::model::status::{BackingOff, PoolStatus, Report};
@@ -127,6 +128,8 @@ pub struct Link {
     /// The control loop's requests. The queue is unbounded, because none may be lost. The agent
     /// exits if the reflex stops taking them.
     pub(super) requests: SegQueue<Request>,
+    /// The reflex's own way to the throttler, which starts after it.
+    pub(crate) exemptions: OnceLock<Exemptions>,
     pub(super) stop: AtomicBool,
     pub(super) to_reflex: EventFd,
     events: ArrayQueue<Event>,
@@ -148,6 +151,7 @@ impl Link {
             report: ArrayQueue::new(1),
             shared_memories: ArrayQueue::new(1),
             requests: SegQueue::new(),
+            exemptions: OnceLock::new(),
             stop: AtomicBool::new(false),
             to_reflex: bell()?,
             events: ArrayQueue::new(4096),

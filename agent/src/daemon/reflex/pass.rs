@@ -162,6 +162,7 @@ impl MemoryGuard {
             }
         }
         self.pools = pools;
+        self.evictor.exempt_the_dying();
         self.release_due_holds(stops_made);
         let node = round.reading.map(|reading| reading.node);
         if let Some(NodeMemory { pinned, free, total, .. }) = node {
@@ -183,7 +184,7 @@ impl MemoryGuard {
         (report.backing_off, report.parked) = (self.back_off.waiting(), self.parked_jobs(now));
         report.reclaimed_cache_bytes = self.parking.reclaimed_cache;
         let ledger = &self.evictor.ledger;
-        (report.victims, report.dying) = (ledger.victims(), ledger.dying());
+        report.victims = ledger.victims();
         (report.refused, report.stuck_victims) = (ledger.refused(), ledger.stuck());
         (report.history, report.budget) = (ledger.history.clone(), ledger.budget().clone());
         report

@@ -70,11 +70,9 @@ pub struct Report {
     /// The node's unreclaimable memory at the pass.
     #[serde(skip)]
     pub pinned: Bytes,
-    /// The victims that have yet to exit. `dying` lists those among them that have been killed.
+    /// The victims that have yet to exit.
     #[serde(skip)]
     pub victims: Vec<CgroupId>,
-    #[serde(skip)]
-    pub dying: Vec<CgroupId>,
     #[serde(skip)]
     pub refused: Vec<CgroupId>,
     #[serde(skip)]
