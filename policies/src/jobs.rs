@@ -45,6 +45,13 @@ impl Turnover {
         }
     }
 
+    /// Takes back part of the latest finish.
+    fn retract(&mut self, size: Bytes) {
+        if let Some((at, total)) = self.0.pop_back().filter(|(_, total)| *total > size) {
+            self.0.push_back((at, total - size));
+        }
+    }
+
     fn recent(&self, now: Moment) -> impl Iterator<Item = &(Moment, Bytes)> {
         self.0.iter().filter(move |(at, _)| now.since(*at) < TURNOVER_WINDOW)
     }
@@ -99,6 +106,8 @@ pub struct Jobs {
     runs: FxHashMap<CgroupId, Run>,
     /// The CPU time of each offline cgroup at the last snapshot, or `None` before the first.
     cpu_totals: Option<FxHashMap<CgroupId, f64>>,
+    /// The runs that the last snapshot found finished, with their sizes if they had been seen running.
+    just_finished: FxHashMap<CgroupId, Option<Bytes>>,
     pub turnover: Turnover,
 }
 
@@ -111,14 +120,17 @@ impl Jobs {
         let offline =
             || snapshot.workloads.iter().filter(|sample| sample.workload.offline.is_some());
         let totals = offline().map(|sample| (sample.workload.id, cpu(sample))).collect();
-        let (old_totals, mut finished) = (self.cpu_totals.replace(totals), 0);
+        let old_totals = self.cpu_totals.replace(totals);
+        self.just_finished.clear();
         for sample in offline() {
             let id = sample.workload.id;
             let cpu_before = old_totals.as_ref().map(|old| old.get(&id).copied().unwrap_or(0.0));
             if !sample.populated {
                 // A short job may have come and gone between two snapshots.
                 let has_run = cpu_before.is_some_and(|before| cpu(sample) > before);
-                finished += u64::from(has_run && !earlier.contains_key(&id));
+                if has_run && !earlier.contains_key(&id) {
+                    self.just_finished.insert(id, None);
+                }
                 continue;
             }
             // A supervisor may start an evicted job again in the same cgroup.
@@ -127,11 +139,11 @@ impl Jobs {
             let size = sample.memory.map_or(run.size, |usage| usage.total());
             self.runs.insert(id, Run { cpu_now: cpu(sample), size, ..run });
         }
-        for run in earlier.into_values().filter(|run| !run.is_evicted) {
+        for (id, run) in earlier.into_iter().filter(|(_, run)| !run.is_evicted) {
             self.turnover.note_finish(run.size, now);
-            finished += 1;
+            self.just_finished.insert(id, Some(run.size));
         }
-        finished
+        self.just_finished.len() as u64
     }
 
     /// Corrects a run's age, as for one that began before the agent did.
@@ -144,9 +156,15 @@ impl Jobs {
         self.runs.entry(id).and_modify(|run| *run = Run::new(run.cpu_now, now));
     }
 
-    /// Notes that a run has really been evicted, so that its end does not count as finishing.
-    pub fn note_eviction(&mut self, id: CgroupId, now: Moment) {
+    /// Notes that a run has really been evicted, so that its end does not count as finishing. The news
+    /// may come after the snapshot that found it gone. Returns whether a finish was taken back for that reason.
+    pub fn note_eviction(&mut self, id: CgroupId, now: Moment) -> bool {
         self.runs.entry(id).or_insert(Run::new(0.0, now)).is_evicted = true;
+        let finish = self.just_finished.remove(&id);
+        if let Some(size) = finish.flatten() {
+            self.turnover.retract(size);
+        }
+        finish.is_some()
     }
 
     /// Returns a run's work. `cpu_total` is a fresh reading of its cgroup's CPU time, if there is one.

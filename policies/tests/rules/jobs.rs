@@ -31,6 +31,19 @@ fn a_run_counts_as_finished_once_however_short_it_was_and_never_if_it_was_evicte
 }
 
 #[test]
+fn an_eviction_that_is_reported_after_the_victim_was_seen_gone_takes_back_its_finish() {
+    let (world, jobs) = (&mut World::of(&["job", "victim"]), &mut Jobs::default());
+    second(world, jobs, &[("job", true, 1.0), ("victim", true, 1.0)]);
+    assert_eq!(second(world, jobs, &[("job", false, 1.0), ("victim", false, 1.0)]), 2);
+    assert_eq!(jobs.turnover.rate(at(2.0)), Bytes::mib(10));
+
+    assert!(jobs.note_eviction(id("victim"), at(2.1)));
+
+    assert_eq!(jobs.turnover.rate(at(2.1)), Bytes::mib(5));
+    assert_eq!(second(world, jobs, &[]), 0);
+}
+
+#[test]
 fn a_new_run_in_an_old_cgroup_starts_with_no_work() {
     let (world, jobs) = (&mut World::of(&["job"]), &mut Jobs::default());
     second(world, jobs, &[("job", true, 3600.0)]);

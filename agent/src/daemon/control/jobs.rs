@@ -101,8 +101,9 @@ impl Control {
         let actions = self.records.usage.period.actions(is_for_real);
         actions.evicted += 1;
         actions.lost_cpu_seconds += job.cpu_seconds;
-        if is_for_real {
-            self.jobs.runs.note_eviction(victim.id, sys::now());
+        if is_for_real && self.jobs.runs.note_eviction(victim.id, sys::now()) {
+            let finished = &mut self.records.usage.period.jobs_finished;
+            *finished = finished.saturating_sub(1);
         }
         let is_for_another = eviction.is_urgent() && !eviction.is_for_own_growth();
         let grower = is_for_another.then(|| self.top_grower()).flatten();
