@@ -17,15 +17,17 @@ const ON_DEMAND: &str = "
     aya::bpf aya::programs aya_obj aya_log object gimli addr2line rustc_demangle miniz_oxide
     tracing_subscriber prometheus_client
 ";
-/// What stays locked all the same. The reflex calls the first two to find the cgroups that an eviction
-/// kills. The last holds destructors, which the compiler shares between unrelated types.
-const EXCEPT: &str = "levee::platform::kubernetes::layout levee::platform::yarn::survey core::ptr";
+/// Modules that stay locked even where [`ON_DEMAND`] matches them. The reflex calls the platforms' modules
+/// to find the cgroups that an eviction kills. `core::ptr` holds destructors, which the compiler shares
+/// between unrelated types.
+const ALWAYS_LOCKED: &str =
+    "levee::platform::kubernetes::layout levee::platform::yarn::survey core::ptr";
 /// The libraries in C that are read on demand, by the names of their object files.
 const ON_DEMAND_IN_C: [&str; 2] = ["*sqlite3*", "*libring*"];
 
 pub fn linker_script() -> String {
     let of_c = |kind| ON_DEMAND_IN_C.map(|files| format!("{files}({kind} {kind}.*)")).join("\n");
-    let (locked, code) = (functions_of(EXCEPT), functions_of(ON_DEMAND));
+    let (locked, code) = (functions_of(ALWAYS_LOCKED), functions_of(ON_DEMAND));
     let (c_code, c_constants) = (of_c(".text"), of_c(".rodata"));
     // A function goes into the first section that matches it.
     format!(

@@ -45,7 +45,7 @@ impl Turnover {
         }
     }
 
-    /// Takes back part of the latest finish.
+    /// Takes back one run's `size` from the finishes that were noted last.
     fn retract(&mut self, size: Bytes) {
         if let Some((at, total)) = self.0.pop_back().filter(|(_, total)| *total > size) {
             self.0.push_back((at, total - size));
@@ -156,8 +156,8 @@ impl Jobs {
         self.runs.entry(id).and_modify(|run| *run = Run::new(run.cpu_now, now));
     }
 
-    /// Notes that a run has really been evicted, so that its end does not count as finishing. The news
-    /// may come after the snapshot that found it gone. Returns whether a finish was taken back for that reason.
+    /// Notes that a run has really been evicted, so that its end does not count as finishing. Returns
+    /// true if the last snapshot had already counted the run as finished, which is then taken back.
     pub fn note_eviction(&mut self, id: CgroupId, now: Moment) -> bool {
         self.runs.entry(id).or_insert(Run::new(0.0, now)).is_evicted = true;
         let finish = self.just_finished.remove(&id);

@@ -8,9 +8,9 @@ use object::elf::{FileHeader64, SHF_ALLOC, SHF_WRITE};
 use object::read::elf::{FileHeader, SectionHeader};
 use object::{NativeEndian, ReadCache};
 
-/// The sections that are not locked at the start. The first two come from the linker script in
-/// `on_demand.rs`, and the second also holds the probes. The others serve only the program's loader
-/// and the unwinding of a stack.
+/// The sections that are not locked at the start. `.text_on_demand` and `.rodata_on_demand` come from
+/// the linker script in `on_demand.rs`, and `.rodata_on_demand` also holds the probes. The others serve
+/// only the program's loader and the unwinding of a stack.
 const ON_DEMAND: [&str; 6] = [
     ".text_on_demand",
     ".rodata_on_demand",

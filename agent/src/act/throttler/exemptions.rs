@@ -1,7 +1,8 @@
 //! Telling the throttler whose limits to leave off, because a killed victim has yet to exit.
 //!
-//! The reflex does this itself. Among thousands of jobs the control loop may be busy for most of a
-//! second, and a victim at idle priority would not run, or free any memory, meanwhile.
+//! The reflex tells the throttler directly, and not through the control loop. Among thousands of jobs
+//! that loop may be busy for most of a second, and a victim at idle priority would not run, or free any
+//! memory, meanwhile.
 
 use std::path::PathBuf;
 use std::sync::mpsc::SyncSender;

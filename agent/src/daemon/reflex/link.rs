@@ -128,7 +128,7 @@ pub struct Link {
     /// The control loop's requests. The queue is unbounded, because none may be lost. The agent
     /// exits if the reflex stops taking them.
     pub(super) requests: SegQueue<Request>,
-    /// The reflex's own way to the throttler, which starts after it.
+    /// How the reflex tells the throttler of dying victims. It is set once the throttler has started.
     pub(crate) exemptions: OnceLock<Exemptions>,
     pub(super) stop: AtomicBool,
     pub(super) to_reflex: EventFd,

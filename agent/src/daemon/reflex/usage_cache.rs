@@ -163,7 +163,8 @@ impl UsageCache {
         self.departed.push(id);
     }
 
-    /// Takes on a newer cache. Its snapshot may have been taken before some victims went.
+    /// Replaces this cache with a newer one. A victim that has gone stays noted as gone, even if the newer
+    /// cache's snapshot was taken while it still had processes.
     pub fn replace_with(&mut self, newer: Self) {
         let older = std::mem::replace(self, newer);
         for id in older.departed.iter().copied().filter(|id| older.was_empty(*id)) {
