@@ -94,7 +94,7 @@ pub trait Platform {
         Duration::MAX
     }
 
-    /// Whether every change to the survey comes with a cgroup event or with [`Outbox::changed`].
+    /// Whether every change to the last survey will come with a cgroup event or with [`Outbox::changed`].
     fn reports_every_change(&self) -> bool {
         false
     }

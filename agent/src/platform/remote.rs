@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
 use levee_policies::units::Name;
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 use tokio::time::sleep;
 
 const LONGEST_PAUSE: Duration = Duration::from_secs(16);
@@ -26,24 +27,35 @@ impl Backoff {
 }
 
 /// The current error of each background task, by the task's name.
-#[derive(Clone, Default)]
-pub struct Troubles(watch::Sender<BTreeMap<&'static str, String>>);
+#[derive(Clone)]
+pub struct Troubles {
+    by_task: watch::Sender<BTreeMap<&'static str, String>>,
+    changed: Arc<Notify>,
+}
 
 impl Troubles {
+    /// `changed` is notified whenever an error appears, changes or goes away.
+    pub fn new(changed: Arc<Notify>) -> Self {
+        Self { by_task: Default::default(), changed }
+    }
+
     pub fn set(&self, task: &'static str, trouble: Option<String>) {
-        self.0.send_modify(|all| match trouble {
-            Some(trouble) => drop(all.insert(task, trouble)),
-            None => drop(all.remove(task)),
+        let is_news = self.by_task.send_if_modified(|all| match trouble {
+            Some(trouble) => all.insert(task, trouble.clone()) != Some(trouble),
+            None => all.remove(task).is_some(),
         });
+        if is_news {
+            self.changed.notify_one();
+        }
     }
 
     pub fn has(&self, task: &str) -> bool {
-        self.0.borrow().contains_key(task)
+        self.by_task.borrow().contains_key(task)
     }
 
     /// Returns the errors as warnings. They may quote a server, so they are made safe to print.
     pub fn warnings(&self) -> Vec<String> {
-        self.0.borrow().values().map(|it| Name::new(it).to_string()).collect()
+        self.by_task.borrow().values().map(|it| Name::new(it).to_string()).collect()
     }
 }
 

@@ -96,9 +96,15 @@ impl Platforms {
         platform.selector_input(member.workload.id).map(|input| (name.to_string(), input))
     }
 
-    /// Whether the node is a plain host, with no scheduler whose workloads can change without an event.
-    pub fn is_host_alone(&self) -> bool {
+    /// Whether every change to the last survey will raise an event, so that it need not be repeated
+    /// at each tick.
+    pub(crate) fn report_every_change(&self) -> bool {
         self.running.iter().all(|(_, platform)| platform.reports_every_change())
+    }
+
+    /// Whether the node is a plain host, with no other platform.
+    pub fn is_host_alone(&self) -> bool {
+        self.running.len() == 1
     }
 
     pub fn is_paused(&self) -> bool {

@@ -23,8 +23,7 @@ use crate::observe::probes::{Marks, Permits};
 use crate::platform::Platforms;
 use crate::sys;
 
-/// The longest time between scans. On a host without another platform, the only changes that raise
-/// no inotify event are processes starting and exiting.
+/// The longest time between scans. A few changes raise no event, such as processes starting and exiting.
 const RESCAN: Duration = Duration::from_secs(10);
 /// The most levels of new cgroups that one scan follows.
 const MAX_RESURVEYS: usize = 3;
@@ -97,7 +96,7 @@ impl Discovery {
     }
 
     pub fn scan(&mut self, allowance: Allowance, marks: Option<&mut Marks>) {
-        self.scanned_at = self.platforms.is_host_alone().then(sys::now);
+        self.scanned_at = Some(sys::now());
         let mut survey = self.platforms.survey(&self.root);
         // A cgroup that was created before its parent was watched raised no event, so survey again.
         for _ in 0..MAX_RESURVEYS {
@@ -120,7 +119,7 @@ impl Discovery {
             survey.warnings.drain(..).chain(survey.refusals.drain(..)).collect();
         warnings.extend(self.arm(&mut roster, marks).into_iter().map(|error| format!("{error:#}")));
         // The cause of a warning may go away without an event, so scan again at the next tick.
-        self.scanned_at.take_if(|_| !warnings.is_empty());
+        self.scanned_at.take_if(|_| !warnings.is_empty() || !self.platforms.report_every_change());
         for warning in warnings.difference(&self.warnings) {
             warn!("{warning}");
         }

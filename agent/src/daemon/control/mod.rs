@@ -138,6 +138,7 @@ impl Control {
                 _ = async { sleep_until(next_scan).await; survey_is_stale.notified().await } => {
                     next_scan = self.timed_scan();
                     self.sync_platform_pause();
+                    self.pace.mark_active();
                 }
                 Some(event) = platform_events.recv() => match event {
                     PlatformEvent::Answer { workload, refusal } => {

@@ -35,7 +35,7 @@ use self::known::Known;
 use self::node::Wanted;
 use self::pod::Pod;
 use self::survey::Surveyor;
-use super::remote::{keep_stored, restore, update};
+use super::remote::{Troubles, keep_stored, restore, update};
 use super::vital::vital_cgroups;
 use super::{Descriptor, Outbox, Platform, PlatformEvent, Survey};
 use crate::cgroup::Cgroup;
@@ -98,7 +98,7 @@ impl Kubernetes {
             node: Default::default(),
             settings: Default::default(),
             has_missed_a_pod: Default::default(),
-            troubles: Default::default(),
+            troubles: Troubles::new(outbox.changed.clone()),
             outbox,
         });
         shared.troubles.set(watchers::PODS, Some(UNHEARD.into()));
@@ -191,6 +191,10 @@ impl Platform for Kubernetes {
 
     fn longest_park(&self) -> Duration {
         self.shared.settings.borrow().0.max_park.0
+    }
+
+    fn reports_every_change(&self) -> bool {
+        self.surveyor.is_settled() && !self.shared.troubles.has(watchers::PODS)
     }
 
     fn is_paused(&self) -> bool {

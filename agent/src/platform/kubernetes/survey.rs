@@ -36,6 +36,7 @@ pub struct Surveyor {
     /// The cgroups of running pods that are not known, each with the time at which it becomes
     /// suspicious. That is `None` once it has been acted on.
     unknown: HashMap<CgroupId, Option<Instant>>,
+    has_unknown_empty_pod: bool,
 }
 
 impl Surveyor {
@@ -56,6 +57,14 @@ impl Surveyor {
         self.unknown.values_mut().filter_map(|due| due.take_if(|due| *due <= now)).count() > 0
     }
 
+    /// Whether the last survey left nothing to wait for that raises no event: neither the kubelet's
+    /// cgroup, nor the start of an unknown pod, nor the time at which one becomes suspicious.
+    pub(super) fn is_settled(&self) -> bool {
+        !self.tops.is_empty()
+            && !self.has_unknown_empty_pod
+            && self.unknown.values().all(Option::is_none)
+    }
+
     /// Lists the pods as workloads. `vital` has the cgroups that must stay online, and what each contains.
     pub fn survey(
         &mut self,
@@ -68,6 +77,7 @@ impl Surveyor {
             known.pods().map(|pod| (pod.static_uid.as_ref().unwrap_or(&pod.uid), pod)).collect();
         let mut earlier = std::mem::take(&mut self.pods);
         let mut unknown = std::mem::take(&mut self.unknown);
+        self.has_unknown_empty_pod = false;
         for (uid, cgroup) in self.walk(root, &mut survey) {
             let pod = by_uid.get(&uid).map(|pod| Arc::clone(pod)).or(earlier.remove(&cgroup.id()));
             let Some(pod) = pod else {
@@ -75,6 +85,8 @@ impl Surveyor {
                     let due =
                         unknown.remove(&cgroup.id()).unwrap_or(Some(Instant::now() + WATCH_LAG));
                     self.unknown.insert(cgroup.id(), due);
+                } else {
+                    self.has_unknown_empty_pod = true;
                 }
                 survey.members.push(Member::new(cgroup, None));
                 continue;

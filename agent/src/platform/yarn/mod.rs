@@ -130,7 +130,7 @@ impl Yarn {
             known: watch::Sender::new(known),
             seen: Default::default(),
             killed: Default::default(),
-            troubles: Default::default(),
+            troubles: Troubles::new(outbox.changed.clone()),
             outbox,
         });
         let (present, goal) = (watch::Sender::default(), watch::Sender::default());
