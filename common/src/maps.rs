@@ -90,7 +90,7 @@ pub struct Line {
     /// The probe asks for a freeze once less credit than this is left.
     pub freeze_below: AtomicU64,
     /// What a workload may charge while it waits to be frozen. Zero where nothing can be frozen.
-    pub lead: AtomicU64,
+    pub charge_until_frozen: AtomicU64,
     /// A running total of what workloads have charged after a freeze was asked for.
     pub spent_unfrozen: AtomicU64,
     /// Once `spent_unfrozen` reaches this, the reflex is late and the probe stops processes.

@@ -33,12 +33,13 @@ static HOLDS: HashMap<u32, Hold> = HashMap::with_max_entries(MAX_HOLDS, 0);
 static AGENT_PID: Global<u32> = Global::new(0);
 
 /// Asks the reflex to freeze a workload. Returns whether the freeze is late: since it was asked for, this
-/// workload has charged all of [`Line::lead`], or offline work as a whole has done so with no pass of the reflex.
+/// workload has charged all of [`Line::charge_until_frozen`], or offline work as a whole has done so with no
+/// pass of the reflex.
 #[inline(never)]
 pub fn ask_for_freeze(workload: u64, index: u32, bytes: u64) -> bool {
     let (Some(line), Some(node)) = (LINES.get(index), LINES.get(NODE_LINE)) else { return true };
-    let lead = get(&line.lead);
-    if lead == 0 {
+    let allowed = get(&line.charge_until_frozen);
+    if allowed == 0 {
         return true;
     }
     add(line.spent_unfrozen.as_ptr(), bytes);
@@ -47,7 +48,7 @@ pub fn ask_for_freeze(workload: u64, index: u32, bytes: u64) -> bool {
         // SAFETY: the value stays valid while the program runs.
         let request = unsafe { &mut *request };
         add(&mut request.charged, bytes);
-        return is_reflex_late || request.charged >= lead;
+        return is_reflex_late || request.charged >= allowed;
     }
     let time = now();
     let request = FreezeRequest { asked_at: time, charged: bytes, line: index.into() };

@@ -69,7 +69,7 @@ pub fn grant(line: &Line, spent: Spent, Grant { credit, pinned, alerts, overrun,
     line.stop_below.store(stop_below, Relaxed);
     // A freeze is late once work has got to where the probe must stop it.
     let until_late = lead.0 - stop_below;
-    line.lead.store(until_late, Relaxed);
+    line.charge_until_frozen.store(until_late, Relaxed);
     line.overrun.store(overrun.0, Relaxed);
     line.late_at.store(line.spent_unfrozen.load(Relaxed) + until_late, Relaxed);
     line.pinned_ceiling.store(pinned.0.saturating_add_signed(credit.0), Relaxed);
