@@ -69,6 +69,24 @@ fn threads_that_their_own_quota_holds_back_are_no_load() -> Result<()> {
 }
 
 #[test]
+fn threads_that_a_parents_new_quota_holds_back_are_no_load() -> Result<()> {
+    let node = Node::new()?;
+    let job = node.idle("batch/job")?;
+    let node =
+        node.guard("taints.high_load = { above = 2, average_over = '2s', clear_after = '1s' }")?;
+    let (agent, quota) = (node.agent()?, kernel::cgroup("batch/cpu.max"));
+    agent.settle()?;
+    kernel::write(&quota, "10000 100000")?;
+    job.run(Load::spinners(8))?;
+
+    agent.watch_for(6)?;
+
+    assert!(agent.records(&["taint"])?.is_empty());
+    kernel::write(&quota, UNLIMITED)?;
+    agent.wait_for_taint("high-load", true)
+}
+
+#[test]
 fn squeezes_the_cause_of_a_wait_and_keeps_to_whatever_limit_others_set() -> Result<()> {
     let node = guarded("cpu.ease_every = '1s'")?;
     let (job, sleeper) =

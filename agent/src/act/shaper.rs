@@ -3,6 +3,7 @@
 //! The probe honours an allowance for less than a second, and this thread keeps renewing it. So the
 //! limit needs no journal: it ends by itself if the agent dies, stops or hangs.
 
+use std::cell::Cell;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
@@ -21,7 +22,11 @@ use crate::sys::worker::Worker;
 const LEASE: Duration = Duration::from_millis(800);
 const RENEW_EVERY: Duration = Duration::from_millis(250);
 
-pub struct Shaper(Worker<Vec<NetworkAllowance>>);
+pub struct Shaper {
+    worker: Worker<Vec<NetworkAllowance>>,
+    /// Whether the last order that the thread accepted had any allowance.
+    is_limiting: Cell<bool>,
+}
 
 impl Shaper {
     pub fn start(gate: Gate, mut map: Array<MapData, Allowance>) -> Result<Self> {
@@ -44,12 +49,15 @@ impl Shaper {
                     write(&mut map, &wanted);
                 }
             })?;
-        Ok(Self(worker))
+        Ok(Self { worker, is_limiting: Cell::new(false) })
     }
 
     /// Makes `allowances` the only ones in force.
     pub fn order(&self, allowances: Vec<NetworkAllowance>) {
-        self.0.offer(allowances);
+        let has_any = !allowances.is_empty();
+        if (has_any || self.is_limiting.get()) && self.worker.offer(allowances) {
+            self.is_limiting.set(has_any);
+        }
     }
 }
 

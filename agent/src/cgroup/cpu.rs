@@ -54,11 +54,14 @@ impl Cgroup {
 
     /// Returns the cores that the cgroup may use: the lower of its quota and its cpuset, if it has either.
     pub fn cores(&self) -> Option<f64> {
-        let quota = self.read("cpu.max").ok().and_then(|text| {
-            let (quota, period) = text.trim().split_once(' ')?;
-            Some(quota.parse::<f64>().ok()? / period.parse::<f64>().ok()?)
-        });
-        quota.into_iter().chain(self.cpuset_size().map(|it| it as f64)).reduce(f64::min)
+        self.quota().into_iter().chain(self.cpuset_size().map(|it| it as f64)).reduce(f64::min)
+    }
+
+    /// Returns the cgroup's own CPU quota in cores, if it has one.
+    pub(crate) fn quota(&self) -> Option<f64> {
+        let text = self.read("cpu.max").ok()?;
+        let (quota, period) = text.trim().split_once(' ')?;
+        Some(quota.parse::<f64>().ok()? / period.parse::<f64>().ok()?)
     }
 
     /// Returns the cores of the cgroup's cpuset partition, which no other cgroup may use. Returns

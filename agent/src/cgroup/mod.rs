@@ -171,7 +171,7 @@ impl Cgroup {
     }
 }
 
-fn read(dir: &OwnedFd, file: &str) -> io::Result<String> {
+fn read(dir: &OwnedFd, file: impl AsRef<Path>) -> io::Result<String> {
     // The buffer holds `memory.stat` in one read. `take` avoids a query for the file's size.
     let mut text = String::with_capacity(4096);
     open_file(dir, file, OFlag::O_RDONLY)?.take(u64::MAX).read_to_string(&mut text)?;
@@ -182,8 +182,8 @@ fn write(dir: &OwnedFd, file: &str, value: &str) -> io::Result<()> {
     open_file(dir, file, OFlag::O_WRONLY)?.write_all(value.as_bytes())
 }
 
-fn open_file(dir: &OwnedFd, file: &str, access: OFlag) -> io::Result<File> {
-    Ok(openat(dir, file, access | OFlag::O_CLOEXEC, Mode::empty())?.into())
+fn open_file(dir: &OwnedFd, file: impl AsRef<Path>, access: OFlag) -> io::Result<File> {
+    Ok(openat(dir, file.as_ref(), access | OFlag::O_CLOEXEC, Mode::empty())?.into())
 }
 
 /// Whether an error means only that the cgroup has been removed.

@@ -1,5 +1,7 @@
 //! The page cache that `memory.min` keeps the kernel from reclaiming.
 
+use std::ffi::OsString;
+use std::path::Path;
 use std::time::Duration;
 
 use levee_policies::memory::available::Protection;
@@ -49,8 +51,17 @@ impl Cgroup {
     }
 
     fn protected_children(&self, visits_left: &mut usize) -> Vec<Protection> {
-        let children = self.open_children().take(*visits_left);
-        children.filter_map(|child| child.protection(visits_left)).collect()
+        let children = self.children().unwrap_or_default().into_iter().take(*visits_left);
+        let protection = |(_, name): (_, OsString)| {
+            // Most children have no protection, and reading one file costs less than opening them.
+            let file = Path::new(&name).join("memory.min");
+            if super::read(&self.dir, &file).ok()?.trim() == "0" {
+                *visits_left = visits_left.saturating_sub(1);
+                return None;
+            }
+            self.open(name).ok()?.protection(visits_left)
+        };
+        children.filter_map(protection).collect()
     }
 
     fn protection(&self, visits_left: &mut usize) -> Option<Protection> {

@@ -137,6 +137,8 @@ pub struct Roster {
     pub root: Option<Arc<Cgroup>>,
     /// The branches that have a memory limit and hold no offline work.
     pub online_limits: Vec<Arc<Cgroup>>,
+    /// The cgroups among [`Self::parents`] that have a CPU quota.
+    pub(crate) parents_with_quota: Vec<Arc<Cgroup>>,
     /// The cgroups among [`Self::offline_tops`] that the undo journal covers. Nothing else may be held.
     pub journalled: HashSet<CgroupId>,
     /// The online workloads that the operator has named as services, or `None` if none is named.
@@ -178,6 +180,8 @@ impl Roster {
             .filter(|it| it.limit().is_some())
             .partition(|it| roster.has_offline_in(it));
         roster.online_limits = online.into_iter().cloned().collect();
+        roster.parents_with_quota =
+            roster.parents().filter(|it| it.quota().is_some()).cloned().collect();
 
         let limit = |cgroup: &Arc<Cgroup>, threshold, host_limit| SharedLimit {
             cgroup: cgroup.clone(),

@@ -1,6 +1,7 @@
 //! A thread that looks into processes, for what their cgroups' counters do not say: which of an
 //! offline workload's shared memory would return, and which NUMA nodes a service is bound to.
 
+use std::cell::Cell;
 use std::collections::BTreeSet;
 use std::io;
 use std::sync::Arc;
@@ -14,10 +15,10 @@ use rustc_hash::FxHashMap;
 use tokio::sync::{Notify, watch};
 
 use super::holdings;
-use super::host::has_strict_overcommit;
 use crate::cgroup::Cgroup;
 use crate::cgroup::numa::NumaNodes;
 use crate::model::roster::Roster;
+use crate::model::survey::HostLimit;
 use crate::sys;
 use crate::sys::worker::Worker;
 
@@ -43,6 +44,9 @@ pub struct Request {
 pub struct Inspector {
     worker: Worker<Request>,
     bindings: watch::Receiver<BTreeSet<NumaNodes>>,
+    has_numa: bool,
+    /// Whether the last request that the thread accepted had anything to inspect.
+    had_work: Cell<bool>,
 }
 
 impl Inspector {
@@ -52,9 +56,10 @@ impl Inspector {
         changed: Arc<Notify>,
     ) -> io::Result<Self> {
         let (new_bindings, bindings) = watch::channel(BTreeSet::new());
+        let numa = NumaNodes::of_this_host();
+        let has_numa = numa.is_some();
         let worker = Worker::start("inspector", 1, move |requests: Receiver<Request>, _| {
             let (mut shared, mut bound) = (Findings::default(), Findings::default());
-            let numa = NumaNodes::of_this_host();
             for request in requests {
                 if look_at_shared_memory(&mut shared, &request) {
                     publish(shared.0.iter().map(|(id, it)| (*id, it.found)).collect());
@@ -67,12 +72,18 @@ impl Inspector {
                 }
             }
         })?;
-        Ok(Self { worker, bindings })
+        Ok(Self { worker, bindings, has_numa, had_work: Cell::new(false) })
     }
 
-    /// Asks the thread for an inspection. The request is dropped if the thread is still busy.
+    /// Asks the thread for an inspection. The request is dropped if the thread is still busy, or if it
+    /// has nothing to inspect and no findings to forget.
     pub fn request(&self, request: Request) {
-        self.worker.offer(request);
+        let size_of = shared_memory_worth_a_look(&request.roster);
+        let has_work =
+            self.has_numa || request.snapshot.running_offline().any(|it| size_of(it).is_some());
+        if (has_work || self.had_work.get()) && self.worker.offer(request) {
+            self.had_work.set(has_work);
+        }
     }
 
     /// Each set of NUMA nodes that some online process is bound to.
@@ -126,13 +137,19 @@ impl<T> Findings<T> {
     }
 }
 
-fn look_at_shared_memory(findings: &mut Findings<SharedMemory>, request: &Request) -> bool {
+/// Returns a function that gives an offline workload's shared memory, if there is enough to inspect.
+fn shared_memory_worth_a_look(roster: &Roster) -> impl Fn(&Sample) -> Option<Bytes> + use<> {
     // A mapping is committed before any of it is charged.
-    let least = if has_strict_overcommit() { Bytes::ZERO } else { LEAST_SHARED };
-    let size_of = |sample: &Sample| {
+    let guards_commit = roster.limits.iter().any(|it| it.host_limit == Some(HostLimit::Commit));
+    let least = if guards_commit { Bytes::ZERO } else { LEAST_SHARED };
+    move |sample| {
         sample.workload.offline.as_ref()?;
         Some(sample.memory?.shared_bytes).filter(|shared| *shared >= least)
-    };
+    }
+}
+
+fn look_at_shared_memory(findings: &mut Findings<SharedMemory>, request: &Request) -> bool {
+    let size_of = shared_memory_worth_a_look(&request.roster);
     let is_stale =
         |age, change| request.is_memory_short || age >= LOOK_AGAIN || change >= LEAST_SHARED;
     findings.update(request, size_of, is_stale, holdings::shared_memory)

@@ -89,9 +89,9 @@ impl Sampler {
         previous: &Snapshot,
     ) -> Snapshot {
         let quotas: Vec<_> = roster
-            .parents()
-            .map(|parent| (parent.path(), parent.throttled_periods()))
-            .filter(|(_, periods)| *periods > 0)
+            .parents_with_quota
+            .iter()
+            .map(|it| (it.path(), it.throttled_periods()))
             .collect();
         let limits: Vec<_> =
             roster.online_limits.iter().map(|it| (it.path(), it.own_limit_hits())).collect();

@@ -1,7 +1,7 @@
 //! The history of usage: a log with a line for each period, and a file with the current period.
 //!
-//! That file is on tmpfs, and is rewritten at each tick. So a report is up to date, and a crash of
-//! the agent loses nothing, although the disk is written only once in each period.
+//! That file is on tmpfs, and is rewritten every few seconds. So a report is up to date, and a crash of
+//! the agent loses little, although the disk is written only once in each period.
 
 use std::collections::BTreeMap;
 use std::io;

@@ -93,8 +93,8 @@ impl Control {
 
     /// Whether a CPU quota has held the workload back since the last snapshot, or since its start if it is newer.
     fn has_hit_cpu_limit(&self, Member { workload, cgroup, .. }: &Member) -> Option<bool> {
-        let ancestors =
-            self.discovery.roster.parents().filter(|it| cgroup.path().starts_with(it.path()));
+        let with_quota = self.discovery.roster.parents_with_quota.iter();
+        let ancestors = with_quota.filter(|it| cgroup.path().starts_with(it.path()));
         let now = cgroup.cpu(ancestors.map(|it| it.throttled_periods()).sum())?;
         let sample =
             self.observer.snapshot.workloads.iter().find(|it| it.workload.id == workload.id);

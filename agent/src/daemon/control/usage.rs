@@ -13,19 +13,23 @@ use crate::model::usage::{Delays, Period, Use};
 use crate::record::usage_log::UsageLog;
 
 const PERIOD_SECONDS: f64 = 60.0;
+/// The current period is stored this often, and at once when a job finishes or Levee acts.
+const STORE_EVERY_SECONDS: f64 = 5.0;
 /// Each stored period has this many of the most delayed services.
 const MAX_SERVICES: usize = 8;
 
 pub struct UsageMeter {
     pub period: Period,
     pub log: UsageLog,
+    /// The period as it was last stored.
+    stored: Period,
     /// The CPU time of each group of offline work at the last tick, or `None` before the first.
     batch_cpu: Option<FxHashMap<CgroupId, f64>>,
 }
 
 impl UsageMeter {
     pub fn new(log: UsageLog) -> Self {
-        Self { period: new_period(), log, batch_cpu: None }
+        Self { period: new_period(), log, stored: Period::default(), batch_cpu: None }
     }
 
     pub fn note_tick(
@@ -67,10 +71,19 @@ impl UsageMeter {
                 stalled_seconds: rise(|signals| signals.stalled_seconds),
             };
         }
-        self.store();
         if self.period.seconds >= PERIOD_SECONDS {
+            self.store();
             self.period = new_period();
+        } else if self.has_news() {
+            self.store();
         }
+    }
+
+    fn has_news(&self) -> bool {
+        let counts =
+            |it: &Period| (it.start, it.jobs_finished, it.done, it.observed, it.kernel_oom_kills);
+        counts(&self.period) != counts(&self.stored)
+            || self.period.seconds - self.stored.seconds >= STORE_EVERY_SECONDS
     }
 
     /// Returns the CPU time that offline work has used since the last tick. An offline root's own
@@ -96,7 +109,8 @@ impl UsageMeter {
     pub fn store(&mut self) {
         self.period.end = Timestamp::now().as_millisecond();
         let services = self.period.services_by_delay().into_iter().take(MAX_SERVICES).collect();
-        self.log.update(Period { services, ..self.period.clone() });
+        self.stored = Period { services, ..self.period.clone() };
+        self.log.update(self.stored.clone());
     }
 
     pub fn finish(mut self, patience: Duration) {
