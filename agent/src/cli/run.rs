@@ -54,6 +54,8 @@ pub struct Arguments {
     log_format: Option<LogFormat>,
 }
 
+// The linker finds the control loop by the name of this module.
+#[inline(never)]
 pub fn run(arguments: Arguments) -> Result<()> {
     // Before any warning, so that a bad file is the first thing that its author reads.
     let first = arguments.config();

@@ -20,7 +20,7 @@ const BACKLOG: usize = 1024;
 
 enum Write {
     Audit(Box<Record>),
-    Checkpoint(Checkpoint),
+    Checkpoint(Box<Checkpoint>),
     Flush(oneshot::Sender<()>),
 }
 
@@ -88,7 +88,7 @@ impl Store {
     pub fn save(&mut self) {
         let is_due = |saved: &Checkpoint| *saved != self.checkpoint || self.unsaved.load(Relaxed);
         if self.saved.as_ref().is_some_and(is_due)
-            && self.worker.send(Write::Checkpoint(self.checkpoint.clone()))
+            && self.worker.send(Write::Checkpoint(Box::new(self.checkpoint.clone())))
         {
             self.saved = Some(self.checkpoint.clone());
         }

@@ -28,6 +28,7 @@ const MAX_CONNECTIONS: usize = 64;
 const MAX_REQUEST_BYTES: usize = 16 << 10;
 /// Each connection serves one request, within this time.
 const DEADLINE: Duration = Duration::from_secs(10);
+const PAGE_LIFETIME: Duration = Duration::from_secs(1);
 
 const TEXT: &str = "text/plain; charset=utf-8";
 const OPEN_METRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
@@ -62,15 +63,21 @@ pub async fn serve(listener: TcpListener, control: ControlHandle) {
     }
 }
 
-/// The metrics, rendered once for each status however often they are scraped.
+/// The metrics, rendered once for each status however often they are scraped. They take hundreds of
+/// kilobytes, so they are kept only for `PAGE_LIFETIME`.
 #[derive(Default)]
 struct Page(Mutex<(Weak<Status>, Bytes)>);
 
 impl Page {
-    fn of(&self, status: Arc<Status>) -> Result<Bytes, fmt::Error> {
+    fn of(self: &Arc<Self>, status: Arc<Status>) -> Result<Bytes, fmt::Error> {
         let mut kept = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         if kept.0.as_ptr() != Arc::as_ptr(&status) {
             *kept = (Arc::downgrade(&status), metrics::render(status)?.into());
+            let page = self.clone();
+            tokio::spawn(async move {
+                sleep(PAGE_LIFETIME).await;
+                *page.0.lock().unwrap_or_else(PoisonError::into_inner) = Default::default();
+            });
         }
         Ok(kept.1.clone())
     }

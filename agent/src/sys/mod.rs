@@ -35,10 +35,9 @@ use nix::sys::timer::{Expiration, Timer, TimerSetTimeFlags};
 use nix::sys::wait::waitpid;
 use nix::time::ClockId;
 use nix::unistd::{ForkResult, Pid, fork, gettid, setsid, write};
+use procfs::process::{MMPermissions, MMapPath, MemoryMap};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
-
-use self::sections::ReadOnlySection;
 
 /// Returns the time on `CLOCK_MONOTONIC`, which is the clock that the probes use.
 pub fn now() -> Moment {
@@ -177,13 +176,23 @@ pub fn lock_memory(addresses: Range<u64>) -> Result<(), Errno> {
     Errno::result(unsafe { libc::mlock(start, length) }).map(drop)
 }
 
-/// Drops pages of a file from this process's memory. They are read again when they are next used.
-pub(crate) fn unmap_file_pages(section: &ReadOnlySection) -> Result<(), Errno> {
-    let (Range { start, end }, page) = (section.addresses(), procfs::page_size());
-    let (start, end) = (start.next_multiple_of(page), end / page * page);
-    let length = end.saturating_sub(start) as usize;
-    // SAFETY: whole pages of a read-only section hold nothing that its file does not.
-    Errno::result(unsafe { libc::madvise(start as *mut _, length, libc::MADV_DONTNEED) }).map(drop)
+/// Drops a read-only mapping's pages, if they are all the same as its file's. Each is read and locked again
+/// when it is next used. `map` must come from this process's `smaps`.
+pub(crate) fn unmap_if_unmodified_file(map: &MemoryMap) -> Result<(), Errno> {
+    let is_unmodified_file = matches!(map.pathname, MMapPath::Path(_))
+        && map.perms.contains(MMPermissions::PRIVATE)
+        && !map.perms.contains(MMPermissions::WRITE)
+        && map.extension.map.get("Anonymous") == Some(&0);
+    if !is_unmodified_file {
+        return Ok(());
+    }
+    let (start, length) = (map.address.0 as *mut _, (map.address.1 - map.address.0) as usize);
+    // SAFETY: the mapping holds nothing that its file does not, and it cannot be written to.
+    unsafe {
+        libc::munlock(start, length);
+        libc::madvise(start, length, libc::MADV_DONTNEED);
+        Errno::result(libc::mlock2(start, length, libc::MLOCK_ONFAULT)).map(drop)
+    }
 }
 
 /// Where the program's tables for unwinding the stack begin.
@@ -206,6 +215,16 @@ fn program_header_address(kind: u32) -> Option<u64> {
     headers.iter().find(|it| it.p_type == kind).map(|it| it.p_vaddr)
 }
 
+/// Makes `malloc` give each large block a mapping of its own, which is unmapped when it is freed. By
+/// default it soon takes them from the heap, where they would stay locked.
+pub(crate) fn map_large_blocks_separately() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: the call takes no pointers.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 128 << 10);
+    }
+}
+
 pub fn trim_heap() {
     #[cfg(target_env = "gnu")]
     // SAFETY: the call takes no pointers.
@@ -221,23 +240,29 @@ pub fn watch(source: impl AsFd) -> io::Result<AsyncFd<OwnedFd>> {
     Ok(unsafe { AsyncFd::register_with_interest(copy, Interest::READABLE) }?)
 }
 
-/// Reads all of a BPF hash map. It takes one system call per 128 entries, where iterating takes two
-/// per entry.
+/// Reads all of a BPF hash map. It takes one system call for each few kilobytes of entries, where iterating
+/// takes two per entry.
 pub fn entries<K: Pod + Default, V: Pod + Default>(map: &HashMap<MapData, K, V>) -> Vec<(K, V)> {
-    const BATCH: usize = 128;
-    let (mut keys, mut values) = ([K::default(); BATCH], [V::default(); BATCH]);
+    // The kernel returns whole buckets, so a batch must have room for the fullest.
+    let batch = ((16 << 10) / size_of::<V>()).clamp(32, 128);
+    let (mut keys, mut values) = (Vec::<K>::with_capacity(batch), Vec::<V>::with_capacity(batch));
     let (fd, mut bucket, mut all) = (map.map().fd().as_fd().as_raw_fd(), 0_u32, Vec::new());
     loop {
-        let (mut count, place) = (BATCH as u32, (&raw mut bucket).cast());
+        let (mut count, place) = (batch as u32, (&raw mut bucket).cast());
         let (keys_at, values_at) = (keys.as_mut_ptr().cast(), values.as_mut_ptr().cast());
-        // SAFETY: aya has checked the sizes of `K` and `V` against the map's, each array has room
+        // SAFETY: aya has checked the sizes of `K` and `V` against the map's, each vector has room
         // for `count` of them, and a hash map's position is the number of a bucket.
         let outcome = unsafe {
             bpf_map_lookup_batch(fd, place, place, keys_at, values_at, &mut count, ptr::null())
         };
         // The last batch comes with `ENOENT`.
         if outcome == 0 || outcome == -libc::ENOENT {
-            all.extend(keys.into_iter().zip(values).take(count as usize));
+            // SAFETY: the kernel has filled in `count` of each, and every bit pattern is valid.
+            unsafe {
+                keys.set_len(count as usize);
+                values.set_len(count as usize);
+            }
+            all.extend(keys.drain(..).zip(values.drain(..)));
         }
         if outcome != 0 {
             return all;

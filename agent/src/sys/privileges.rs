@@ -1,19 +1,18 @@
 //! Checking the process's privileges, and protecting it from the memory shortages that it handles.
 
-use std::ffi::OsStr;
 use std::os::unix::fs::MetadataExt;
-use std::{fs, io};
+use std::panic::resume_unwind;
+use std::{fs, io, thread};
 
 use anyhow::{Result, ensure};
 use nix::libc::{MCL_CURRENT, MCL_FUTURE, MCL_ONFAULT};
 use nix::sys::mman::{MlockAllFlags, mlockall, munlockall};
 use nix::sys::prctl::set_thp_disable;
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit, setrlimit};
-use procfs::process::{MMPermissions, MMapPath, Process};
+use procfs::process::Process;
 use rustix::thread::{CapabilitySet, CapabilitySets, capabilities, set_capabilities};
 
-use crate::sys;
-use crate::sys::sections::ReadOnlySection;
+use crate::sys::{self, sections};
 
 const CAP_KILL: u32 = 5;
 pub const CAP_IPC_LOCK: u32 = 14;
@@ -57,9 +56,8 @@ pub fn harden() -> Vec<String> {
     // Before Linux 5.11, maps count as locked memory.
     let unlimited = setrlimit(Resource::RLIMIT_MEMLOCK, RLIM_INFINITY, RLIM_INFINITY).is_ok();
     // Under a limit, locking future memory would make allocations fail.
-    let locked = (unlimited || has_capability(CAP_IPC_LOCK))
-        && load_code().is_ok()
-        && mlockall(ALL_ON_FAULT).is_ok();
+    let locked = (unlimited || has_capability(CAP_IPC_LOCK)) && lock().is_ok();
+    sys::map_large_blocks_separately();
     // One huge page would hold, locked, far more than the agent uses of it.
     let _ = set_thp_disable(true);
     let exempt = fs::write("/proc/self/oom_score_adj", "-1000").is_ok();
@@ -77,39 +75,48 @@ pub fn harden() -> Vec<String> {
     .collect()
 }
 
-/// Reads in and locks all of the agent and the C library that the reflex may use, so that it never
-/// waits for a disk. The rest is locked page by page, as it is first used.
-fn load_code() -> Result<()> {
-    for section in ReadOnlySection::all()?.iter().filter(|section| !section.is_on_demand) {
-        sys::lock_memory(section.addresses())?;
-    }
-    let (me, is_libc) =
-        (Process::myself()?, |name: &OsStr| name.as_encoded_bytes().starts_with(b"libc."));
-    let program = me.exe()?;
-    for map in me.maps()? {
-        if let MMapPath::Path(file) = &map.pathname
-            && map.perms.contains(MMPermissions::READ)
-            && (file.file_name().is_some_and(is_libc)
-                || (*file == program && map.perms.contains(MMPermissions::WRITE)))
-        {
-            sys::lock_memory(map.address.0..map.address.1)?;
-        }
-    }
-    Ok(())
+/// Reads in and locks all that the reflex may use, so that it never waits for a disk. The rest of the
+/// agent is locked page by page, as it is first used.
+fn lock() -> Result<()> {
+    let needed = sections::needed_by_reflex()?;
+    mlockall(ALL_ON_FAULT)?;
+    // In this order the two kinds of lock end up in separate mappings, which `shed_code` relies on.
+    Ok(needed.into_iter().try_for_each(sys::lock_memory)?)
 }
 
-/// Hands back what only the start needed: many megabytes of heap from reading BTF, and the code that
-/// loaded the probes. Memory is unlocked meanwhile, as the kernel takes back no locked pages. Call it
-/// before the reflex starts.
+fn is_locked() -> bool {
+    Process::myself().and_then(|me| me.status()).is_ok_and(|it| it.vmlck > Some(0))
+}
+
+/// Hands back the heap that is free. Call it before the reflex starts.
 pub fn shed_heap() -> Result<()> {
-    let status = Process::myself().and_then(|me| me.status());
-    let was_locked = status.is_ok_and(|it| it.vmlck > Some(0)) && munlockall().is_ok();
-    let sections = if was_locked { ReadOnlySection::all()? } else { Vec::new() };
+    leaving_no_garbage(|| ())
+}
+
+/// Runs a task that allocates and frees a great deal, and hands back what it has freed. The task gets a
+/// thread, and so a heap, of its own. Memory is unlocked meanwhile, as the kernel takes back no locked
+/// pages, so call this before the reflex starts.
+pub(crate) fn leaving_no_garbage<T: Send>(task: impl FnOnce() -> T + Send) -> Result<T> {
+    let was_locked = is_locked() && munlockall().is_ok();
+    let result = thread::scope(|scope| scope.spawn(task).join());
     sys::trim_heap();
-    sections.iter().filter(|section| section.is_on_demand).try_for_each(sys::unmap_file_pages)?;
     if was_locked {
-        // Resident pages are locked at once, and the code is still resident.
-        mlockall(ALL_ON_FAULT)?;
+        lock()?;
+    }
+    Ok(result.unwrap_or_else(|panic| resume_unwind(panic)))
+}
+
+/// Hands back the code that only the start needed, by dropping all that the reflex does not use. What is
+/// used again is read back from the page cache.
+pub(crate) fn shed_code() -> Result<()> {
+    if is_locked() {
+        let needed = sections::needed_by_reflex()?;
+        for map in Process::myself()?.smaps()? {
+            let (start, end) = map.address;
+            if needed.iter().all(|it| it.end <= start || it.start >= end) {
+                sys::unmap_if_unmodified_file(&map)?;
+            }
+        }
     }
     Ok(())
 }

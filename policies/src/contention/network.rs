@@ -172,7 +172,7 @@ pub fn step(
     let cap = caps.filter_map(|cap| rate_of(*cap, link)).min();
     for direction in NetworkDirection::ALL {
         let (way, traffic) = (&mut state.0[direction], Traffic::of(interval, direction));
-        let remembered = way.online_peak * 0.5_f64.powf(interval.seconds / ONLINE_HALF_LIFE);
+        let remembered = way.online_peak * libm::exp2(-interval.seconds / ONLINE_HALF_LIFE);
         way.online_peak = traffic.online.max(remembered);
         let allowance = allowance(settings, (link, cap), way.online_peak, direction);
         let figures = Figures {

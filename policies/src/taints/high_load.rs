@@ -73,7 +73,7 @@ impl State {
         let free = interval.pairs.iter().filter(|pair| !pair.hit_cpu_limit());
         let waiting: f64 = free.filter_map(|pair| pair.rate(|it| it.signals.waited_seconds)).sum();
         let load = (running + waiting + f64::from(cpu.blocked)) / cpu.cores.max(1.0);
-        let kept = (-interval.seconds / settings.average_over.0.as_secs_f64()).exp();
+        let kept = libm::exp(-interval.seconds / settings.average_over.0.as_secs_f64());
         self.load_per_core = self.load_per_core * kept + load * (1.0 - kept);
         if self.load_per_core > settings.above.0 {
             Reading::Above(Cause::Load)

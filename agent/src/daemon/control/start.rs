@@ -11,7 +11,7 @@ use levee_policies::units::Bytes;
 use sd_notify::NotifyState::{Ready, Stopping};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{Notify, mpsc, watch};
-use tracing::{info, warn};
+use tracing::{debug, info, warn};
 
 use super::configuration::Configuration;
 use super::discovery::{Arming, Discovery};
@@ -113,6 +113,9 @@ pub async fn run((config, origin): (Config, Origin), source: Source) -> Result<(
     tokio::spawn(users.serve(users_socket));
     tokio::spawn(serve::socket::serve_with_questions(socket, handle, asker));
     supervisor::tell(Ready);
+    if let Err(error) = privileges::shed_code() {
+        debug!("the code that started the agent stays in memory: {error:#}");
+    }
     let outcome = control
         .serve(&status, Inbox { commands, questions, platform_events, survey_is_stale, hangup })
         .await;
@@ -187,14 +190,14 @@ fn arm(parts: Parts, dir: &StateDir) -> Result<Control> {
     // The probe reports PIDs of the host's PID namespace, which mean nothing in another.
     let can_resume = privileges::in_host_pid_namespace();
     let armed = !gate.is_dry_run() && can_resume;
-    let mut probes = Probes::load(&config.probes, &root, armed);
+    let mut probes = privileges::leaving_no_garbage(|| Probes::load(&config.probes, &root, armed))
+        .context("cannot lock the agent's memory again")?;
     if !can_resume {
         probes
             .warnings
             .push("allocators cannot be held: run the agent in the host's PID namespace".into());
     }
     probes.warnings.iter().for_each(|warning| warn!("{warning}"));
-    privileges::shed_heap().context("cannot lock the agent's memory again")?;
 
     let journal = (!gate.is_dry_run()).then(|| Journal::new(dir.journal())).transpose()?;
     let arming = Arming { gate: gate.clone(), journal, memory: config.memory.clone() };

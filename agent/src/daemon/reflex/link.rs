@@ -132,7 +132,7 @@ pub struct Link {
     pub(crate) exemptions: OnceLock<Exemptions>,
     pub(super) stop: AtomicBool,
     pub(super) to_reflex: EventFd,
-    events: ArrayQueue<Event>,
+    events: ArrayQueue<Box<Event>>,
     /// The total number of candidates in `passes`, which are queued for the flight recorder.
     queued_candidates: AtomicUsize,
     passes: ArrayQueue<Box<(Pass, Outcome)>>,
@@ -185,7 +185,7 @@ impl Link {
     }
 
     pub fn next_event(&self) -> Option<Event> {
-        self.events.pop()
+        self.events.pop().map(|event| *event)
     }
 
     pub fn next_pass(&self) -> Option<(Pass, Outcome)> {
@@ -218,7 +218,7 @@ impl Link {
     }
 
     pub(super) fn emit(&self, event: Event) {
-        if self.events.push(event).is_err() {
+        if self.events.push(Box::new(event)).is_err() {
             self.dropped_events.fetch_add(1, Relaxed);
         }
     }

@@ -3,10 +3,7 @@
 use std::fs::File;
 
 use anyhow::{Context, Result, bail, ensure};
-use aya::programs::{
-    BtfTracePoint, CgroupAttachMode, CgroupSkb, CgroupSkbAttachType, FEntry, KProbe, Program,
-    ProgramError,
-};
+use aya::programs::{CgroupAttachMode, CgroupSkbAttachType, Program, ProgramError};
 use aya::{Btf, Ebpf};
 use levee_common::Fact::{self, *};
 use levee_common::Source;
@@ -113,12 +110,16 @@ pub struct MissingHelper {
     pub reason: String,
 }
 
+/// An attached program, which is detached when this is dropped.
+pub(super) type Link = Box<dyn Send + Sync>;
+
 pub(super) struct Attacher<'a> {
     pub ebpf: &'a mut Ebpf,
     pub btf: &'a Btf,
     pub facts: &'a Facts,
     /// The cgroup that stands for the node.
     pub root: &'a Cgroup,
+    pub links: Vec<Link>,
 }
 
 impl Attacher<'_> {
@@ -169,23 +170,27 @@ impl Attacher<'_> {
                 Hook::Packets(stem, direction) => (format!("{stem}_{direction}"), direction),
             })
             .collect();
+        let attached_before = self.links.len();
         let attached = programs.iter().try_for_each(|(name, place)| {
             self.attach_program(name, place).with_context(|| format!("{mechanism} on {place}"))
         });
         if attached.is_err() {
-            programs.iter().for_each(|(name, _)| self.unload(name));
+            self.links.truncate(attached_before);
         }
         attached.map(|()| mechanism)
     }
 
     fn attach_program(&mut self, name: &str, place: &str) -> Result<()> {
-        let program = self.ebpf.program_mut(name).context("no such program")?;
-        let attached = match program {
-            Program::FEntry(it) => it.load(place, self.btf).and_then(|()| it.attach().map(drop)),
-            Program::KProbe(it) => it.load().and_then(|()| it.attach(place, 0).map(drop)),
-            Program::BtfTracePoint(it) => {
-                it.load(place, self.btf).and_then(|()| it.attach().map(drop))
-            }
+        fn boxed(link: impl Send + Sync + 'static) -> Link {
+            Box::new(link)
+        }
+        let link = match self.ebpf.program_mut(name).context("no such program")? {
+            Program::FEntry(it) => (it.load(place, self.btf).and_then(|()| it.attach()))
+                .and_then(|id| it.take_link(id).map(boxed)),
+            Program::KProbe(it) => (it.load().and_then(|()| it.attach(place, 0)))
+                .and_then(|id| it.take_link(id).map(boxed)),
+            Program::BtfTracePoint(it) => (it.load(place, self.btf).and_then(|()| it.attach()))
+                .and_then(|id| it.take_link(id).map(boxed)),
             Program::CgroupSkb(it) => {
                 let cgroup = File::open(self.root.handle_path())?;
                 let direction = match place {
@@ -193,12 +198,12 @@ impl Attacher<'_> {
                     _ => CgroupSkbAttachType::Ingress,
                 };
                 // A link always coexists with other programs, and the kernel refuses any other mode for one.
-                it.load()
-                    .and_then(|()| it.attach(cgroup, direction, CgroupAttachMode::Single).map(drop))
+                (it.load().and_then(|()| it.attach(cgroup, direction, CgroupAttachMode::Single)))
+                    .and_then(|id| it.take_link(id).map(boxed))
             }
             _ => bail!("unexpected kind of program"),
         };
-        attached.map_err(|error| match error {
+        link.map(|link| self.links.push(link)).map_err(|error| match error {
             // The verifier's log runs to thousands of lines.
             ProgramError::LoadError { io_error, verifier_log } => {
                 tracing::debug!("the verifier's log for {name}:\n{verifier_log}");
@@ -206,16 +211,5 @@ impl Attacher<'_> {
             }
             other => other.into(),
         })
-    }
-
-    fn unload(&mut self, name: &str) {
-        // An error means that the program was never loaded.
-        let _ = match self.ebpf.program_mut(name) {
-            Some(Program::FEntry(it)) => FEntry::unload(it),
-            Some(Program::KProbe(it)) => KProbe::unload(it),
-            Some(Program::BtfTracePoint(it)) => BtfTracePoint::unload(it),
-            Some(Program::CgroupSkb(it)) => CgroupSkb::unload(it),
-            _ => Ok(()),
-        };
     }
 }

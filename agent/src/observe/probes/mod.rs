@@ -18,7 +18,7 @@ use levee_common::{
     StopSignals,
 };
 
-use self::attach::Attacher;
+use self::attach::{Attacher, Link};
 use self::facts::{Facts, Symbols};
 use crate::cgroup::Cgroup;
 use crate::model::config::{ProbeChoice, ProbeSettings};
@@ -56,9 +56,11 @@ pub struct ReflexMaps {
     pub counters: HashMap<MapData, u64, Counters>,
 }
 
-/// The loaded object. Dropping it detaches every probe.
+/// The attached probes. Dropping this detaches them. The loader's copy of their code is not kept.
 pub struct Loaded {
-    _programs: Ebpf,
+    _links: Vec<Link>,
+    /// The maps that only the probes use. They stay open, so that tools show them as the agent's.
+    _other_maps: Vec<Map>,
     pub marks: Marks,
     pub counters: CounterMaps,
 }
@@ -133,7 +135,8 @@ impl Probes {
             .load(&OBJECT.0)?;
 
         let mut probes = Self::default();
-        let mut attacher = Attacher { ebpf: &mut ebpf, btf: &btf, facts: &facts, root };
+        let mut attacher =
+            Attacher { ebpf: &mut ebpf, btf: &btf, facts: &facts, root, links: Vec::new() };
         for probe in Probe::ALL {
             let attached = match probe.choice(settings) {
                 ProbeChoice::Off => Err(anyhow!(TURNED_OFF)),
@@ -155,6 +158,7 @@ impl Probes {
             let warn = |it: &MissingHelper| format!("{}: {}", it.loss, it.reason);
             probes.warnings.extend(probes.missing_helpers.iter().map(warn));
         }
+        let links = attacher.links;
         probes.lacks_symbols = probes.runs(Probe::Memory) && wants_stats && node_stats.is_none();
         if probes.lacks_symbols {
             let cause = "the address of vm_node_stat is hidden";
@@ -186,7 +190,8 @@ impl Probes {
                 take(&mut ebpf, "IO_TWINS")?.try_into()?,
             ),
             counters: CounterMaps::new(counters, allocators, &mut ebpf)?,
-            _programs: ebpf,
+            _links: links,
+            _other_maps: take_all(ebpf),
         });
         Ok(probes)
     }
@@ -217,6 +222,11 @@ fn explain(error: &anyhow::Error) -> String {
 
 fn take(ebpf: &mut Ebpf, name: &str) -> Result<Map> {
     ebpf.take_map(name).with_context(|| format!("the probes have no map {name}"))
+}
+
+fn take_all(mut ebpf: Ebpf) -> Vec<Map> {
+    let names = Vec::from_iter(ebpf.maps().map(|(name, _)| name.to_owned()));
+    names.iter().filter_map(|name| ebpf.take_map(name)).collect()
 }
 
 fn data(map: &Map) -> Result<&MapData> {

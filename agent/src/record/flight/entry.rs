@@ -225,7 +225,9 @@ impl Tick {
             .map(|it| it.after.workload.id)
             .peekable();
         let has_changed = |it: &&Sample| same.next_if_eq(&it.workload.id).is_none();
-        let workloads = after.workloads.iter().filter(has_changed).cloned().collect();
+        // Counting them first gives the copies a vector with no spare room.
+        let changed = Vec::from_iter(after.workloads.iter().filter(has_changed));
+        let workloads = changed.into_iter().cloned().collect();
         let mut changes = after.with_workloads(workloads);
         let same_cpu_layout = changes
             .cpu_layout
