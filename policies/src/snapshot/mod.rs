@@ -1,6 +1,7 @@
 //! What the rules are told about the node. A figure that could not be read is `None`, never zero.
 
 mod cpu_layout;
+mod cpu_times;
 mod limit;
 mod network;
 mod volume;
@@ -16,6 +17,7 @@ use crate::units::{Bytes, CgroupId, Headroom, Millicores, Moment, Name, Percent}
 
 pub use crate::compat::in_snapshot::*;
 pub use cpu_layout::{Core, CpuLayout};
+pub use cpu_times::CpuTimes;
 pub use limit::Limit;
 pub use network::{BothWays, LinkTotals, NetworkAllowance, NetworkDirection, NodeNetwork};
 pub use volume::{Inodes, Volume};

@@ -7,6 +7,7 @@ mod cache;
 mod capacity;
 mod compat;
 mod cpu;
+mod cpu_times;
 mod disk;
 mod drop_off;
 mod engine;

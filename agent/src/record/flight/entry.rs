@@ -13,7 +13,7 @@ use levee_policies::interval::Interval;
 use levee_policies::memory::{self, Alerts, Brake, Evidence};
 use levee_policies::scratch;
 use levee_policies::settings::{self, Mode, Protect};
-use levee_policies::snapshot::{Candidate, Pool, Sample, Snapshot};
+use levee_policies::snapshot::{Candidate, CpuTimes, Pool, Snapshot};
 use levee_policies::units::{Bytes, CgroupId, Moment, Name};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -72,6 +72,7 @@ impl Entry {
             Self::Pass(pass) => pass.candidate_count() / 2,
             Self::Tick(tick) => {
                 tick.changes.workloads.len()
+                    + tick.cpu_times.len() / 3
                     + tick.inputs.decisions.len() / 2
                     + tick.order.as_ref().map_or(0, |it| it.len() / 32)
             }
@@ -205,8 +206,11 @@ pub struct TickRecord {
 
 #[derive(Serialize, Deserialize)]
 pub struct Tick {
-    /// The snapshot, with only the workloads that have changed since the previous snapshot.
+    /// The snapshot, without the workloads that are as in the previous snapshot, or are in `cpu_times`.
     pub changes: Snapshot,
+    /// The workloads of which only the CPU times have changed.
+    #[serde(default, skip_serializing_if = "<[_]>::is_empty")]
+    cpu_times: Box<[CpuTimes]>,
     /// Whether the CPU layout is left out of `changes`, because it is that of the previous snapshot.
     #[serde(default)]
     same_cpu_layout: bool,
@@ -218,23 +222,27 @@ pub struct Tick {
 
 impl Tick {
     pub fn new(Interval { before, after, pairs, .. }: &Interval<'_>, inputs: TickRecord) -> Self {
+        let (mut changed, mut cpu_times) = (Vec::new(), Vec::new());
         // The pairs are in the order of `after`.
-        let mut same = pairs
-            .iter()
-            .filter(|it| it.before == it.after)
-            .map(|it| it.after.workload.id)
-            .peekable();
-        let has_changed = |it: &&Sample| same.next_if_eq(&it.workload.id).is_none();
-        // Counting them first gives the copies a vector with no spare room.
-        let changed = Vec::from_iter(after.workloads.iter().filter(has_changed));
-        let workloads = changed.into_iter().cloned().collect();
-        let mut changes = after.with_workloads(workloads);
+        let mut pairs = pairs.iter().peekable();
+        for sample in &after.workloads {
+            let pair = pairs.next_if(|pair| pair.after.workload.id == sample.workload.id);
+            if pair.is_some_and(|pair| pair.before == sample) {
+                continue;
+            }
+            match pair.and_then(|pair| CpuTimes::if_only_change(pair.before, sample)) {
+                Some(times) => cpu_times.push(times),
+                None => changed.push(sample),
+            }
+        }
+        let mut changes = after.with_workloads(changed.into_iter().cloned().collect());
         let same_cpu_layout = changes
             .cpu_layout
             .take_if(|layout| Some(&*layout) == before.cpu_layout.as_ref())
             .is_some();
         Self {
             changes,
+            cpu_times: cpu_times.into(),
             same_cpu_layout,
             order: ids(before).ne(ids(after)).then(|| ids(after).collect()),
             inputs,
@@ -243,9 +251,12 @@ impl Tick {
 
     pub fn snapshot(&self, before: &Snapshot) -> Snapshot {
         let all = before.workloads.iter().chain(&self.changes.workloads);
-        let latest: HashMap<_, _> = all.map(|it| (it.workload.id, it)).collect();
+        let mut latest: HashMap<_, _> = all.map(|it| (it.workload.id, it.clone())).collect();
+        for times in &self.cpu_times {
+            latest.entry(times.id).and_modify(|sample| times.write_into(sample));
+        }
         let order = self.order.clone().unwrap_or_else(|| ids(before).collect());
-        let workloads = order.iter().filter_map(|id| latest.get(id).copied().cloned()).collect();
+        let workloads = order.iter().filter_map(|id| latest.remove(id)).collect();
         let cpu_layout =
             if self.same_cpu_layout { &before.cpu_layout } else { &self.changes.cpu_layout };
         Snapshot { cpu_layout: cpu_layout.clone(), ..self.changes.with_workloads(workloads) }

@@ -40,7 +40,7 @@ pub use page::page;
 pub use replay::{Change, Comparison, replay};
 
 /// A segment ends early at this weight (see `Entry::weight`), or at twice the number of workloads if that
-/// is more. On a node with 200 busy workloads, the two segments then take about half a megabyte.
+/// is more. On a node with 200 busy workloads, the two segments then take up to half a megabyte.
 const SEGMENT_WEIGHT: usize = 800;
 /// A recording ends at this weight or after `LONGEST_RECORDING`. An incident that goes on begins another.
 const RECORDING_WEIGHT: usize = 15_000;
