@@ -13,7 +13,9 @@ use serde_json::json;
 #[test]
 fn gives_the_right_answer_when_its_executors_pod_is_evicted() -> Result<()> {
     let cluster = Cluster::new("spark")?;
-    let levee = cluster.install(json!({"config": {"memory": {"reserve": "400MiB"}}}))?;
+    // The executor delays the emulated kubelet, and under the resulting quota it can take six minutes to start.
+    let config = json!({"memory": {"reserve": "400MiB"}, "cpu": {"mode": "observe"}});
+    let levee = cluster.install(json!({"config": config}))?;
     let web = cluster.start("web", json!({}))?;
     let log = std::env::var("LEVEE_CLUSTER")? + "/spark.log";
     let (mut submit, file) = (Command::new("tests/spark/submit"), File::create(&log)?);

@@ -10,7 +10,8 @@ use serde_json::json;
 
 const PODS: usize = 110;
 const AT_ONCE: usize = 10;
-const IDLE_TICKS: u64 = 120;
+const SETTLING: Duration = Duration::from_secs(30);
+const IDLE: Duration = Duration::from_secs(120);
 const SCRAPES: usize = 4;
 const SCRAPE_EVERY: Duration = Duration::from_secs(15);
 
@@ -34,9 +35,9 @@ fn main() -> Result<()> {
         Ok(as_mib(kib << 10))
     };
 
-    levee.watch_for(30)?;
+    sleep(SETTLING);
     let before = cluster.agents_writes()?.len();
-    levee.watch_for(IDLE_TICKS)?;
+    sleep(IDLE);
     let writes = cluster.agents_writes()?.split_off(before);
     writes.iter().for_each(|write| println!("{write}"));
     let status = levee.status()?;
@@ -51,13 +52,13 @@ fn main() -> Result<()> {
 
     levee.upgrade(json!({"podAnnotations": {"restarted": "yes"}}))?;
     levee.wait_until_ready()?;
-    levee.watch_for(30)?;
+    sleep(SETTLING);
     let restarted = resident(levee.pid()?)?;
 
     let mut card = Scorecard::default();
     card.at_most("Resident, having seen the pods arrive", grown, 32.0, "MiB");
     card.at_most("Resident, having started beside them", restarted, 32.0, "MiB");
-    card.at_most(&format!("API writes in {IDLE_TICKS} idle seconds"), writes.len() as f64, 0.0, "");
+    card.at_most(&format!("API writes in an idle {IDLE:?}"), writes.len() as f64, 0.0, "");
     compare_with_oomd(&cluster, &levee, &mut card)?;
     // The guest is thrown away, which is quicker than deleting the pods.
     std::mem::forget(cluster);
