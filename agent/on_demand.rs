@@ -35,7 +35,11 @@ const ON_DEMAND_IN_C: [&str; 2] = ["*sqlite3*", "*libring*"];
 
 pub fn linker_script() -> String {
     let of_c = |kind| ON_DEMAND_IN_C.map(|files| format!("{files}({kind} {kind}.*)")).join("\n");
-    let [locked, seldom, often] = [ALWAYS_LOCKED, SELDOM_USED, OFTEN_USED].map(functions_of);
+    let [locked, seldom, often] =
+        [ALWAYS_LOCKED, SELDOM_USED, OFTEN_USED].map(|paths| sections_of(".text", paths));
+    // These are the functions' jump tables, and their modules' statics.
+    let [locked_tables, seldom_tables] =
+        [ALWAYS_LOCKED, SELDOM_USED].map(|paths| sections_of(".rodata", paths));
     let (c_code, c_constants) = (of_c(".text"), of_c(".rodata"));
     // A function goes into the first section that matches it.
     format!(
@@ -44,18 +48,19 @@ pub fn linker_script() -> String {
             .text_on_demand : {{ {c_code} {seldom} {often} }}
         }} INSERT AFTER .text;
         SECTIONS {{
-            .rodata_on_demand : {{ *(.rodata_on_demand) {c_constants} }}
+            .rodata_for_reflex : {{ {locked_tables} }}
+            .rodata_on_demand : {{ *(.rodata_on_demand) {c_constants} {seldom_tables} }}
         }} INSERT AFTER .rodata;
         "
     )
 }
 
-/// Returns patterns for the functions of these crates and modules, and for any other function whose
-/// name mentions one of their types or traits, as `<Type as Trait>::method` does.
-fn functions_of(paths: &str) -> String {
+/// Returns patterns for one `kind` of section of the functions of these crates and modules, and of any
+/// other function whose name mentions one of their types or traits, as `<Type as Trait>::method` does.
+fn sections_of(kind: &str, paths: &str) -> String {
     String::from_iter(paths.split_whitespace().map(|path| {
         let mangled = String::from_iter(path.split("::").map(|it| format!("{}{it}", it.len())));
         let mentioned = path.replace("::", "..");
-        format!("*(.text._ZN{mangled}[0-9]* .text._ZN*${mentioned}..*)\n")
+        format!("*({kind}._ZN{mangled}[0-9]* {kind}._ZN*${mentioned}..*)\n")
     }))
 }

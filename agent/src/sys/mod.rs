@@ -215,13 +215,16 @@ fn program_header_address(kind: u32) -> Option<u64> {
     headers.iter().find(|it| it.p_type == kind).map(|it| it.p_vaddr)
 }
 
+/// The size from which a block is [mapped separately](map_large_blocks_separately).
+pub(crate) const LARGE_BLOCK: usize = 128 << 10;
+
 /// Makes `malloc` give each large block a mapping of its own, which is unmapped when it is freed. By
 /// default it soon takes them from the heap, where they would stay locked.
 pub(crate) fn map_large_blocks_separately() {
     #[cfg(target_env = "gnu")]
     // SAFETY: the call takes no pointers.
     unsafe {
-        libc::mallopt(libc::M_MMAP_THRESHOLD, 128 << 10);
+        libc::mallopt(libc::M_MMAP_THRESHOLD, LARGE_BLOCK as libc::c_int);
     }
 }
 

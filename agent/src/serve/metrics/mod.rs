@@ -30,7 +30,8 @@ const MAX_DISKS: usize = 8;
 pub fn render(status: Arc<Status>) -> Result<String, fmt::Error> {
     let mut registry = Registry::with_prefix("levee");
     registry.register_collector(Box::new(Metrics(status)));
-    let mut page = String::new();
+    // A buffer that grew from nothing would leave its smaller copies in the heap.
+    let mut page = String::with_capacity(crate::sys::LARGE_BLOCK);
     text::encode(&mut page, &registry).map(|()| page)
 }
 
