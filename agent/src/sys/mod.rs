@@ -215,16 +215,19 @@ fn program_header_address(kind: u32) -> Option<u64> {
     headers.iter().find(|it| it.p_type == kind).map(|it| it.p_vaddr)
 }
 
-/// The size from which a block is [mapped separately](map_large_blocks_separately).
+/// The least size from which a block is [mapped separately](map_blocks_separately_from).
 pub(crate) const LARGE_BLOCK: usize = 128 << 10;
 
-/// Makes `malloc` give each large block a mapping of its own, which is unmapped when it is freed. By
-/// default it soon takes them from the heap, where they would stay locked.
-pub(crate) fn map_large_blocks_separately() {
+/// Makes `malloc` give each block of at least `size` a mapping of its own, which is unmapped when it is
+/// freed. By default it soon takes even megabytes from the heap, where they would stay locked.
+pub(crate) fn map_blocks_separately_from(size: usize) {
+    let size = libc::c_int::try_from(size.max(LARGE_BLOCK)).unwrap_or(libc::c_int::MAX);
     #[cfg(target_env = "gnu")]
-    // SAFETY: the call takes no pointers.
+    // SAFETY: the calls take no pointers.
     unsafe {
-        libc::mallopt(libc::M_MMAP_THRESHOLD, LARGE_BLOCK as libc::c_int);
+        libc::mallopt(libc::M_MMAP_THRESHOLD, size);
+        // Otherwise the heap would shrink and grow again by one such block.
+        libc::mallopt(libc::M_TRIM_THRESHOLD, size.saturating_mul(2));
     }
 }
 
@@ -243,8 +246,8 @@ pub fn watch(source: impl AsFd) -> io::Result<AsyncFd<OwnedFd>> {
     Ok(unsafe { AsyncFd::register_with_interest(copy, Interest::READABLE) }?)
 }
 
-/// Reads all of a BPF hash map. It takes one system call for each few kilobytes of entries, where iterating
-/// takes two per entry.
+/// Reads all of a BPF hash map. It takes one system call for each batch of 32 to 128 entries, where
+/// iterating takes two per entry.
 pub fn entries<K: Pod + Default, V: Pod + Default>(map: &HashMap<MapData, K, V>) -> Vec<(K, V)> {
     // The kernel returns whole buckets, so a batch must have room for the fullest.
     let batch = ((16 << 10) / size_of::<V>()).clamp(32, 128);

@@ -57,7 +57,7 @@ pub fn harden() -> Vec<String> {
     let unlimited = setrlimit(Resource::RLIMIT_MEMLOCK, RLIM_INFINITY, RLIM_INFINITY).is_ok();
     // Under a limit, locking future memory would make allocations fail.
     let locked = (unlimited || has_capability(CAP_IPC_LOCK)) && lock().is_ok();
-    sys::map_large_blocks_separately();
+    sys::map_blocks_separately_from(sys::LARGE_BLOCK);
     // One huge page would hold, locked, far more than the agent uses of it.
     let _ = set_thp_disable(true);
     let exempt = fs::write("/proc/self/oom_score_adj", "-1000").is_ok();

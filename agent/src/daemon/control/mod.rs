@@ -55,6 +55,9 @@ const TICK: Duration = Duration::from_secs(1);
 const SURGE_TICK: Duration = Duration::from_millis(150);
 /// Limits scanning to one part in this many of the loop's time, however fast cgroups are created.
 const SCAN_DUTY: u32 = 5;
+/// The largest block that a tick allocates has about this many bytes for each workload. Such blocks are
+/// kept in the heap, since mapping them afresh at each tick would cost a page fault for every page.
+const TICK_BYTES_PER_WORKLOAD: usize = 512;
 
 struct Control {
     configuration: Configuration,
@@ -206,6 +209,7 @@ impl Control {
         self.discovery.scan(self.records.store.checkpoint.allowance, marks);
         let (config, roster) =
             (self.configuration.in_effect.clone(), self.discovery.roster.clone());
+        sys::map_blocks_separately_from(roster.members.len() * TICK_BYTES_PER_WORKLOAD);
         self.reflex.link.send_roster(roster.clone());
         self.node_state.send_replace(NodeState { config, roster });
         self.actuators.set_oom_priority(&self.discovery.roster, &self.configuration.rules);
