@@ -18,6 +18,8 @@ const SCRAPE_EVERY: Duration = Duration::from_secs(15);
 fn main() -> Result<()> {
     let cluster = Cluster::new("bench")?;
     let mut levee = cluster.install(json!({}))?;
+    // A starting pod delays the emulated kubelet, and under the resulting quota it may not start in time.
+    levee.command("pause")?;
     // The agent's own pod is one of them.
     let names: Vec<_> = (1..PODS).map(|index| format!("pod-{index}")).collect();
     for batch in names.chunks(AT_ONCE) {
@@ -29,6 +31,7 @@ fn main() -> Result<()> {
         batch.iter().try_for_each(|name| cluster.pod(name).map(drop))?;
         println!("{} is running", batch.last().context("no pods")?);
     }
+    levee.command("resume")?;
     let resident = |pid: String| -> Result<f64> {
         let kib: i64 =
             cluster.shell(&format!("awk '/VmRSS/ {{print $2}}' /proc/{pid}/status"))?.parse()?;
