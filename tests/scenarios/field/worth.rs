@@ -149,6 +149,8 @@ fn an_idle_job_with_a_large_unlinked_file_goes_before_small_ones() -> Result<()>
     let service = node.after("service", Load::bulk(node.headroom()? + mib(400)))?;
 
     assert_eq!(node.agent()?.victims()?, ["batch/holder"]);
+    // The service may get all that it needs while the holder is still freeing the rest.
+    holder.wait_until_exited()?;
     assert!(holder.is_dead() && service.is_running() && small.iter().all(Workload::is_running));
     Ok(())
 }
