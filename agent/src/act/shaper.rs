@@ -3,7 +3,6 @@
 //! The probe honours an allowance for less than a second, and this thread keeps renewing it. So the
 //! limit needs no journal: it ends by itself if the agent dies, stops or hangs.
 
-use std::cell::Cell;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
@@ -22,11 +21,7 @@ use crate::sys::worker::Worker;
 const LEASE: Duration = Duration::from_millis(800);
 const RENEW_EVERY: Duration = Duration::from_millis(250);
 
-pub struct Shaper {
-    worker: Worker<Vec<NetworkAllowance>>,
-    /// Whether the last order that the thread accepted had any allowance.
-    is_limiting: Cell<bool>,
-}
+pub struct Shaper(Worker<Vec<NetworkAllowance>>);
 
 impl Shaper {
     pub fn start(gate: Gate, mut map: Array<MapData, Allowance>) -> Result<Self> {
@@ -49,15 +44,13 @@ impl Shaper {
                     write(&mut map, &wanted);
                 }
             })?;
-        Ok(Self { worker, is_limiting: Cell::new(false) })
+        Ok(Self(worker))
     }
 
     /// Makes `allowances` the only ones in force.
     pub fn order(&self, allowances: Vec<NetworkAllowance>) {
         let has_any = !allowances.is_empty();
-        if (has_any || self.is_limiting.get()) && self.worker.offer(allowances) {
-            self.is_limiting.set(has_any);
-        }
+        self.0.offer_unless_idle(allowances, has_any);
     }
 }
 

@@ -47,30 +47,24 @@ impl Cgroup {
     /// Returns the page cache that the cgroup's `memory.min` would protect if its ancestors allowed
     /// it in full.
     pub fn protected_cache(&self) -> Bytes {
-        self.protection(&mut { MAX_VISITED }).map_or(Bytes::ZERO, |it| it.protected_cache())
+        let min = self.read("memory.min").ok().and_then(|text| parse_min(&text));
+        let protection = min.and_then(|min| self.protection(min, &mut { MAX_VISITED }));
+        protection.map_or(Bytes::ZERO, |it| it.protected_cache())
     }
 
     fn protected_children(&self, visits_left: &mut usize) -> Vec<Protection> {
         let children = self.children().unwrap_or_default().into_iter().take(*visits_left);
         let protection = |(_, name): (_, OsString)| {
+            *visits_left = visits_left.saturating_sub(1);
             // Most children have no protection, and reading one file costs less than opening them.
-            let file = Path::new(&name).join("memory.min");
-            if super::read(&self.dir, &file).ok()?.trim() == "0" {
-                *visits_left = visits_left.saturating_sub(1);
-                return None;
-            }
-            self.open(name).ok()?.protection(visits_left)
+            let min =
+                parse_min(&super::read(&self.dir, Path::new(&name).join("memory.min")).ok()?)?;
+            self.open(name).ok()?.protection(min, visits_left)
         };
         children.filter_map(protection).collect()
     }
 
-    fn protection(&self, visits_left: &mut usize) -> Option<Protection> {
-        *visits_left = visits_left.saturating_sub(1);
-        let min = match self.read("memory.min").ok()?.trim() {
-            "0" => return None,
-            "max" => Bytes(u64::MAX),
-            size => Bytes(size.parse().ok()?),
-        };
+    fn protection(&self, min: Bytes, visits_left: &mut usize) -> Option<Protection> {
         let (stat, children) =
             (self.read("memory.stat").ok()?, self.protected_children(visits_left));
         let is_leaf = self.read("cgroup.subtree_control").is_ok_and(|it| !it.contains("memory"));
@@ -81,5 +75,14 @@ impl Cgroup {
             children,
             covers_subtree: is_leaf || self.tree.options.recursive_protection || *visits_left == 0,
         })
+    }
+}
+
+/// Parses the text of `memory.min`. Returns `None` if it protects nothing.
+fn parse_min(text: &str) -> Option<Bytes> {
+    match text.trim() {
+        "0" => None,
+        "max" => Some(Bytes(u64::MAX)),
+        size => size.parse().ok().map(Bytes),
     }
 }

@@ -1,7 +1,6 @@
 //! A thread that looks into processes, for what their cgroups' counters do not say: which of an
 //! offline workload's shared memory would return, and which NUMA nodes a service is bound to.
 
-use std::cell::Cell;
 use std::collections::BTreeSet;
 use std::io;
 use std::sync::Arc;
@@ -45,8 +44,6 @@ pub struct Inspector {
     worker: Worker<Request>,
     bindings: watch::Receiver<BTreeSet<NumaNodes>>,
     has_numa: bool,
-    /// Whether the last request that the thread accepted had anything to inspect.
-    had_work: Cell<bool>,
 }
 
 impl Inspector {
@@ -72,7 +69,7 @@ impl Inspector {
                 }
             }
         })?;
-        Ok(Self { worker, bindings, has_numa, had_work: Cell::new(false) })
+        Ok(Self { worker, bindings, has_numa })
     }
 
     /// Asks the thread for an inspection. The request is dropped if the thread is still busy, or if it
@@ -81,9 +78,7 @@ impl Inspector {
         let size_of = shared_memory_worth_a_look(&request.roster);
         let has_work =
             self.has_numa || request.snapshot.running_offline().any(|it| size_of(it).is_some());
-        if (has_work || self.had_work.get()) && self.worker.offer(request) {
-            self.had_work.set(has_work);
-        }
+        self.worker.offer_unless_idle(request, has_work);
     }
 
     /// Each set of NUMA nodes that some online process is bound to.

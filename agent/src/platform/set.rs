@@ -103,6 +103,7 @@ impl Platforms {
     }
 
     /// Whether the node is a plain host, with no other platform.
+    #[deprecated = "the agent no longer treats a plain host differently"]
     pub fn is_host_alone(&self) -> bool {
         self.running.len() == 1
     }

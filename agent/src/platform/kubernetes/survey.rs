@@ -33,10 +33,18 @@ pub struct Surveyor {
     pods: HashMap<CgroupId, Arc<Pod>>,
     /// The allocatable memory from which the kubelet's threshold was worked out, and that threshold.
     inferred: Option<(Bytes, Bytes)>,
-    /// The cgroups of running pods that are not known, each with the time at which it becomes
-    /// suspicious. That is `None` once it has been acted on.
-    unknown: HashMap<CgroupId, Option<Instant>>,
-    has_unknown_empty_pod: bool,
+    /// The cgroups of the pods that the API server has not told of.
+    unknown: HashMap<CgroupId, UnknownPod>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum UnknownPod {
+    /// It has no processes.
+    Empty,
+    /// It is running. If it is still unknown at this time, the watch has probably missed it.
+    ExpectedBy(Instant),
+    /// It has been reported as missed.
+    Missed,
 }
 
 impl Surveyor {
@@ -54,15 +62,16 @@ impl Surveyor {
     /// since a static pod without a mirror is never known.
     pub(super) fn has_newly_missed_a_pod(&mut self) -> bool {
         let now = Instant::now();
-        self.unknown.values_mut().filter_map(|due| due.take_if(|due| *due <= now)).count() > 0
+        let is_overdue =
+            |pod: &UnknownPod| matches!(pod, UnknownPod::ExpectedBy(due) if *due <= now);
+        let overdue = self.unknown.values_mut().filter(|pod| is_overdue(pod));
+        overdue.map(|pod| *pod = UnknownPod::Missed).count() > 0
     }
 
-    /// Whether the last survey left nothing to wait for that raises no event: neither the kubelet's
-    /// cgroup, nor the start of an unknown pod, nor the time at which one becomes suspicious.
+    /// Whether the next survey can wait for an event. It cannot while the kubelet's cgroup is missing
+    /// or an unknown pod is still expected, since neither wait ends with an event.
     pub(super) fn is_settled(&self) -> bool {
-        !self.tops.is_empty()
-            && !self.has_unknown_empty_pod
-            && self.unknown.values().all(Option::is_none)
+        !self.tops.is_empty() && self.unknown.values().all(|pod| *pod == UnknownPod::Missed)
     }
 
     /// Lists the pods as workloads. `vital` has the cgroups that must stay online, and what each contains.
@@ -76,18 +85,18 @@ impl Surveyor {
         let by_uid: HashMap<_, _> =
             known.pods().map(|pod| (pod.static_uid.as_ref().unwrap_or(&pod.uid), pod)).collect();
         let mut earlier = std::mem::take(&mut self.pods);
-        let mut unknown = std::mem::take(&mut self.unknown);
-        self.has_unknown_empty_pod = false;
+        let unknown_before = std::mem::take(&mut self.unknown);
         for (uid, cgroup) in self.walk(root, &mut survey) {
             let pod = by_uid.get(&uid).map(|pod| Arc::clone(pod)).or(earlier.remove(&cgroup.id()));
             let Some(pod) = pod else {
-                if cgroup.is_populated() {
-                    let due =
-                        unknown.remove(&cgroup.id()).unwrap_or(Some(Instant::now() + WATCH_LAG));
-                    self.unknown.insert(cgroup.id(), due);
-                } else {
-                    self.has_unknown_empty_pod = true;
-                }
+                let state = match unknown_before.get(&cgroup.id()) {
+                    _ if !cgroup.is_populated() => UnknownPod::Empty,
+                    None | Some(UnknownPod::Empty) => {
+                        UnknownPod::ExpectedBy(Instant::now() + WATCH_LAG)
+                    }
+                    Some(state) => *state,
+                };
+                self.unknown.insert(cgroup.id(), state);
                 survey.members.push(Member::new(cgroup, None));
                 continue;
             };

@@ -66,7 +66,8 @@ pub enum Entry {
 }
 
 impl Entry {
-    /// Estimates the entry's size, in units of about one workload sample.
+    /// Estimates the entry's size, in units of about one workload sample. Each divisor is roughly how many
+    /// items of that kind take the memory of one sample.
     pub fn weight(&self) -> usize {
         2 + match self {
             Self::Pass(pass) => pass.candidate_count() / 2,
