@@ -52,8 +52,13 @@ pub mod top_level {
     pub mod privileges {
         pub use crate::sys::privileges::{
             CAP_IPC_LOCK, CAP_SYS_NICE, CAP_SYS_RESOURCE, harden, has_capability,
-            in_host_pid_namespace, require_for_enforcing, shed_heap,
+            in_host_pid_namespace, require_for_enforcing,
         };
+
+        #[deprecated = "the agent does this itself when it has loaded the probes"]
+        pub fn shed_heap() -> anyhow::Result<()> {
+            crate::sys::privileges::run_and_release_heap(|| ())
+        }
     }
 
     pub mod probes {

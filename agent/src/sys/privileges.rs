@@ -80,7 +80,7 @@ pub fn harden() -> Vec<String> {
 fn lock() -> Result<()> {
     let needed = sections::needed_by_reflex()?;
     mlockall(ALL_ON_FAULT)?;
-    // In this order the two kinds of lock end up in separate mappings, which `shed_code` relies on.
+    // In this order the two kinds of lock end up in separate mappings, which `release_startup_code` relies on.
     Ok(needed.into_iter().try_for_each(sys::lock_memory)?)
 }
 
@@ -88,15 +88,10 @@ fn is_locked() -> bool {
     Process::myself().and_then(|me| me.status()).is_ok_and(|it| it.vmlck > Some(0))
 }
 
-/// Hands back the heap that is free. Call it before the reflex starts.
-pub fn shed_heap() -> Result<()> {
-    leaving_no_garbage(|| ())
-}
-
 /// Runs a task that allocates and frees a great deal, and hands back what it has freed. The task gets a
 /// thread, and so a heap, of its own. Memory is unlocked meanwhile, as the kernel takes back no locked
 /// pages, so call this before the reflex starts.
-pub(crate) fn leaving_no_garbage<T: Send>(task: impl FnOnce() -> T + Send) -> Result<T> {
+pub(crate) fn run_and_release_heap<T: Send>(task: impl FnOnce() -> T + Send) -> Result<T> {
     let was_locked = is_locked() && munlockall().is_ok();
     let result = thread::scope(|scope| scope.spawn(task).join());
     sys::trim_heap();
@@ -108,7 +103,7 @@ pub(crate) fn leaving_no_garbage<T: Send>(task: impl FnOnce() -> T + Send) -> Re
 
 /// Hands back the code that only the start needed, by dropping all that the reflex does not use. What is
 /// used again is read back from the page cache.
-pub(crate) fn shed_code() -> Result<()> {
+pub(crate) fn release_startup_code() -> Result<()> {
     if is_locked() {
         let needed = sections::needed_by_reflex()?;
         for map in Process::myself()?.smaps()? {

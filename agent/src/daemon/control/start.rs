@@ -113,7 +113,7 @@ pub async fn run((config, origin): (Config, Origin), source: Source) -> Result<(
     tokio::spawn(users.serve(users_socket));
     tokio::spawn(serve::socket::serve_with_questions(socket, handle, asker));
     supervisor::tell(Ready);
-    if let Err(error) = privileges::shed_code() {
+    if let Err(error) = privileges::release_startup_code() {
         debug!("the code that started the agent stays in memory: {error:#}");
     }
     let outcome = control
@@ -182,16 +182,18 @@ struct Parts {
     survey_is_stale: Arc<Notify>,
 }
 
-/// Loads the probes and starts the reflex. The node is guarded once this returns.
-fn arm(parts: Parts, dir: &StateDir) -> Result<Control> {
+/// Loads the probes and starts the reflex. The node is guarded once this returns. The result is boxed
+/// because each copy of it on the stack would stay locked in memory.
+fn arm(parts: Parts, dir: &StateDir) -> Result<Box<Control>> {
     let Parts { configuration, gate, root, mut platforms, store, survey_is_stale } = parts;
     let (config, checkpoint) = (&configuration.in_effect, &store.checkpoint);
     platforms.configure(config);
     // The probe reports PIDs of the host's PID namespace, which mean nothing in another.
     let can_resume = privileges::in_host_pid_namespace();
     let armed = !gate.is_dry_run() && can_resume;
-    let mut probes = privileges::leaving_no_garbage(|| Probes::load(&config.probes, &root, armed))
-        .context("cannot lock the agent's memory again")?;
+    let mut probes =
+        privileges::run_and_release_heap(|| Probes::load(&config.probes, &root, armed))
+            .context("cannot lock the agent's memory again")?;
     if !can_resume {
         probes
             .warnings
@@ -216,7 +218,7 @@ fn arm(parts: Parts, dir: &StateDir) -> Result<Control> {
     let allowances = probes.allowances.take();
     let actuators = Actuators::start(gate, dir.throttle_journal(), reflex.thread_id, allowances)?;
     reflex.link.exemptions.get_or_init(|| actuators.throttler.exemptions());
-    Ok(Control {
+    Ok(Box::new(Control {
         jobs: JobWatch::start()?,
         admission: Default::default(),
         observer: Observer::start(probes, inspector, config)?,
@@ -237,13 +239,13 @@ fn arm(parts: Parts, dir: &StateDir) -> Result<Control> {
         configuration,
         discovery,
         reflex,
-    })
+    }))
 }
 
-fn disarm(mut control: Control, dir: &StateDir) -> Result<()> {
+fn disarm(mut control: Box<Control>, dir: &StateDir) -> Result<()> {
     control.take_reflex_events();
     control.records.take_new(&control.configuration.in_effect.notify);
-    let Control { observer, reflex, actuators, discovery, mut records, .. } = control;
+    let Control { observer, reflex, actuators, discovery, mut records, .. } = *control;
     let released = reflex.stop(PATIENCE) & actuators.oom_priority.finish(PATIENCE);
     discovery.arming.journal.into_iter().for_each(|journal| journal.finish(PATIENCE));
     // Lift the throttles first, since detaching a probe waits until every runnable task has had a

@@ -27,6 +27,8 @@ use crate::record::flight::Pass;
 
 /// The most candidates that may be queued for the flight recorder. They take about a third of a megabyte.
 const MAX_QUEUED_CANDIDATES: usize = 4096;
+/// The most events that may wait for the control loop. Their queue takes memory only as it fills.
+const MAX_QUEUED_EVENTS: usize = 4096;
 
 /// The memory that admission has set aside for each job, by the path of its cgroup.
 pub type Grants = FxHashMap<PathBuf, Bytes>;
@@ -132,7 +134,7 @@ pub struct Link {
     pub(crate) exemptions: OnceLock<Exemptions>,
     pub(super) stop: AtomicBool,
     pub(super) to_reflex: EventFd,
-    events: ArrayQueue<Box<Event>>,
+    events: SegQueue<Event>,
     /// The total number of candidates in `passes`, which are queued for the flight recorder.
     queued_candidates: AtomicUsize,
     passes: ArrayQueue<Box<(Pass, Outcome)>>,
@@ -154,7 +156,7 @@ impl Link {
             exemptions: OnceLock::new(),
             stop: AtomicBool::new(false),
             to_reflex: bell()?,
-            events: ArrayQueue::new(4096),
+            events: SegQueue::new(),
             queued_candidates: AtomicUsize::new(0),
             passes: ArrayQueue::new(1024),
             dropped_events: AtomicU64::new(0),
@@ -185,7 +187,7 @@ impl Link {
     }
 
     pub fn next_event(&self) -> Option<Event> {
-        self.events.pop().map(|event| *event)
+        self.events.pop()
     }
 
     pub fn next_pass(&self) -> Option<(Pass, Outcome)> {
@@ -218,7 +220,9 @@ impl Link {
     }
 
     pub(super) fn emit(&self, event: Event) {
-        if self.events.push(Box::new(event)).is_err() {
+        if self.events.len() < MAX_QUEUED_EVENTS {
+            self.events.push(event);
+        } else {
             self.dropped_events.fetch_add(1, Relaxed);
         }
     }
