@@ -63,14 +63,15 @@ impl Knob {
     }
 
     pub fn read(&self, cgroup: &Cgroup) -> io::Result<String> {
-        let text = cgroup.read(self.file())?;
+        let text = || cgroup.read(self.file());
         Ok(match self {
             Self::CpuWeight if is_idle(cgroup) => IDLE.into(),
             Self::CpusetCpus => cgroup.own_cpus()?.to_string(),
             Self::CpuWeight | Self::CpuMax | Self::MemoryHigh | Self::MemoryMax => {
-                text.trim().into()
+                text()?.trim().into()
             }
             Self::IoMax { device, key } => {
+                let text = text()?;
                 let line = text.lines().find(|line| line.split(' ').next() == Some(device));
                 let mut pairs = line.unwrap_or("").split(' ').filter_map(|it| it.split_once('='));
                 pairs.find(|(name, _)| name == key).map_or(UNLIMITED, |(_, value)| value).into()

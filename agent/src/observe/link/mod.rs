@@ -1,5 +1,6 @@
 //! Finding the node's link: its interface, its speed, and which addresses are reached over it.
 
+mod devices;
 mod routes;
 mod watch;
 
@@ -14,6 +15,7 @@ use levee_policies::contention::network::Settings;
 use levee_policies::snapshot::NetworkDirection;
 use levee_policies::units::{BitRate, Bytes};
 
+use self::devices::Devices;
 use self::routes::Route;
 use crate::model::config::Config;
 
@@ -23,8 +25,6 @@ const ETHERNET: &str = "1";
 const LOOPBACK: &str = "772";
 /// In IPVS mode, kube-proxy gives this device the address of every Service, wherever its pods are.
 const IPVS_DEVICE: &str = "kube-ipvs0";
-/// The most devices that are followed down a stack, such as a VLAN on a bridge on a bond.
-const MAX_STACK: u32 = 4;
 
 /// Where the files of a network namespace are.
 #[derive(Clone, Debug, PartialEq)]
@@ -57,7 +57,8 @@ impl NetworkFiles {
         let default = defaults.min_by_key(|route| (route.network.addr().is_ipv6(), route.metric));
         let named = (settings.interface.clone().or(default.map(|route| route.device.clone())))
             .filter(|name| self.attribute(name, "type").is_some());
-        let interface = named.map(|name| self.carrier(name, MAX_STACK));
+        let devices = Devices::new(&self.interfaces);
+        let interface = named.map(|name| devices.carrier(name));
         let megabits =
             interface.as_ref().and_then(|name| self.attribute(name, "speed")?.parse::<i32>().ok());
         // A device that does not know its speed says -1.
@@ -76,7 +77,7 @@ impl NetworkFiles {
         let mut networks = BTreeMap::from([(IpNet::default(), Reach::Link)]);
         if let Some(link) = &interface {
             let mut routes = Vec::from_iter(
-                routes.iter().map(|route| (route, self.uses_link(route, link, &own))),
+                routes.iter().map(|route| (route, self.uses_link(route, link, &own, &devices))),
             );
             // Of two routes to one network, the one that is inserted last counts.
             routes.sort_by_key(|(route, uses_link)| (std::cmp::Reverse(route.metric), *uses_link));
@@ -113,9 +114,8 @@ impl NetworkFiles {
 
     /// A route over another physical device does not use the link. Nor does one to a network that is
     /// attached to a bridge or a veth, as containers are. Any other may lead into a tunnel over it.
-    fn uses_link(&self, route: &Route, link: &str, own: &[IpNet]) -> bool {
-        let stack = self.stack(&route.device, MAX_STACK);
-        if stack.iter().any(|device| device == link) {
+    fn uses_link(&self, route: &Route, link: &str, own: &[IpNet], devices: &Devices<'_>) -> bool {
+        if devices.rests_on(&route.device, link) {
             return true;
         }
         // Cilium reaches the node's own pods through a gateway that is one of the node's addresses.
@@ -126,43 +126,6 @@ impl NetworkFiles {
             Some(ETHERNET) => route.gateway.is_some_and(is_remote),
             _ => true,
         };
-        may_be_tunnel && !self.has_hardware(&route.device)
-    }
-
-    /// Returns the card or the bond that carries a VLAN or a bridge, and any other device as it is.
-    /// Only that has the true speed, and counts the traffic of other VLANs and of virtual machines.
-    fn carrier(&self, device: String, levels: u32) -> String {
-        let carriers =
-            Vec::from_iter(self.lower_devices(&device).filter(|lower| self.has_hardware(lower)));
-        match <[String; 1]>::try_from(carriers) {
-            Ok([lower])
-                if levels > 0 && !self.has(&device, "bonding") && !self.has(&device, "device") =>
-            {
-                self.carrier(lower, levels - 1)
-            }
-            _ => device,
-        }
-    }
-
-    fn has(&self, device: &str, entry: &str) -> bool {
-        self.interfaces.join(device).join(entry).exists()
-    }
-
-    fn has_hardware(&self, device: &str) -> bool {
-        self.stack(device, MAX_STACK).iter().any(|device| self.has(device, "device"))
-    }
-
-    fn lower_devices(&self, device: &str) -> impl Iterator<Item = String> {
-        let entries = fs::read_dir(self.interfaces.join(device)).into_iter().flatten().flatten();
-        entries.filter_map(|it| Some(it.file_name().to_str()?.strip_prefix("lower_")?.to_owned()))
-    }
-
-    /// Lists a device and those that it is stacked on.
-    fn stack(&self, device: &str, levels: u32) -> Vec<String> {
-        let below = self
-            .lower_devices(device)
-            .filter(|_| levels > 0)
-            .flat_map(|lower| self.stack(&lower, levels - 1));
-        below.chain([device.to_owned()]).collect()
+        may_be_tunnel && !devices.has_hardware(&route.device)
     }
 }
