@@ -9,7 +9,8 @@ use levee_tests::{Load, Scorecard, Task, as_mib, mib, oomd, probe_seconds};
 use serde_json::json;
 
 const PODS: usize = 110;
-const AT_ONCE: usize = 10;
+/// On a nearly full emulated node, ten pods that start together can all miss their deadline.
+const AT_ONCE: usize = 5;
 const SETTLING: Duration = Duration::from_secs(30);
 const IDLE: Duration = Duration::from_secs(120);
 const SCRAPES: usize = 4;
