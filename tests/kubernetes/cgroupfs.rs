@@ -29,15 +29,13 @@ fn finds_pods_under_this_driver_and_acts_before_the_kubelets_threshold() -> Resu
     job.wait_until_gone()?;
     assert!(web.is_untouched()?);
     cluster.ensure_nobody_else_acted()?;
-    crate::eviction::ensure_no_shim_is_left(&cluster)
+    cluster.ensure_no_shim_outlives_its_pod()
 }
 
 #[test]
 fn cuts_a_jobs_active_cache_before_the_kubelet_counts_it_against_the_node() -> Result<()> {
     let cluster = Cluster::new("cached")?;
-    // The reader delays the emulated node's daemons, so its first throttle would be a CPU quota.
-    let config = json!({"cache": {"look_ahead": "0s"}, "cpu": {"mode": "off"}});
-    let levee = cluster.install(json!({"config": config}))?;
+    let levee = cluster.install(json!({"config": {"cache": {"look_ahead": "0s"}}}))?;
     cluster.submit("bystander", offline(json!({})))?;
     let (job, bystander) = (cluster.start("job", offline(json!({})))?, cluster.pod("bystander")?);
     bystander.run(Load::resident(mib(50)))?;

@@ -8,15 +8,6 @@ use levee_tests::cluster::{Cluster, Levee, condition, eventually, offline, pod_t
 use levee_tests::{Load, mib};
 use serde_json::json;
 
-/// Each pod that has a sandbox has one shim, and nothing else has any.
-pub fn ensure_no_shim_is_left(cluster: &Cluster) -> Result<()> {
-    until("one shim for each pod", || {
-        let shims = cluster.shims()?.len();
-        Ok(shims
-            == cluster.list("pods --all-namespaces --field-selector=status.phase=Running")?.len())
-    })
-}
-
 #[test]
 fn a_runaway_job_is_evicted_without_blame_while_a_service_keeps_answering() -> Result<()> {
     let cluster = Cluster::new("runaway")?;
@@ -56,7 +47,7 @@ fn a_runaway_job_is_evicted_without_blame_while_a_service_keeps_answering() -> R
     }
     let id = record["id"].as_str().context("no id")?;
     until("the incident's page", || Ok(incident_page(&levee, id)?.contains("</svg>")))?;
-    ensure_no_shim_is_left(&cluster)
+    cluster.ensure_no_shim_outlives_its_pod()
 }
 
 /// Fetched as the manual says.
@@ -87,7 +78,7 @@ fn a_pod_that_runs_away_from_birth_is_held_at_the_reserve_and_leaves_whatever_it
     assert!(figure("reserve_bytes") - figure("available_bytes") < mib(32), "{record}");
     assert!(bystander.is_untouched()?);
     cluster.ensure_nobody_else_acted()?;
-    ensure_no_shim_is_left(&cluster)
+    cluster.ensure_no_shim_outlives_its_pod()
 }
 
 #[test]
@@ -211,5 +202,5 @@ fn guards_through_a_restart_while_the_api_server_hangs_and_the_pod_leaves_later(
     println!("{record}");
     assert!(web.is_untouched()?);
     cluster.ensure_nobody_else_acted()?;
-    ensure_no_shim_is_left(&cluster)
+    cluster.ensure_no_shim_outlives_its_pod()
 }

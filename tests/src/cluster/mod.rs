@@ -84,13 +84,42 @@ impl Cluster {
     }
 
     /// The process ids of containerd's shims that have started during this scenario.
-    pub fn shims(&self) -> Result<Vec<String>> {
+    fn shims(&self) -> Result<Vec<String>> {
         let all = self.shell("pidof containerd-shim-runc-v2 || true")?;
         Ok(all
             .split_whitespace()
             .map(String::from)
             .filter(|it| !self.earlier_shims.contains(it))
             .collect())
+    }
+
+    /// Fails unless each new shim has a child in the cgroup of a pod that exists. Counting shims
+    /// would not do: containerd gives a pod a second one if the first takes 100 ms to answer.
+    pub fn ensure_no_shim_outlives_its_pod(&self) -> Result<()> {
+        let mut leftovers = Vec::new();
+        until("every shim to belong to a pod", || {
+            leftovers = self.shims_without_a_pod()?;
+            Ok(leftovers.is_empty())
+        })
+        .with_context(|| format!("these shims are left: {leftovers:?}"))
+    }
+
+    /// Returns the command line of each such shim, and its children's cgroups.
+    fn shims_without_a_pod(&self) -> Result<Vec<String>> {
+        let pods = self.list("pods --all-namespaces")?;
+        let uids = Vec::from_iter(pods.iter().filter_map(|pod| pod["metadata"]["uid"].as_str()));
+        let mut leftovers = Vec::new();
+        for shim in self.shims()? {
+            let description = self.shell(&format!(
+                r"tr '\0' ' ' </proc/{shim}/cmdline
+                for child in $(cat /proc/{shim}/task/*/children); do cat /proc/$child/cgroup; done; true"
+            ))?;
+            // The systemd driver writes a UID with underscores.
+            if !uids.iter().any(|uid| description.replace('_', "-").contains(uid)) {
+                leftovers.push(description);
+            }
+        }
+        Ok(leftovers)
     }
 
     pub fn kubectl(&self, words: &str) -> Result<String> {
