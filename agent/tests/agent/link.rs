@@ -2,22 +2,20 @@
 
 use std::fs;
 use std::net::{IpAddr, Ipv4Addr};
+use std::path::Path;
 
-use levee::observe::link::{Link, NetworkFiles};
+use levee::observe::link::{Link, LinkFinder, NetworkFiles};
 use levee_common::Reach;
 use levee_policies::units::BitRate;
 
-/// Each device is its name, its type, its speed and its other entries. Each route is its network,
-/// its gateway and its device.
-fn find(
-    devices: &[(&str, u32, i32, &str)],
-    routes: &[(&str, &str, &str)],
-    own: &[&str],
-    config: &str,
-) -> Link {
-    let dir = tempfile::tempdir().unwrap();
+/// A device's name, its type, its speed and its other entries.
+type Device<'a> = (&'a str, u32, i32, &'a str);
+/// A route's network, its gateway and its device.
+type Route<'a> = (&'a str, &'a str, &'a str);
+
+fn write_files(dir: &Path, devices: &[Device], routes: &[Route], own: &[&str]) -> NetworkFiles {
     for (name, kind, speed, entries) in devices {
-        let device = dir.path().join(name);
+        let device = dir.join(name);
         entries.split(' ').for_each(|entry| fs::create_dir_all(device.join(entry)).unwrap());
         fs::write(device.join("type"), format!("{kind}\n")).unwrap();
         fs::write(device.join("speed"), format!("{speed}\n")).unwrap();
@@ -30,11 +28,16 @@ fn find(
             [network.addr(), gateway.parse().unwrap(), network.netmask()].map(hex);
         table += &format!("{device}\t{to}\t{via}\t0001\t0\t0\t0\t{mask}\t0\t0\t0\n");
     }
-    fs::write(dir.path().join("route"), table).unwrap();
+    fs::write(dir.join("route"), table).unwrap();
     let leaves: String =
         own.iter().map(|address| format!("  |-- {address}\n     /32 host LOCAL\n")).collect();
-    fs::write(dir.path().join("fib_trie"), leaves).unwrap();
-    let files = NetworkFiles { proc_net: dir.path().into(), interfaces: dir.path().into() };
+    fs::write(dir.join("fib_trie"), leaves).unwrap();
+    NetworkFiles { proc_net: dir.into(), interfaces: dir.into() }
+}
+
+fn find(devices: &[Device], routes: &[Route], own: &[&str], config: &str) -> Link {
+    let dir = tempfile::tempdir().unwrap();
+    let files = write_files(dir.path(), devices, routes, own);
     files.find_link(&crate::read_config(config).unwrap().network)
 }
 
@@ -127,4 +130,29 @@ fn a_listed_network_is_exempt_whatever_routes_lie_within_it() {
         ["10.1.0.2", "192.0.2.1"].map(|it| reach(&link, it)),
         [Reach::Elsewhere, Reach::Link]
     );
+}
+
+#[test]
+fn a_new_speed_shows_at_once_and_a_new_stack_with_a_new_route_or_within_twelve_looks() {
+    let (dir, settings) = (tempfile::tempdir().unwrap(), crate::read_config("").unwrap().network);
+    let routes = [("0.0.0.0/0", "10.0.0.1", "br0"), ("10.2.0.0/16", DIRECT, "br0")];
+    let cards = [("eth0", 1, 1000, "device"), ("eth1", 1, 1000, "device")];
+    write_files(dir.path(), &[("br0", 1, 10000, "lower_eth0")], &[], &[]);
+    let mut finder = LinkFinder::new(write_files(dir.path(), &cards, &routes[..1], &[]));
+    let move_bridge = |from: &str, to: &str| {
+        let [from, to] = [from, to].map(|card| dir.path().join(format!("br0/lower_{card}")));
+        fs::rename(from, to).unwrap();
+    };
+    assert_eq!(finder.find(&settings).interface.as_deref(), Some("eth0"));
+
+    fs::write(dir.path().join("eth0/speed"), "100\n").unwrap();
+    move_bridge("eth0", "eth1");
+    let link = finder.find(&settings);
+    assert_eq!((link.interface.as_deref(), link.speed), (Some("eth0"), Some(BitRate::mbit(100))));
+
+    write_files(dir.path(), &[], &routes, &[]);
+    assert_eq!(finder.find(&settings).interface.as_deref(), Some("eth1"));
+
+    move_bridge("eth1", "eth0");
+    assert!((0..12).any(|_| finder.find(&settings).interface.as_deref() == Some("eth0")));
 }

@@ -6,29 +6,35 @@
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::fs;
-use std::path::Path;
-use std::rc::Rc;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 /// The most devices that are followed down a stack, such as a VLAN on a bridge on a bond.
 const MAX_STACK: u32 = 4;
 
 /// The devices in a directory such as `/sys/class/net`, each as it was when it was first asked about.
-pub(super) struct Devices<'a> {
-    dir: &'a Path,
-    seen: RefCell<HashMap<String, Rc<Device>>>,
+pub(super) struct Devices {
+    dir: PathBuf,
+    seen: RefCell<HashMap<String, Arc<Device>>>,
 }
 
 #[derive(Default)]
 struct Device {
     /// The devices that this one is directly stacked on.
     lower: Vec<String>,
+    kind: Option<u16>,
     is_hardware: bool,
     is_bond: bool,
 }
 
-impl<'a> Devices<'a> {
-    pub fn new(dir: &'a Path) -> Self {
-        Self { dir, seen: RefCell::default() }
+impl Devices {
+    pub fn new(dir: &Path) -> Self {
+        Self { dir: dir.into(), seen: RefCell::default() }
+    }
+
+    /// Returns the device's `ARPHRD_` number, or `None` if there is no such device.
+    pub fn kind(&self, name: &str) -> Option<u16> {
+        self.get(name).kind
     }
 
     /// Returns the card or the bond that carries a VLAN or a bridge, and any other device as it is.
@@ -61,15 +67,16 @@ impl<'a> Devices<'a> {
         test(name, &device) || device.lower.iter().any(passes)
     }
 
-    fn get(&self, name: &str) -> Rc<Device> {
-        let read = || Rc::new(Device::read(&self.dir.join(name)));
+    fn get(&self, name: &str) -> Arc<Device> {
+        let read = || Arc::new(Device::read(&self.dir.join(name)));
         self.seen.borrow_mut().entry(name.into()).or_insert_with(read).clone()
     }
 }
 
 impl Device {
     fn read(dir: &Path) -> Self {
-        let mut device = Self::default();
+        let kind = fs::read_to_string(dir.join("type")).ok().and_then(|it| it.trim().parse().ok());
+        let mut device = Self { kind, ..Self::default() };
         for entry in fs::read_dir(dir).into_iter().flatten().flatten() {
             match entry.file_name().to_str().unwrap_or_default() {
                 "device" => device.is_hardware = true,

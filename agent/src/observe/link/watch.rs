@@ -13,7 +13,7 @@ use levee_policies::snapshot::{BothWays, LinkTotals, NetworkDirection, NodeNetwo
 use levee_policies::units::{BitRate, Moment, Name};
 use tokio::sync::watch;
 
-use super::NetworkFiles;
+use super::{LinkFinder, NetworkFiles};
 use crate::observe::probes::NetworkMap;
 use crate::sys::worker::Worker;
 
@@ -42,11 +42,11 @@ impl LinkWatch {
         settings: &Settings,
         now: Moment,
     ) -> Result<Self> {
-        let (latest, found) = watch::channel(look(&files, settings, &mut map));
-        let own_files = files.clone();
+        let mut finder = LinkFinder::new(files.clone());
+        let (latest, found) = watch::channel(look(&mut finder, settings, &mut map));
         let worker = Worker::start("link", 1, move |requests: Receiver<Settings>, _| {
             for settings in requests {
-                latest.send_replace(look(&own_files, &settings, &mut map));
+                latest.send_replace(look(&mut finder, &settings, &mut map));
             }
         })?;
         Ok(Self { files, worker, found, asked: (settings.clone(), now) })
@@ -76,8 +76,8 @@ impl LinkWatch {
     }
 }
 
-fn look(files: &NetworkFiles, settings: &Settings, map: &mut NetworkMap) -> Found {
-    let link = files.find_link(settings);
+fn look(finder: &mut LinkFinder, settings: &Settings, map: &mut NetworkMap) -> Found {
+    let link = finder.find(settings);
     let missing = settings.interface.as_ref().filter(|_| link.interface.is_none());
     let mut warning = missing
         .map(|name| format!("network.interface is {name:?}, but there is no such interface"));
