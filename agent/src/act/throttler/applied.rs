@@ -109,14 +109,16 @@ impl AppliedLimits {
         let mut wanted = Vec::new();
         for (cgroup, limit) in limits {
             let Some(knob) = Knob::of(limit) else { continue };
-            let (key, mut nearest) = ((cgroup.id(), knob), knob::nearest(cgroup, limit).clone());
+            let current = knob.read(cgroup);
+            let mut nearest = knob::nearest(cgroup, limit, current.as_deref().ok()).clone();
+            let key = (cgroup.id(), knob);
             if let Limit::Cache { memory_bytes } = &mut nearest {
                 let can_go_on;
                 (*memory_bytes, can_go_on) = squeeze::next_step(cgroup, *memory_bytes);
                 report.is_unfinished |= can_go_on;
             }
-            match plan(cgroup, key.1.clone(), &nearest, unwanted.get(&key).map(|(_, entry)| entry))
-            {
+            let earlier = unwanted.get(&key).map(|(_, entry)| entry);
+            match current.and_then(|it| plan(cgroup, key.1.clone(), it, &nearest, earlier)) {
                 Ok(Some((entry, change))) => {
                     unwanted.remove(&key);
                     self.entries.insert(key.clone(), (cgroup.clone(), entry));
@@ -175,15 +177,15 @@ impl AppliedLimits {
     }
 }
 
-/// Returns the journal entry for `limit`, and the value to write unless the file already has it.
-/// Returns `None` if the original value is at least as tight.
+/// Returns the journal entry for `limit`, and the value to write unless the file's `current`
+/// value is that already. Returns `None` if the original value is at least as tight.
 fn plan(
     cgroup: &Cgroup,
     knob: Knob,
+    current: String,
     limit: &Limit,
     earlier: Option<&Entry>,
 ) -> io::Result<Option<(Entry, Option<String>)>> {
-    let current = knob.read(cgroup)?;
     cgroup.ensure_twin_matches(knob.file())?;
     let earlier = earlier.filter(|entry| entry.ours.contains(&current));
     let original = earlier.map_or(&current, |entry| &entry.original).clone();

@@ -102,8 +102,10 @@ fn is_idle(cgroup: &Cgroup) -> bool {
 }
 
 /// Returns the closest limit to `limit` that this kernel supports. Idle priority came with Linux 5.15.
-pub fn nearest<'a>(cgroup: &Cgroup, limit: &'a Limit) -> &'a Limit {
-    let lacks_idle = || cgroup.read(IDLE_FILE).is_err_and(|error| is_gone(&error));
+/// `current` is the value that the limit's knob has now.
+pub fn nearest<'a>(cgroup: &Cgroup, limit: &'a Limit, current: Option<&str>) -> &'a Limit {
+    let lacks_idle =
+        || current != Some(IDLE) && cgroup.read(IDLE_FILE).is_err_and(|error| is_gone(&error));
     if *limit == Limit::Idle && lacks_idle() { &Limit::LeastWeight } else { limit }
 }
 
