@@ -39,11 +39,12 @@ pub struct Surveyor {
 
 #[derive(Clone, Copy, PartialEq)]
 enum UnknownPod {
-    /// It has no processes.
+    /// The pod's cgroup has no processes.
     Empty,
-    /// It is running. If it is still unknown at this time, the watch has probably missed it.
+    /// The pod is running. If it is still unknown at this time, the watch on the API server has
+    /// probably missed it.
     ExpectedBy(Instant),
-    /// It has been reported as missed.
+    /// The pod has stayed unknown for too long, and [`Surveyor::has_newly_missed_a_pod`] has said so.
     Missed,
 }
 
