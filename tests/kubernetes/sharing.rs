@@ -27,6 +27,31 @@ fn a_growing_pod_is_parked_until_an_older_one_makes_room() -> Result<()> {
 }
 
 #[test]
+fn long_waits_count_for_an_online_pod_but_for_the_nodes_daemons_only_if_they_are_named()
+-> Result<()> {
+    let cluster = Cluster::new("daemons")?;
+    let cpu = json!({"tail": "250us", "lasting": "1h", "ease_every": "2s"});
+    let mut levee = cluster.install(json!({"config": {"cpu": cpu}}))?;
+    let earlier_throttles = levee.records("throttle")?.len();
+    let job = cluster.start("job", offline(json!({"resources": {"requests": {"cpu": "1"}}})))?;
+    let has_pool = || anyhow::Ok(job.read("cpuset.cpus.effective")? != "0-1");
+
+    job.run(Load::spinners(4))?;
+    levee.watch_for(10)?;
+    let throttles = levee.records("throttle")?.split_off(earlier_throttles);
+    assert!(throttles.is_empty(), "{throttles:?}");
+
+    let web = cluster.start("web", json!({}))?;
+    web.run(Load::Requests(Task::Burn(1000), 200))?;
+    until("a pool for the pod", has_pool)?;
+    web.run(Load::Rest)?;
+    until("every CPU", || Ok(!has_pool()?))?;
+
+    levee.reconfigure(json!({"host": {"online": [{"unit": "node-*.service"}]}}))?;
+    until("a pool for the kubelet", has_pool)
+}
+
+#[test]
 fn offline_pods_get_a_pool_of_cpus_and_an_allowance_and_a_service_gets_neither() -> Result<()> {
     let cluster = Cluster::new("sharing")?;
     let config = json!({

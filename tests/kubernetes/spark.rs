@@ -13,12 +13,7 @@ use serde_json::json;
 #[test]
 fn gives_the_right_answer_when_its_executors_pod_is_evicted() -> Result<()> {
     let cluster = Cluster::new("spark")?;
-    // Unless the service is named, the emulated kubelet's waits count too. The executor then gets a CPU
-    // quota, under which it can take six minutes to start.
-    let config = json!({
-        "memory": {"reserve": "400MiB"}, "kubernetes": {"online": [{"labels": {"app": "web"}}]},
-    });
-    let levee = cluster.install(json!({"config": config}))?;
+    let levee = cluster.install(json!({"config": {"memory": {"reserve": "400MiB"}}}))?;
     let web = cluster.start("web", json!({}))?;
     let log = std::env::var("LEVEE_CLUSTER")? + "/spark.log";
     let (mut submit, file) = (Command::new("tests/spark/submit"), File::create(&log)?);

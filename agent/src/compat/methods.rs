@@ -64,6 +64,11 @@ impl Totals {
 }
 
 impl Platforms {
+    #[deprecated = "the agent treats a plain host like any other node"]
+    pub fn is_host_alone(&self) -> bool {
+        self.running.len() == 1
+    }
+
     #[deprecated = "only the agent itself has a use for it"]
     pub async fn start(config: &Config, dir: &StateDir, outbox: Outbox) -> Result<Self> {
         Self::start_with_gate(Gate::new(config.dry_run), config, dir, outbox).await

@@ -143,6 +143,8 @@ pub struct Roster {
     pub journalled: HashSet<CgroupId>,
     /// The online workloads that the operator has named as services, or `None` if none is named.
     pub named_services: Option<BTreeSet<CgroupId>>,
+    /// The online workloads that only keep the node running, such as the kubelet.
+    pub(crate) node_daemons: BTreeSet<CgroupId>,
     /// How long each running platform's workloads may stay parked.
     longest_parks: Vec<Duration>,
     /// The members that a container runtime sets up before their own program starts.
@@ -165,6 +167,7 @@ impl Roster {
             branches,
             scope,
             named_services,
+            node_daemons: std::mem::take(&mut survey.node_daemons),
             longest_parks,
             containers: std::mem::take(&mut survey.containers),
             ..Self::default()
@@ -257,9 +260,11 @@ impl Roster {
         self.longest_parks.get(member.platform).copied().unwrap_or(Duration::MAX)
     }
 
-    /// Whether the workload is online, and among the named services if any are named.
-    pub(crate) fn is_service(&self, Member { workload, .. }: &Member) -> bool {
+    /// Whether even a short delay is harm to the workload. It must be online, not one of the
+    /// node's daemons, and among the named services if any are named.
+    pub(crate) fn is_latency_sensitive(&self, Member { workload, .. }: &Member) -> bool {
         workload.offline.is_none()
+            && !self.node_daemons.contains(&workload.id)
             && self.named_services.as_ref().is_none_or(|named| named.contains(&workload.id))
     }
 

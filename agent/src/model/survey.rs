@@ -40,6 +40,8 @@ pub struct Survey {
     pub scratch_dirs: Vec<PathBuf>,
     /// The online workloads that the operator has named as services, or `None` if none is named.
     pub named_services: Option<BTreeSet<CgroupId>>,
+    /// The online workloads that only keep the node running. No single platform fills it in.
+    pub node_daemons: BTreeSet<CgroupId>,
     /// How long each running platform's workloads may stay parked. No single platform fills it in.
     pub longest_parks: Vec<Duration>,
     /// Why the platform cannot yet tell which work is offline.
@@ -67,6 +69,7 @@ impl Survey {
             configured,
             scratch_dirs,
             named_services,
+            node_daemons: _,
             longest_parks: _,
             not_ready,
             refusals,

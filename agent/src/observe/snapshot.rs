@@ -198,6 +198,7 @@ impl Sampler {
             devices,
             workloads,
             named_services: roster.named_services.clone(),
+            node_daemons: roster.node_daemons.clone(),
             ..Snapshot::default()
         }
     }

@@ -94,6 +94,12 @@ pub trait Platform {
         Duration::MAX
     }
 
+    /// Whether the node's services are this platform's workloads, so that the host's units only keep
+    /// the node running.
+    fn runs_the_services(&self) -> bool {
+        false
+    }
+
     /// Whether every change to the last survey will come with a cgroup event or with [`Outbox::changed`].
     fn reports_every_change(&self) -> bool {
         false

@@ -1,16 +1,19 @@
 //! The node's platforms, taken together.
 
+use std::collections::BTreeSet;
 use std::io;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
 use levee_policies::decision::Eviction;
+use levee_policies::units::CgroupId;
 use serde_json::Value;
 use tracing::{info, warn};
 
-use super::vital::{spare_vital, vital_cgroups};
-use super::{Descriptor, Outbox, PLATFORMS, Platform, PlatformEvent, Survey};
+use super::vital::{spare_vital, vital_cgroups, vital_within};
+use super::{Descriptor, Outbox, PLATFORMS, Platform, PlatformEvent, Survey, host};
 use crate::act::gate::Gate;
 use crate::cgroup::Cgroup;
 use crate::model::audit::Record;
@@ -23,7 +26,7 @@ const RETRY_WITHDRAWAL: Duration = Duration::from_secs(60);
 
 pub struct Platforms {
     /// The running platforms and their names, in the order of [`PLATFORMS`].
-    running: Vec<(&'static str, Box<dyn Platform>)>,
+    pub(crate) running: Vec<(&'static str, Box<dyn Platform>)>,
     gate: Gate,
     outbox: Outbox,
 }
@@ -60,8 +63,26 @@ impl Platforms {
         }
         all.longest_parks =
             self.running.iter().map(|(_, platform)| platform.longest_park()).collect();
-        spare_vital(&mut all, &vital_cgroups(root));
+        let vital = vital_cgroups(root);
+        spare_vital(&mut all, &vital);
+        all.node_daemons = self.node_daemons(&all, &vital);
         all
+    }
+
+    /// Returns the host's online units and Levee's own workload, if another platform runs the
+    /// services. An operator who names the services decides alone what matters.
+    fn node_daemons(&self, survey: &Survey, vital: &[(PathBuf, &str)]) -> BTreeSet<CgroupId> {
+        if survey.named_services.is_some()
+            || !self.running.iter().any(|(_, platform)| platform.runs_the_services())
+        {
+            return BTreeSet::new();
+        }
+        let is_daemon = |member: &&Member| {
+            self.running[member.platform].0 == host::DESCRIPTOR.name
+                || vital_within(vital, &member.cgroup).is_some()
+        };
+        let online = survey.members.iter().filter(|member| member.workload.offline.is_none());
+        online.filter(is_daemon).map(|member| member.workload.id).collect()
     }
 
     /// Asks the member's platform to agree to an eviction. The reply comes as a [`PlatformEvent`].
@@ -100,12 +121,6 @@ impl Platforms {
     /// at each tick.
     pub(crate) fn report_every_change(&self) -> bool {
         self.running.iter().all(|(_, platform)| platform.reports_every_change())
-    }
-
-    /// Whether the node is a plain host, with no other platform.
-    #[deprecated = "the agent no longer treats a plain host differently"]
-    pub fn is_host_alone(&self) -> bool {
-        self.running.len() == 1
     }
 
     pub fn is_paused(&self) -> bool {

@@ -308,6 +308,10 @@ pub struct Snapshot {
     /// The online workloads that the operator has named as services, or `None` if none is named.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub named_services: Option<BTreeSet<CgroupId>>,
+    /// The online workloads that only keep the node running, such as the kubelet. They answer no
+    /// user's requests, so a few long waits for a CPU do them no harm.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub node_daemons: BTreeSet<CgroupId>,
     /// The CPUs, or `None` where offline work cannot safely be confined to some of them.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cpu_layout: Option<Arc<CpuLayout>>,
@@ -324,6 +328,12 @@ impl Snapshot {
             && self.named_services.as_ref().is_none_or(|named| named.contains(&workload.id))
     }
 
+    /// Whether the workload is a service for which even a short delay is harm. Only those lead to a
+    /// CPU pool.
+    pub fn is_latency_sensitive(&self, workload: &Workload) -> bool {
+        self.is_service(workload) && !self.node_daemons.contains(&workload.id)
+    }
+
     /// Whether a limit of this kind could not be set on the workload, whatever its value. A shared
     /// limit has failed if it could not be set on some part of the offline tier.
     pub fn has_failed(&self, workload: CgroupId, limit: &Limit) -> bool {
@@ -337,6 +347,7 @@ impl Snapshot {
             devices: self.devices.clone(),
             failed_limits: self.failed_limits.clone(),
             named_services: self.named_services.clone(),
+            node_daemons: self.node_daemons.clone(),
             cpu_layout: self.cpu_layout.clone(),
             network: self.network.clone(),
             workloads,

@@ -90,6 +90,18 @@ fn a_busy_service_without_a_tail_takes_no_pool() {
 }
 
 #[test]
+fn a_nodes_daemon_takes_no_pool_for_long_waits_or_for_cpus_of_its_own() {
+    for (dedicated, long_waits) in [(vec![], 20), (vec![(id("service"), CpuList([0].into()))], 0)] {
+        let mut host = Host::new(CpuLayout { dedicated, ..layout(4, 4, 4) });
+        host.world.now.node_daemons = [id("service")].into();
+        assert_eq!(host.seconds(5, 1.0, long_waits), None);
+
+        host.world.now.node_daemons.clear();
+        assert_eq!(host.second(1.0, long_waits), cpus("2-3"));
+    }
+}
+
+#[test]
 fn a_report_just_after_a_second_at_the_services_own_quota_takes_no_pool() {
     let mut host = Host::new(layout(4, 4, 4));
     host.second(1.0, 0);

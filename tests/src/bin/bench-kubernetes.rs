@@ -19,7 +19,8 @@ const SCRAPE_EVERY: Duration = Duration::from_secs(15);
 fn main() -> Result<()> {
     let cluster = Cluster::new("bench")?;
     let mut levee = cluster.install(json!({}))?;
-    // A starting pod delays the emulated kubelet, and under the resulting quota it may not start in time.
+    // Offline pods delay the online pods that start beside them, and under the resulting quota an
+    // emulated pod may not start in time.
     levee.command("pause")?;
     // The agent's own pod is one of them.
     let names: Vec<_> = (1..PODS).map(|index| format!("pod-{index}")).collect();

@@ -80,7 +80,8 @@ impl Control {
     /// then finds the waits in the histogram.
     fn describe_long_waits(&self, report: LongWaitReport) -> Option<LongWaits> {
         let roster = &self.discovery.roster;
-        let service = roster.member(CgroupId(report.service)).filter(|it| roster.is_service(it))?;
+        let service =
+            roster.member(CgroupId(report.service)).filter(|it| roster.is_latency_sensitive(it))?;
         Some(LongWaits {
             service: service.workload.clone(),
             blocker: roster.find_offline(CgroupId(report.blocker))?.workload,

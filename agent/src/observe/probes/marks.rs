@@ -94,7 +94,7 @@ fn marks(roster: &Roster, permits: &Permits<'_>) -> Vec<(CgroupId, Mark)> {
         let armed_as = roster.top_of(&member.cgroup);
         let flags = match &member.workload.offline {
             Some(policy) => offline(policy, armed_as),
-            None if roster.is_service(member) => Mark::SERVICE,
+            None if roster.is_latency_sensitive(member) => Mark::SERVICE,
             None => 0,
         };
         mark(&member.cgroup, Mark::WORKLOAD | flags)

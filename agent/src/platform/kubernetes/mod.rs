@@ -139,6 +139,10 @@ impl Platform for Kubernetes {
         survey
     }
 
+    fn runs_the_services(&self) -> bool {
+        true
+    }
+
     fn ask(&mut self, eviction: &Eviction) {
         let (workload, shared) = (eviction.victim.workload.id, self.shared.clone());
         let pod = self.surveyor.pod(workload).cloned();

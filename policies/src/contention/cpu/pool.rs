@@ -101,8 +101,8 @@ impl State {
         self.at_quota = at_quota.map(|pair| pair.after.workload.id).collect();
         let lift = self.ease(settings, interval);
 
-        let waits =
-            interval.services().filter_map(|it| Some((it, long_share(it, long_wait, interval)?)));
+        let sensitive = interval.online().filter(|it| is_latency_sensitive(it, interval));
+        let waits = sensitive.filter_map(|it| Some((it, long_share(it, long_wait, interval)?)));
         let harmed =
             waits.max_by(|(_, a), (_, b)| a.total_cmp(b)).map(|(pair, _)| &pair.after.workload);
         let parts = offline_parts(interval, |it| it.rate(|it| it.signals.wait_caused_seconds));
@@ -166,7 +166,7 @@ impl State {
         self.online_use.push_back((now, sharing.into_iter().filter_map(Pair::cores_used).sum()));
         let busy = own
             .into_iter()
-            .filter(|it| interval.after.is_service(&it.after.workload) && is_busy(it, interval));
+            .filter(|it| is_latency_sensitive(it, interval) && is_busy(it, interval));
         self.busy_dedicated.extend(busy.map(|pair| (pair.after.workload.id, now)));
         self.busy_dedicated.retain(|_, at| *at == now || now.since(*at) < settings.ease_every.0);
     }
@@ -305,6 +305,10 @@ fn long_share(pair: &Pair<'_>, long_wait: Duration, interval: &Interval<'_>) -> 
     let share = long / waits.all.count().max(1) as f64;
     (long >= LEAST_LONG_WAITS as f64 * interval.seconds.round().max(1.0) && share > 0.01)
         .then_some(share)
+}
+
+fn is_latency_sensitive(pair: &Pair<'_>, interval: &Interval<'_>) -> bool {
+    interval.after.is_latency_sensitive(&pair.after.workload)
 }
 
 fn is_busy(pair: &Pair<'_>, interval: &Interval<'_>) -> bool {
