@@ -88,7 +88,7 @@ fn threads_that_a_parents_new_quota_holds_back_are_no_load() -> Result<()> {
 
 #[test]
 fn squeezes_the_cause_of_a_wait_and_keeps_to_whatever_limit_others_set() -> Result<()> {
-    let node = guarded("cpu.ease_every = '1s'")?;
+    let node = guarded("cpu = { pool = false, ease_every = '1s' }")?;
     let (job, sleeper) =
         (node.after("jobs/spinner", Load::spinners(4))?, node.idle("jobs/sleeper")?);
     let service = node.after("service", Load::spinners(2))?;
